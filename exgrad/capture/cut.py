@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from exgrad.capture import kinds, nodes, signatures
 from exgrad.capture.axes import MIXED, UNKNOWN
 from exgrad.capture.backward import Stops
+from exgrad.capture.gathering import Captured
 from exgrad.capture.graph import Graph, Link, positions_in
 from exgrad.capture.owners import Owners
+from exgrad.capture.rules import RULES
 from exgrad.capture.structure import follow_examples
 from exgrad.einsum.plan import Cache
+from exgrad.recording import Memo
 
 Ownership: TypeAlias = Mapping[int, Owners]  # by output
 Probe: TypeAlias = Callable[[Collection[int]], Mapping[int, Ownership | None]]
@@ -74,6 +78,12 @@ class Cutter:
         self._doubtful = {vertex for vertex in cut.shared if self._is_testable(graph, vertex)}
         unknown = any(UNKNOWN in self.states[vertex].values() for vertex in self._doubtful)
         self._needs_probe = unknown or bool(cut.batch_tables)
+        # The cut that serves every call, if only our own rules are needed to read it.
+        ruled = all(
+            graph.kinds[vertex] in RULES or graph.kinds[vertex] in kinds.VIEWS for vertex in cut.sites
+        )
+        self.recordable = cut if ruled and cut.sites and not (self._needs_probe or cut.slow) else None
+        self.memos: defaultdict[Hashable, Memo[Captured]] = defaultdict(Memo)
         self.is_plainly_fast = (
             not (self._needs_probe or cut.slow)
             and all(graph.kinds[vertex] in _ALWAYS_READ for vertex in cut.sites)

@@ -31,7 +31,7 @@ class Options(NamedTuple):
 class Captured(NamedTuple):
     """``totals`` has, for each target, (column, example, *axes), or None for zero. The axes split its shape."""
 
-    totals: list[Total | None]
+    totals: Sequence[Total | None]
     rules: list[tuple[Mask, str]]
     slow: dict[int, str]
 

@@ -4,41 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from math import prod
-from typing import NamedTuple, TypeAlias
 
-from exgrad.capture import kinds, nodes
-from exgrad.capture.nodes import Edge, Node
+from exgrad.capture import nodes
+from exgrad.capture.nodes import Edge
+from exgrad.capture.skeleton import Link, Mask, survey
 from exgrad.einsum.operands import Shape
 from exgrad.errors import ExgradError
 
-
-class Link(NamedTuple):
-    """One output of a vertex."""
-
-    vertex: int
-    output: int
-
-
-Mask: TypeAlias = int  # a set of targets, one bit for each
+__all__ = ["Graph", "Link", "Mask", "positions_in", "sharded_error"]
 
 
 class Graph:
-    """Vertices are numbers, inputs before the operations that use them. Numbers make no reference cycles."""
+    """A skeleton, which says what its lists mean, with the nodes of one forward pass."""
 
     def __init__(self, roots: Sequence[Edge], targets: Sequence[Edge]) -> None:
-        self.root_edges, self.target_edges = roots, targets
-        self.nodes: list[Node] = []
-        self.kinds: list[str] = []
-        self.inputs: list[list[Link | None]] = []  # None for an input that leads to no target
-        self.consumers: list[list[tuple[int, int]]] = []  # (vertex, its input slot)
-        self.below: list[Mask] = []  # the targets that a vertex's inputs lead to
-        self.targets_at: dict[Link, Mask] = {}
-        self.custom: list[Node] = []  # all of them, also those that lead to no target
-        self.parameter_views: set[int] = set()  # the leaves, and views of nothing but leaves
+        skeleton, found = survey(roots, targets)
+        self.nodes = [found[place] for place in skeleton.places]
+        self.custom = [found[place] for place in skeleton.custom_places]
+        self.kinds, self.inputs, self.consumers = skeleton.kinds, skeleton.inputs, skeleton.consumers
+        self.roots, self.targets, self.targets_at = skeleton.roots, skeleton.targets, skeleton.targets_at
+        self.below, self.reach, self.parameter_views = (
+            skeleton.below,
+            skeleton.reach,
+            skeleton.parameter_views,
+        )
+        self._skeleton = skeleton
         self._shapes: dict[int, list[Shape]] = {}
-        numbers = self._walk()
-        self.roots = [self._live(numbers, edge) for edge in roots]
-        self.targets = [self._live(numbers, edge) for edge in targets]
         for node in self.custom:
             _refuse_opaque(nodes.name_of(node))
 
@@ -56,10 +47,6 @@ class Graph:
 
     def edge(self, link: Link) -> Edge:
         return self.nodes[link.vertex], link.output
-
-    def reach(self, link: Link) -> Mask:
-        """The targets at or below a link."""
-        return self.below[link.vertex] | self.targets_at.get(link, 0)
 
     def live_inputs(self, vertex: int) -> list[tuple[int, Link]]:
         return [(slot, link) for slot, link in enumerate(self.inputs[vertex]) if link is not None]
@@ -84,72 +71,8 @@ class Graph:
         """All that following examples depends on. None where that includes a saved tensor, as for indexing."""
         if "Index" in self.kinds:
             return None
-        vertices = [
-            (nodes.settings_of(node), *self.shapes(vertex), *self.inputs[vertex])
-            for vertex, node in enumerate(self.nodes)
-        ]
-        return tuple(vertices), tuple(self.roots), tuple(self.targets)
-
-    def _live(self, numbers: dict[Node, int], edge: Edge) -> Link | None:
-        link = Link(numbers.get(edge[0], -1), edge[1])
-        return link if link.vertex >= 0 and self.reach(link) else None
-
-    def _walk(self) -> dict[Node, int]:
-        """Depth first, without recursion, since recurrent models make deep graphs."""
-        wanted: dict[Edge, Mask] = {}
-        for position, edge in enumerate(self.target_edges):
-            wanted[edge] = wanted.get(edge, 0) | 1 << position
-        wanted_nodes = {node for node, _ in wanted}
-        numbers: dict[Node, int] = {}  # -1 for a node that leads to no target
-        stack: list[tuple[Node, Sequence[Edge] | None]] = [(node, None) for node, _ in self.root_edges]
-        while stack:
-            node, edges = stack.pop()
-            if node in numbers:
-                continue
-            if edges is None:
-                edges = nodes.inputs_of(node)
-                if waiting := [
-                    (child, None) for child, _ in edges if child is not None and child not in numbers
-                ]:
-                    stack.append((node, edges))
-                    stack += waiting
-                    continue
-            vertex, below = len(self.nodes), 0
-            inputs: list[Link | None] = []
-            for slot, edge in enumerate(edges):
-                child = numbers.get(edge[0], -1)
-                here = wanted.get(edge, 0)
-                if child < 0 or not (here or self.below[child]):
-                    inputs.append(None)
-                    continue
-                link = Link(child, edge[1])
-                inputs.append(link)
-                below |= self.below[child] | here
-                self.consumers[child].append((vertex, slot))
-                if here:
-                    self.targets_at[link] = here
-            kind = nodes.kind_of(node)
-            if kind == nodes.CUSTOM:
-                self.custom.append(node)
-            if below or node in wanted_nodes:
-                numbers[node] = vertex
-                self.nodes.append(node)
-                self.kinds.append(kind)
-                self.inputs.append(inputs)
-                self.consumers.append([])
-                self.below.append(below)
-                if kind == nodes.LEAF or (
-                    below
-                    and kind in kinds.VIEWS
-                    and all(link is None or link.vertex in self.parameter_views for link in inputs)
-                ):
-                    self.parameter_views.add(vertex)
-            else:
-                numbers[node] = -1
-        for edge in self.root_edges:
-            if edge in wanted:
-                self.targets_at[Link(numbers[edge[0]], edge[1])] = wanted[edge]
-        return numbers
+        settings = nodes.settings_of(self.nodes, self._skeleton.with_settings)
+        return self._skeleton, *settings, *nodes.outputs_of(self.nodes)
 
 
 def positions_in(mask: Mask) -> Iterator[int]:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, _engine_run_backward, get_gradient_edge
 
+from exgrad.recording import atomic, spoil
+
 Node: TypeAlias = Any
 Edge: TypeAlias = tuple[Node, int]  # a node, and one of its outputs
 Gradients: TypeAlias = tuple[Tensor | None, ...]
+SettingsReader: TypeAlias = Callable[[Node], tuple[Any, ...]]
 
 LEAF = "AccumulateGrad"
 CUSTOM = "custom"  # the kind of every autograd.Function written in Python
@@ -67,31 +71,65 @@ def output_dtype(node: Node, number: int) -> torch.dtype:
     return dtype
 
 
+def outline(roots: Sequence[Edge]) -> tuple[list[Node], dict[Node, int], list[Hashable]]:
+    """All nodes below the roots, the place of each in that list, and a flat account of their types and edges."""
+    found = list(dict.fromkeys([node for node, _ in roots]))
+    places = {node: place for place, node in enumerate(found)}
+    account: list[Hashable] = []
+    for node in found:
+        account.append(type(node))
+        for child, output in node.next_functions:
+            place = places.get(child)
+            if place is None and child is not None:
+                place = places[child] = len(found)
+                found.append(child)
+            account += place, output
+    return found, places, account
+
+
+def outputs_of(nodes: Sequence[Node]) -> list[Hashable]:
+    """A flat account of the dtypes and shapes of all their outputs."""
+    account: list[Hashable] = []
+    for node in nodes:
+        for metadata in node._input_metadata:
+            account += metadata.dtype, *metadata.shape
+        account.append(None)
+    return account
+
+
 def setting(node: Node, name: str, default: Any = None) -> Any:
     """A saved argument that is not a tensor. Torch hands negative integers back as unsigned ones."""
     value = getattr(node, f"_saved_{name}", default)
+    if type(value) is float or "_sym_" in name:  # no signature holds these, so a recording has to check them
+        value = _attribute(node, f"_saved_{name}", default)
     if type(value) is tuple:
         return tuple([_signed(item) for item in value])
     return _signed(value)
 
 
-def settings_of(node: Node) -> object:
-    """The node's type, and all its saved arguments but tensors, sizes and fractions."""
-    names = _setting_names(node.__class__) if kind_of(node) != CUSTOM else ()
-    if not names:
-        return type(node)
-    values = [getattr(node, name) for name in names]
-    return type(node), *[value for value in values if type(value) is not float]
+@atomic
+def _attribute(node: Node, name: str, default: Any) -> Any:
+    return getattr(node, name, default)
+
+
+def settings_reader(node: Node) -> SettingsReader | None:
+    return None if kind_of(node) == CUSTOM else _settings_reader(node.__class__)
+
+
+def settings_of(nodes: Sequence[Node], readers: Sequence[tuple[int, SettingsReader]]) -> list[Hashable]:
+    """All saved arguments but tensors, sizes and fractions, which a schedule may change at every step."""
+    return [float if type(value) is float else value for at, read in readers for value in read(nodes[at])]
 
 
 @cache
-def _setting_names(node_type: Any) -> list[str]:
+def _settings_reader(node_type: Any) -> SettingsReader | None:
     tensors = _saved_tensor_names(node_type)
-    return [
+    names = [
         name
         for name in dir(node_type)
         if name.startswith("_saved_") and name not in tensors and "_sym_" not in name
     ]
+    return attrgetter("__class__", *names) if names else None  # with two names or more, it gives a tuple
 
 
 def _signed(value: Any) -> Any:
@@ -106,6 +144,7 @@ class SavedTensors:
         self._group = object()
 
     def read(self, node: Node, name: str) -> Any:
+        spoil()  # unless within an atomic function
         key = node, name
         if key not in self._read:  # within one group, a recomputed tensor can be read only once
             outer = torch._C._get_graph_exec_group()
@@ -156,6 +195,7 @@ def has_hooks(node: Node) -> bool:
     return found
 
 
+@atomic
 def apply(node: Node, gradients: Gradients) -> Gradients:
     """A built-in node's derivative, without its hooks and before broadcast axes are summed."""
     results = node(*gradients)
@@ -166,6 +206,7 @@ def run_engine(
     outputs: Sequence[Edge], seeds: Sequence[Tensor], inputs: Sequence[Edge], create_graph: bool = False
 ) -> Gradients:
     """``torch.autograd.grad`` on edges. It keeps the graph, and computes nothing beyond ``inputs``."""
+    spoil()
     return _engine_run_backward(
         tuple([GradientEdge(*edge) for edge in outputs]),
         tuple(seeds),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from math import prod
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,14 +20,15 @@ from exgrad.capture.loop import loop_over_graph, loop_over_node
 from exgrad.capture.nodes import Edge, Gradients
 from exgrad.capture.owners import Owners
 from exgrad.capture.probe import probe
+from exgrad.capture.rerun import Unwatched, rerun_or_record
 from exgrad.capture.rules import RULES
 from exgrad.capture.shared import pull_back
 from exgrad.capture.sites import read_site, separate_pooled
 from exgrad.capture.structure import State
 from exgrad.capture.terms import merged
-from exgrad.einsum.network import Network
-from exgrad.einsum.precision import working_dtype
 from exgrad.einsum.total import Total
+
+WithoutRule: TypeAlias = list[tuple[int, list[tuple[int, Link]], Gradients]]  # vertex, inputs and δ
 
 
 class Capture:
@@ -120,26 +123,28 @@ class Capture:
 
     def run(self, seeds: Sequence[Tensor], options: Options) -> Captured:
         """With ``options.strict``, it stops before any loop, and only ``slow`` is of use."""
-        state, live = (
-            Gathering(self.graph, self.count, options._replace(split=self._split)),
-            self.seeded(seeds),
-        )
+        live = self.seeded(seeds)
         with self.undisturbed(), torch.set_grad_enabled(options.create_graph):
-            if live:
-                self._gather(state, live)
-            leading = len(state.leading)
-            totals = [
-                _total(state.arrived.get(at), leading, target) for at, target in enumerate(self.targets)
-            ]
+            if not live or options.create_graph or options.columns or not (cut := self._cutter.recordable):
+                return self._captured(live, options, Unwatched())
+            memo = self._cutter.memos[options.max_bytes, live[0][1].device]
+            return rerun_or_record(memo, self.graph, live, cut.stops, partial(self._captured, live, options))
+
+    def _captured(self, seeds: Seeds, options: Options, watcher: Unwatched) -> Captured:
+        state = Gathering(self.graph, self.count, options._replace(split=self._split))
+        if seeds:
+            self._gather(state, seeds, watcher)
+        with watcher.watching:
+            totals = [_total(state, position) for position in range(len(self.targets))]
         return Captured(totals, state.rules, state.slow)
 
-    def _gather(self, state: Gathering, seeds: Seeds) -> None:
+    def _gather(self, state: Gathering, seeds: Seeds, watcher: Unwatched) -> None:
         graph = self.graph
         cut = self._cutter.cut(graph, partial(self.probe, seeds, state.options))
         for position, reason in cut.slow.items():
             state.give_up(1 << position, reason)
         nested = partial(_nested, self.count, state.options)
-        without_rule: list[tuple[int, list[tuple[int, Link]], Gradients]] = []
+        without_rule: WithoutRule = []
         waiting: list[tuple[int, Gradients]] = []
 
         def read(vertex: int, deltas: Gradients) -> None:
@@ -147,20 +152,28 @@ class Capture:
                 without_rule.append((vertex, inputs, deltas))
 
         def receive(vertex: int, deltas: Gradients) -> None:
-            rule = RULES.get(graph.kinds[vertex])
+            rule, deltas = RULES.get(graph.kinds[vertex]), watcher.receive(vertex, deltas)
             if rule is not None and rule.early:
-                read(vertex, deltas)
+                with watcher.watching:
+                    read(vertex, deltas)
             else:
                 waiting.append((vertex, deltas))
 
+        watcher.begin(state)
         if cut.sites and state.options.columns:
             waiting += _deltas_by_column(graph, seeds, cut)
         elif cut.sites:
             visit(graph, seeds, cut.stops, receive, state.options.create_graph)
-        while waiting:
-            read(*waiting.pop())
-        separate_pooled(state)
+        watcher.end()
+        with watcher.watching:
+            while waiting:
+                read(*waiting.pop())
+            separate_pooled(state)
+            self._descend(state, seeds, cut, without_rule)
 
+    def _descend(self, state: Gathering, seeds: Seeds, cut: Cut, without_rule: WithoutRule) -> None:
+        """From the cut to the targets."""
+        graph = self.graph
         for vertex, inputs, _ in without_rule:
             reason = f"{nodes.name_of(graph.nodes[vertex])} has no rule"
             for _, link in inputs:
@@ -198,10 +211,9 @@ def _nested(
     return Capture.of(roots, owners, count, targets).run(seeds, options._replace(strict=False))
 
 
-def _total(terms: list[Network] | None, leading: int, target: Tensor) -> Total | None:
-    total = Total.sum(terms, leading, tuple(target.shape)) if terms and target.numel() else None
-    return (
-        total
-        if total is None or len(total.terms) == 1
-        else Total(merged(total.terms, working_dtype(target.dtype)))
-    )
+def _total(state: Gathering, position: int) -> Total | None:
+    terms, link = state.arrived.get(position), state.graph.targets[position]
+    if not terms or link is None or not prod(shape := state.graph.shape(link)):
+        return None
+    total = Total.sum(terms, len(state.leading), shape)
+    return total if total is None or len(total.terms) == 1 else Total(merged(total.terms, state.dtype(link)))

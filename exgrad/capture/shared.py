@@ -20,8 +20,9 @@ from exgrad.capture.terms import merged
 from exgrad.capture.views import through_view
 from exgrad.einsum.memory import require_room
 from exgrad.einsum.network import Network
-from exgrad.einsum.operands import Operand
+from exgrad.einsum.operands import Operand, Shape
 from exgrad.einsum.total import Total, reshape
+from exgrad.recording import atomic
 
 _MOST_TERMS, _MOST_FACTORS = 4, 4  # beyond these, planning products of terms costs more than it saves
 
@@ -48,10 +49,14 @@ def pull_back(state: Gathering, cut: Cut) -> None:
 
 
 def _is_hooked(state: Gathering, link: Link, term: Network) -> bool:
+    return _has_hooks(state.graph.edge(link), state.graph.shape(link), next(term.tensors()).device)
+
+
+@atomic
+def _has_hooks(edge: nodes.Edge, shape: Shape, device: torch.device) -> bool:
     """Only autograd can run hooks. A tensor's hooks show in that they replace a gradient sent through them."""
-    edge = state.graph.edge(link)
-    zero = torch.zeros((), dtype=nodes.output_dtype(*edge), device=next(term.tensors()).device)
-    (returned,) = nodes.run_engine([edge], [zero.expand(state.graph.shape(link))], [edge])
+    zero = torch.zeros((), dtype=nodes.output_dtype(*edge), device=device)
+    (returned,) = nodes.run_engine([edge], [zero.expand(shape)], [edge])
     return returned is None or returned.data_ptr() != zero.data_ptr() or nodes.has_hooks(edge[0])
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from exgrad.errors import ExgradError
+from exgrad.recording import atomic
 
 _HUGE_PAGE_BYTES = 2**22  # from this size on, NumPy asks Linux for huge pages
 _UNCHECKED_BYTES = 2**27
@@ -23,6 +24,11 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     size = prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
+    return _on_huge_pages(shape, dtype, size)
+
+
+@atomic
+def _on_huge_pages(shape: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
     buffer = np.empty(size + _ALIGNMENT, dtype=np.uint8)
     offset = -buffer.ctypes.data % _ALIGNMENT
     return torch.from_numpy(buffer[offset : offset + size]).view(dtype).view(*shape)

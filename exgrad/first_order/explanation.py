@@ -36,6 +36,7 @@ _WORK: dict[str, Callable[[Part], list[Product | Total]]] = {
     "sum": lambda part: [part.total.summed(0)],
     "mean": lambda part: [part.total.summed(0)],
     "second_moment": lambda part: [quantities.squares(part)],
+    "moments": lambda part: [quantities.squares(part)],
     "variance": lambda part: [quantities.squares(part)],
     "gram": lambda part: [quantities.gram(part)],
     "dot": lambda part: [quantities.dot(part, _blank(part, *part.leaf.shape))],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Real
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from exgrad.capture.guards import CHANGED
-from exgrad.einsum.memory import allocate, require_room
+from exgrad.einsum.memory import require_room
 from exgrad.einsum.precision import full_precision
-from exgrad.einsum.product import Product, can_cancel, is_cancelled, root, squared_norms
+from exgrad.einsum.template import tensors_in
 from exgrad.einsum.total import Total
 from exgrad.errors import ExgradError, require_count
 from exgrad.first_order import quantities
+from exgrad.first_order.evaluation import Evaluation
 from exgrad.first_order.explanation import explain
-from exgrad.first_order.quantities import Part
 from exgrad.first_order.trees import Layout, Tree
 
 _SKETCH_BLOCK = 256  # directions drawn at once; changing it changes every seed's map
@@ -58,15 +58,9 @@ class Gradients:
     ) -> None:
         self._layout, self._totals, self._count, self._max_bytes = layout, totals, count, max_bytes
         self._rules, self._slow, self._unused = rules, slow, unused
-        self._parts = {
-            position: Part(leaf, total, max_bytes)
-            for position, (leaf, total) in enumerate(zip(layout.leaves, totals, strict=True))
-            if total is not None
-        }
-        held = [tensor for part in self._parts.values() for tensor in part.total.tensors()]
+        held = tensors_in(totals)
         self._versions = [(tensor, tensor._version) for tensor in held if not tensor.is_inference()]
-        self._squared_norms: dict[int, tuple[Tensor, bool]] = {}
-        self._sums: dict[int, Tensor] = {}  # left over by second_moment, for the next sum to take
+        self._evaluation = Evaluation(layout, totals, count, max_bytes)
 
     def __len__(self) -> int:
         return self._count
@@ -149,45 +143,27 @@ class Gradients:
     def stack(self, out: Tree = None) -> Tree:
         """A tree of ``(N, *shape)``. Writing into ``out``, a tree like that, saves allocating it."""
         leaves = self._layout.leaves
-        if out is not None:
-            buffers = self._layout.parse(out, "out", (self._count,))
-            for leaf, buffer in zip(leaves, buffers, strict=True):
-                if (buffer.dtype, buffer.device) != (leaf.dtype, leaf.device) or buffer.requires_grad:
-                    raise ExgradError(
-                        f"out[{leaf.name!r}] is {buffer.dtype} on {buffer.device} with requires_grad="
-                        f"{buffer.requires_grad}. Pass plain {leaf.dtype} tensors on {leaf.device}."
-                    )
-        else:
-            require_room(
-                self._count * sum(leaf.size * leaf.dtype.itemsize for leaf in leaves),
-                leaves[0].device,
-                _USE_CHUNKS,
-            )
-            if self._is_differentiable():
-                return self._tree(
-                    lambda _, part: part.total.form(part.leaf.working, self._max_bytes), self._count
+        if out is None:
+            size = self._count * sum([leaf.size * leaf.dtype.itemsize for leaf in leaves])
+            require_room(size, leaves[0].device, _USE_CHUNKS)
+            return self._layout.build(self._evaluation.stacks())
+        buffers = self._layout.parse(out, "out", (self._count,))
+        for leaf, buffer in zip(leaves, buffers, strict=True):
+            if (buffer.dtype, buffer.device) != (leaf.dtype, leaf.device) or buffer.requires_grad:
+                raise ExgradError(
+                    f"out[{leaf.name!r}] is {buffer.dtype} on {buffer.device} with requires_grad="
+                    f"{buffer.requires_grad}. Pass plain {leaf.dtype} tensors on {leaf.device}."
                 )
-            buffers = [allocate((self._count, *leaf.shape), leaf.dtype, leaf.device) for leaf in leaves]
-        self._write(buffers)
+        self._evaluation.write(buffers)
         return self._layout.build(buffers)
 
     @_quantity
     def flat(self) -> Tensor:
         """``(N, P)``, with the parameters in the order of ``wrt``."""
-        layout, first = self._layout, self._layout.leaves[0]
-        dtype = functools.reduce(torch.promote_types, [leaf.dtype for leaf in layout.leaves])
-        require_room(self._count * layout.size * dtype.itemsize, first.device, _USE_CHUNKS)
-        if self._is_differentiable():
-            return layout.flatten(layout.parse(self.stack(), "stack", (self._count,)), self._count).to(dtype)
-        result = allocate((self._count, layout.size), dtype, first.device)
-        windows = result.split([leaf.size for leaf in layout.leaves], 1)
-        self._write(
-            [
-                window.view(self._count, *leaf.shape)
-                for window, leaf in zip(windows, layout.leaves, strict=True)
-            ]
-        )
-        return result
+        leaves = self._layout.leaves
+        dtype = functools.reduce(torch.promote_types, [leaf.dtype for leaf in leaves])
+        require_room(self._count * self._layout.size * dtype.itemsize, leaves[0].device, _USE_CHUNKS)
+        return self._evaluation.flat(dtype)
 
     def chunks(self, size: int | None = None) -> Iterator[tuple[Tensor, Tree]]:
         """Yields ``(rows, tree)`` for ``size`` examples at a time: by default as many as fit in ``max_bytes``."""
@@ -203,19 +179,15 @@ class Gradients:
     @_quantity
     def norms(self, per_parameter: bool = False) -> Any:
         """The 2-norms ``(N,)``, or a tree of each parameter's."""
-        squares = self._squares_of(list(self._parts))
-        if not per_parameter:
-            return root(self._add([squares[position][0] for position in self._parts], self._count))
-        return self._layout.build([
-            root(squares[position][0]) if position in squares else self._add([], self._count)
-            for position in range(len(self._totals))
-        ])  # fmt: skip
+        if per_parameter:
+            return self._layout.build(self._evaluation.norms_by_parameter())
+        return self._evaluation.norms()
 
     @_quantity
     def sum(self, weights: Any = None) -> Tree:
         """The tree Σ w_i g_i, with all weights 1 by default."""
         if weights is None:
-            return self._tree(self._sum)
+            return self._layout.build(self._evaluation.sums(False))
         weights = torch.as_tensor(weights, dtype=None if isinstance(weights, Tensor) else torch.float64)
         if weights.shape not in ((self._count,), (self._count, 1)):
             raise ExgradError(
@@ -228,42 +200,44 @@ class Gradients:
     @_quantity
     def mean(self) -> Tree:
         """The tree of the mean gradient."""
-        return self._tree(lambda position, part: self._averaged(self._sum(position, part)))
+        return self._layout.build(self._evaluation.sums(True))
 
     @_quantity
     def second_moment(self) -> Tree:
         """The tree of the mean of g_i², entry by entry."""
-        return self._tree(lambda position, part: self._averaged(self._sum_of_squares(position, part)))
+        return self._layout.build(self._evaluation.second_moments())
+
+    @_quantity
+    def moments(self) -> tuple[Tree, Tree]:
+        """``mean()`` and ``second_moment()``, for less than the two calls cost where gradients have to be formed."""
+        means, squares = self._evaluation.moments()
+        return self._layout.build(means), self._layout.build(squares)
 
     @_quantity
     def variance(self) -> Tree:
         """The tree of the mean of (g_i − mean g)², entry by entry."""
-        return self._tree(self._variance)
+        return self._layout.build(self._evaluation.variances())
 
     @_quantity
     def gram(self, other: Gradients | None = None) -> Tensor:
         """``(N, M)`` inner products with the gradients in ``other``, which may be another batch's, or with these."""
-        other = self if other is None else other
+        if other is None or other is self:
+            return self._evaluation.own_gram()
         if not isinstance(other, Gradients) or _shapes(other._layout) != _shapes(self._layout):
             raise ExgradError(
                 f"other is {other!r:.80}, not a Gradients by parameters with the same names and shapes. "
                 "Pass exgrad.gradients(other_losses, wrt) with the same wrt."
             )
         other._require_unchanged()
-        result = self._add([], self._count, other._count)
-        for position in sorted(self._parts.keys() & other._parts.keys()):
-            theirs, device = other._parts[position].total, self._parts[position].leaf.device
-            theirs = theirs if theirs.device == device else theirs.map(lambda tensor: tensor.to(device))  # noqa: B023
-            product = self._safely(position, functools.partial(quantities.gram, other=theirs), other)
-            result += product.run().to(result.device)
-        return result
+        return self._evaluation.gram(other._evaluation)
 
     @_quantity
     def dot(self, v: Tree) -> Tensor:
         """``(N,)`` inner products with the tree ``v``."""
         vectors = self._layout.parse(v, "v")
-        return self._add(
-            [quantities.dot(part, vectors[at]).run() for at, part in self._parts.items()], self._count
+        return self._evaluation.added(
+            [quantities.dot(part, vectors[at]).run() for at, part in self._evaluation.parts.items()],
+            self._count,
         )
 
     @_quantity
@@ -276,7 +250,7 @@ class Gradients:
         blocks = []
         for start in range(0, dim, _SKETCH_BLOCK):
             width, pieces = min(_SKETCH_BLOCK, dim - start), []
-            for position, part in self._parts.items():
+            for position, part in self._evaluation.parts.items():
                 leaf = part.leaf
                 sides = [
                     quantities.random_signs(
@@ -285,7 +259,7 @@ class Gradients:
                     for side, length in enumerate(leaf.sides)
                 ]
                 pieces.append(quantities.projection(part, *sides).run())
-            blocks.append(self._add(pieces, self._count, width))
+            blocks.append(self._evaluation.added(pieces, self._count, width))
         sketch: Tensor = torch.cat(blocks, 1) / dim**0.5
         return sketch
 
@@ -304,11 +278,12 @@ class Gradients:
                 diagonal = max_dim is not None and length > max_dim
                 shaped = leaf._replace(shape=(length,) if diagonal else (length, length))
                 require_room(shaped.size * leaf.working.itemsize, leaf.device, "Pass a max_dim.")
-                if (part := self._parts.get(position)) is None:
+                if (part := self._evaluation.parts.get(position)) is None:
                     pair.append(shaped.zeros())
                     continue
                 moment = functools.partial(quantities.outer_moment, side=part.sides[side], diagonal=diagonal)
-                pair.append(shaped.shaped(self._averaged(self._safely(position, moment).run())))
+                total = self._evaluation.safely(position, moment).run()
+                pair.append(shaped.shaped(self._evaluation.averaged(total)))
             pairs.append(tuple(pair))
         return self._layout.build(pairs)
 
@@ -319,91 +294,21 @@ class Gradients:
         With G_i = Σ_t l_it r_itᵀ, seen as a matrix ``(shape[0], -1)``, they are the second moments of l and r,
         scaled so that L ⊗ R approximates the mean of vec(G_i) vec(G_i)ᵀ. ``max_dim`` is as in ``outer_moments``.
         """
-        parts = [self._parts.get(position) for position in range(len(self._totals))]
+        parts = [self._evaluation.parts.get(position) for position in range(len(self._totals))]
         return self._layout.build([part and quantities.kronecker_factors(part, max_dim) for part in parts])
 
     def explain(self, quantity: str = "norms") -> str:
         """A table of what that method runs: per parameter the rule, equation, order, FLOPs and scratch bytes."""
-        return explain(quantity, self._layout, self._parts, self._rules)
+        return explain(quantity, self._layout, self._evaluation.parts, self._rules)
 
     def _require_unchanged(self) -> None:
         for tensor, version in self._versions:
             if tensor._version != version:
                 raise ExgradError(CHANGED)
 
-    def _is_differentiable(self) -> bool:
-        return torch.is_grad_enabled() and any(part.total.requires_grad for part in self._parts.values())
-
     def _derive(self, change: Callable[[Total], Total], count: int) -> Gradients:
         totals = [total and change(total) for total in self._totals]
         return Gradients(self._layout, totals, count, self._max_bytes, self._rules, self._slow, self._unused)
-
-    def _tree(self, compute: Callable[[int, Part], Tensor], *leading: int) -> Tree:
-        return self._layout.build([
-            leaf.shaped(compute(at, self._parts[at]), *leading) if at in self._parts else leaf.zeros(*leading)
-            for at, leaf in enumerate(self._layout.leaves)
-        ])  # fmt: skip
-
-    def _add(self, pieces: Sequence[Tensor], *shape: int) -> Tensor:
-        device = self._layout.leaves[0].device
-        if not pieces:
-            return torch.zeros(shape, dtype=self._layout.working, device=device)
-        return torch.stack([piece if piece.device == device else piece.to(device) for piece in pieces]).sum(0)
-
-    def _averaged(self, fresh: Tensor) -> Tensor:
-        return fresh / self._count if fresh.requires_grad else fresh.div_(self._count)
-
-    def _write(self, buffers: Sequence[Tensor]) -> None:
-        for position, buffer in enumerate(buffers):
-            if (part := self._parts.get(position)) is None:
-                buffer.zero_()
-            else:
-                part.total.write(part.leaf.working, self._max_bytes, buffer)
-
-    def _squares_of(self, positions: Sequence[int]) -> Mapping[int, tuple[Tensor, bool]]:
-        # What was computed under no_grad cannot serve a later call that wants a graph.
-        known = self._squared_norms if torch.is_grad_enabled() else dict(self._squared_norms)
-        parts = {position: self._parts[position] for position in positions if position not in known}
-        products = [quantities.squared_norms(part) for part in parts.values()]
-        known.update(zip(parts, squared_norms(products), strict=True))
-        return known
-
-    def _safely(
-        self, position: int, make: Callable[[Part], Product], other: Gradients | None = None
-    ) -> Product:
-        """The planner's choice, unless that is the factored route and the gradients cancel."""
-        product = make(self._parts[position])
-        if product.route.factored and any(
-            can_cancel(g._parts[position].total) and g._squares_of([position])[position][1]
-            for g in {self, other or self}
-        ):
-            return make(self._parts[position]._replace(formed=True))
-        return product
-
-    def _sum(self, position: int, part: Part) -> Tensor:
-        if position in self._sums and not part.total.requires_grad:
-            return self._sums.pop(position)
-        return part.total.summed(0).form(part.leaf.working, self._max_bytes)
-
-    def _sum_of_squares(self, position: int, part: Part) -> Tensor:
-        product = self._safely(position, quantities.squares)
-        if product.route.factored or part.total.requires_grad or part.total.stored is not None:
-            squares = product.run()
-            return squares.clamp_min_(0) if can_cancel(part.total) and not squares.requires_grad else squares
-        squares, total = quantities.squares_and_sum(product)
-        if self._layout.size * total.itemsize <= self._max_bytes // 2:
-            self._sums[position] = total
-        return squares
-
-    def _variance(self, position: int, part: Part) -> Tensor:
-        moment = self._averaged(self._sum_of_squares(position, part))
-        mean = self._averaged(self._sum(position, part))
-        variance = moment - mean.square()
-        if is_cancelled(variance, moment).any():  # similar gradients: centre them before squaring
-            with torch.no_grad():
-                centred, _ = quantities.squares_and_sum(quantities.squares(part._replace(formed=True)), mean)
-            return self._averaged(centred) + (variance - variance.detach())
-        return variance
 
 
 def _shapes(layout: Layout) -> list[tuple[Any, ...]]:

@@ -27,7 +27,8 @@ class TwoFormOptimizer(PerExampleOptimizer):
         if self._option("per_example"):
             g = gradients(losses, parameters, mixing=self._option("mixing"))
             batch = self._statistics(g)
-            batch.means["gradient"] = used(g.mean(), g)
+            if "gradient" not in batch.means:
+                batch.means["gradient"] = used(g.mean(), g)
             return batch
         gradient = mean_gradient(losses, parameters)
         return Batch(len(losses), {"gradient": gradient})
@@ -49,7 +50,8 @@ class DiagonalOptimizer(TwoFormOptimizer):
     """A method that keeps one second moment per entry."""
 
     def _statistics(self, g: Gradients) -> Batch:
-        return Batch(len(g), {"square": used(g.second_moment(), g)})
+        mean, square = g.moments()
+        return Batch(len(g), {"square": used(square, g), "gradient": used(mean, g)})
 
     def _statistics_of_one(self, gradient: Tree) -> Batch:
         return Batch(1, {"square": {name: mean.square_() for name, mean in gradient.items()}})

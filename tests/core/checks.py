@@ -70,6 +70,29 @@ def check_gradients(g, expected, wrt, tolerance, scale=0.0):
     compare(g.dot(unflatten(vector, wrt)), flat @ vector, "dot", typical)
 
 
+RECORDED = "norms", "second_moment", "moments", "gram", "stack", "flat", "mean"
+
+
+def rehearse(losses, wrt):
+    """Enough calls for the capture and each quantity to be recorded."""
+    for quantity in RECORDED[:1] + RECORDED * 2:
+        getattr(exgrad.gradients(losses, wrt), quantity)()
+
+
+def check_recorded_quantities(losses, wrt, tolerance, scale=0.0):
+    expected = oracle.loop(losses, wrt)
+    flat = flatten(expected)
+    mean, square = unflatten(flat.mean(0), wrt), unflatten(flat.square().mean(0), wrt)
+    wanted = flat.norm(dim=1), square, square, flat @ flat.T, expected, flat, mean
+    small = max(scale, 0.03 * flat.norm(dim=1).mean().item())
+    for quantity, value in zip(RECORDED, wanted, strict=True):
+        actual = getattr(exgrad.gradients(losses, wrt), quantity)()
+        if quantity == "moments":
+            assert_close(actual[0], mean, tolerance, "first of the moments", small)
+            actual = actual[1]
+        assert_close(actual, value, tolerance, quantity, small if quantity == "mean" else scale)
+
+
 def check_every_quantity(g, expected, wrt, tolerance):
     check_gradients(g, expected, wrt, tolerance)
     flat = flatten(expected)

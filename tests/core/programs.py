@@ -17,7 +17,7 @@ import torch.nn.functional as F
 
 import exgrad
 from tests import oracle
-from tests.core.checks import any_speed, check_gradients
+from tests.core.checks import any_speed, check_gradients, check_recorded_quantities, noise, rehearse
 
 MAX_ELEMENTS = 200
 
@@ -307,6 +307,13 @@ def check_first_order(program):
     assert program.may_be_slow or not g.slow_parameters, f"right, but slow for {g.slow_parameters}"
 
 
+def check_rerun(program):
+    losses, parameters = program.losses, program.parameters
+    with any_speed():
+        rehearse(losses * noise(losses, *losses.shape, seed=1), parameters)
+        check_recorded_quantities(losses * noise(losses, *losses.shape, seed=2), parameters, 1e-9, scale=1e-3)
+
+
 def check_hessian_diagonals(program):
     expected = oracle.hessians(program.losses, program.parameters).diagonal(dim1=1, dim2=2)
     with any_speed():
@@ -332,7 +339,7 @@ def main():
     parser.add_argument("--first-order-only", action="store_true")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    checks = [check_first_order] + [check_hessian_diagonals] * (not options.first_order_only)
+    checks = [check_first_order, check_rerun] + [check_hessian_diagonals] * (not options.first_order_only)
     seeds, failed = range(*options.seeds), []
     for seed in seeds:
         if report := next(filter(None, (failure(seed, check, options.device) for check in checks)), None):

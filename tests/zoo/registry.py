@@ -124,9 +124,17 @@ class Case:
     message: str = ""  # a pattern that the error must contain
 
     def build(
-        self, batch_size, dtype=torch.float64, device="cpu", *, coincide=False, primitive=False, nudge=0.0
+        self,
+        batch_size,
+        dtype=torch.float64,
+        device="cpu",
+        *,
+        coincide=False,
+        primitive=False,
+        nudge=0.0,
+        seed=0,
     ):
-        """Run the model, with the same values every time.
+        """Run the model, with the same values for the same `seed`.
 
         `coincide` makes every size equal to the (even) batch size. `primitive` avoids fused kernels, so that
         torch can differentiate twice. `nudge` moves the parameters, for finite differences.
@@ -134,7 +142,7 @@ class Case:
         kit = Kit(batch_size, dtype, device, coincide, primitive, nudge)
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng())
-            torch.manual_seed(zlib.crc32(self.name.encode()))
+            torch.manual_seed(zlib.crc32(self.name.encode()) + seed)
             if primitive:
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
                 stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))

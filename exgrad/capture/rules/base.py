@@ -17,6 +17,7 @@ from exgrad.capture import nodes
 from exgrad.capture.nodes import Node, SavedTensors
 from exgrad.einsum.network import Indices, Network
 from exgrad.einsum.operands import Operand, Shape
+from exgrad.recording import atomic
 
 Factor: TypeAlias = tuple[Operand, Indices]
 
@@ -51,17 +52,10 @@ class Use:
         return nodes.setting(self.node, name, default)
 
     def saved(self, name: str) -> Any:
-        value = self.reader.read(self.node, name)
-        return self.keep(value) if isinstance(value, Tensor) else value
+        return _saved(self.reader, self.node, name, self.create_graph)
 
     def keep(self, tensor: Tensor) -> Tensor:
-        """A tensor of the forward pass, fit to outlive it. An optimizer's step will overwrite parameters."""
-        base = tensor if tensor._base is None else tensor._base
-        stepped = base.requires_grad and base.is_leaf
-        tensor = tensor if self.create_graph else tensor.detach()
-        if tensor.layout != torch.strided:
-            return tensor.to_dense()
-        return tensor.clone() if stepped else tensor
+        return _kept(tensor, self.create_graph)
 
     def slopes(self) -> list[tuple[Any, Tensor]]:
         """Each δ, with what the node makes of ones in its place. Not within a backward pass, so not ``early``."""
@@ -84,6 +78,22 @@ class Use:
         inputs = tuple([axes if part.ndim == len(axes) else self.leading + axes for part, axes in factors])
         network = Network(tuple([part for part, _ in factors]), inputs, self.leading + output)
         return Term(network, rows, self.output_shape if shape is None else shape)
+
+
+@atomic
+def _saved(reader: SavedTensors, node: Node, name: str, create_graph: bool) -> Any:
+    value = reader.read(node, name)
+    return _kept(value, create_graph) if isinstance(value, Tensor) else value
+
+
+def _kept(tensor: Tensor, create_graph: bool) -> Tensor:
+    """A tensor of the forward pass, fit to outlive it. An optimizer's step will overwrite parameters."""
+    base = tensor if tensor._base is None else tensor._base
+    stepped = base.requires_grad and base.is_leaf
+    tensor = tensor if create_graph else tensor.detach()
+    if tensor.layout != torch.strided:
+        return tensor.to_dense()
+    return tensor.clone() if stepped else tensor
 
 
 Writer: TypeAlias = Callable[[Use], Sequence[Term] | None]  # None declines, and the use takes a slower tier

@@ -1,0 +1,149 @@
+"""From the third call with a like graph on, recorded programs run. They must hold nothing of an earlier call."""
+
+import gc
+import weakref
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import exgrad
+from exgrad.capture import session
+from exgrad.einsum import plan
+from tests import oracle
+from tests.core.checks import any_speed, check_gradients, check_recorded_quantities, rehearse
+from tests.zoo import CASES, Path, select
+
+
+@pytest.mark.parametrize("name", select(lambda case: case.path in (Path.FAST, Path.ANY)))
+def test_new_values_in_a_recorded_graph(name, device):
+    case = CASES[name]
+    dtype = case.dtypes[-1]
+    earlier, run = case.build(6, dtype, device), case.build(6, dtype, device, seed=1)
+    with any_speed():
+        rehearse(earlier.losses, earlier.model)
+        tolerance = oracle.FIRST_ORDER[torch.bfloat16 if case.rounds_to is torch.bfloat16 else dtype]
+        check_recorded_quantities(run.losses, run.model, tolerance)
+
+
+def small_network(k):
+    layers = (
+        nn.Conv1d(k.t, 4, 2),
+        nn.GroupNorm(2, 4),
+        nn.Linear(3, 8),
+        nn.LayerNorm(8),
+        nn.GELU(),
+        nn.Flatten(),
+    )
+    return k.chain(*layers, nn.Linear(32, k.c))
+
+
+@pytest.mark.parametrize("quantity", ["norms", "second_moment", "moments", "gram", "stack", "flat", "mean"])
+def test_a_rerun_neither_reads_rules_nor_plans_and_changes_no_digit(quantity, k):
+    model, inputs = small_network(k), k.sequences()
+
+    def compute():
+        return getattr(
+            exgrad.gradients(model(inputs).square().sum(1), model, max_bytes=2**20 + len(quantity)), quantity
+        )()
+
+    first, *_ = [compute() for _ in range(3)]
+    with (
+        patch.object(session, "read_site", side_effect=AssertionError),
+        patch.object(plan.Schedule, "_evaluate", side_effect=AssertionError),
+    ):
+        torch.testing.assert_close(compute(), first, rtol=0, atol=0)
+
+
+def transposed(tensor):
+    return tensor.mT.contiguous().mT
+
+
+CHANGES = {
+    "alpha": lambda m, x, late: torch.addmm(m.b, x, m.w, alpha=3.0 if late else 2.0),
+    "which scalar is a fraction": lambda m, x, late: torch.addmm(m.b, x, m.w, **{"alpha" if late else "beta": 2.0}),
+    "slope": lambda m, x, late: F.leaky_relu(x @ F.leaky_relu(m.w, 0.3 if late else 0.1)) + m.b,
+    "factor": lambda m, x, late: x @ (m.w * (3 if late else 2)) + m.b / (5 if late else 2),
+    "slice": lambda m, x, late: x @ (m.w[:, 1:] if late else m.w[:, :-1]) + m.b[1:],
+    "layout of the input": lambda m, x, late: torch.addmm(m.b, transposed(x) if late else x, m.w),
+    "which weight": lambda m, x, late: torch.tanh(x @ (m.w if late else m.v)) @ (m.v if late else m.w),
+    "shared input": lambda m, x, late: x @ m.w + (x.flip(1) if late else x) @ m.v,
+    "axis of the softmax": lambda m, x, late: (x @ m.w).softmax(0 if late else 1),
+    "precision": lambda m, x, late: x.float() @ m.w.float() if late else x @ m.w.clone(),
+    "epsilon": lambda m, x, late: F.batch_norm(x, x.new_zeros(4), x.new_ones(4), m.b, eps=0.5 if late else 0.1),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_late_change_is_noticed(change, k):
+    model = k.model(w=(4, 4), v=(4, 4), b=(4,))
+    early, late = (CHANGES[change](model, k.vectors(), late).sin().sum(1) for late in (False, True))
+    with any_speed():
+        rehearse(early, model)
+        check_recorded_quantities(late, model, 1e-5)
+
+
+@pytest.mark.parametrize("hooked", ["activation", "view of a weight"])
+def test_a_late_hook_is_applied(hooked, k):
+    model = k.model(w=(16,), v=(4, 4))
+    weight = model.w.view(4, 4)
+    hidden = k.vectors() @ weight
+    losses = (hidden.tanh() @ model.v).square().sum(1)
+    rehearse(losses, model)
+    (hidden if hooked == "activation" else weight).register_hook(lambda grad: transposed(3 * grad))
+    check_recorded_quantities(losses, model, 1e-9)
+
+
+def test_gradients_that_cancel_only_later_keep_their_digits(device):
+    torch.manual_seed(0)
+    layer, signs = nn.Linear(64, 64, bias=False, device=device), torch.tensor([1.0, -1.0], device=device)
+    x, target = torch.randn(3, 2, 64, device=device), torch.randn(64, device=device)
+
+    def losses_of(x):
+        return layer(x) @ target @ signs
+
+    rehearse(losses_of(x), layer)
+    x[1, 1] = x[1, 0] * 1.001
+    expected = (x[:, 0].double() - x[:, 1].double()).norm(dim=1) * target.double().norm()
+    torch.testing.assert_close(
+        exgrad.gradients(losses_of(x), layer).norms().double(), expected, rtol=1e-3, atol=0
+    )
+
+
+def test_results_outlive_later_calls_and_steps(k):
+    model = small_network(k)
+    rehearse(k.cross_entropy(model(k.sequences())), model)
+    losses = k.cross_entropy(model(k.sequences()))
+    expected, g = oracle.loop(losses, model), exgrad.gradients(losses, model)
+    stack = g.stack()
+    losses.mean().backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    rehearse(k.cross_entropy(model(k.sequences())), model)
+    oracle.assert_close(stack, expected, 1e-9)
+    check_gradients(g, expected, model, 1e-9)
+
+
+def test_errors_are_explained_as_in_a_first_call(k):
+    model, inputs = k.chain(nn.Linear(k.d, k.d), nn.Tanh(), nn.Linear(k.d, k.c)), k.vectors()
+    losses = k.cross_entropy(model(inputs))
+    rehearse(losses, model)
+    g = exgrad.gradients(losses, model)
+    inputs += 1
+    for call in (g.norms, lambda: exgrad.gradients(losses, model)):
+        with pytest.raises(exgrad.ExgradError, match="changed in place"):
+            call()
+    losses = k.cross_entropy(model(inputs))
+    losses.sum().backward()
+    with pytest.raises(exgrad.ExgradError, match="freed by backward"):
+        exgrad.gradients(losses, model)
+
+
+def test_a_recording_keeps_no_model_and_no_data(k):
+    model, inputs = k.chain(nn.Linear(k.d, 11), nn.LayerNorm(11), nn.Linear(11, k.c)), k.vectors()
+    rehearse(k.cross_entropy(model(inputs)), model)
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in (inputs, *model.parameters())]
+    del model, inputs
+    gc.collect()
+    assert not any(storage() is not None for storage in storages)
