@@ -8,6 +8,7 @@ from exgrad import einsum
 from exgrad.capture import register_rule
 from exgrad.curvature.curvature import Curvature
 from exgrad.curvature.entry import gauss_newton, hessians
+from exgrad.einsum.pages import empty_cache
 from exgrad.errors import ConvergenceWarning, ExgradError, SlowPathWarning
 from exgrad.first_order.check import check
 from exgrad.first_order.entry import grad, gradients, input_gradients
@@ -21,6 +22,7 @@ __all__ = [
     "SlowPathWarning",
     "check",
     "einsum",
+    "empty_cache",
     "gauss_newton",
     "grad",
     "gradients",

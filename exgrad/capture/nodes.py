@@ -75,7 +75,7 @@ def outline(roots: Sequence[Edge]) -> tuple[list[Node], dict[Node, int], list[Ha
     """All nodes below the roots, the place of each in that list, and a flat account of their types and edges."""
     found = list(dict.fromkeys([node for node, _ in roots]))
     places = {node: place for place, node in enumerate(found)}
-    account: list[Hashable] = []
+    account: list[Any] = []
     for node in found:
         account.append(type(node))
         for child, output in node.next_functions:

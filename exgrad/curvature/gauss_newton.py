@@ -178,7 +178,7 @@ class GaussNewton(Matrices):
         seed = seed.to(outputs).requires_grad_()
         totals, _, slow = self._model.run([seed], Options(create_graph=True))
         self.report(slow)
-        return seed, totals
+        return seed, list(totals)
 
 
 def pieces_of(totals: Totals, signs: Tensor) -> Iterator[Piece]:

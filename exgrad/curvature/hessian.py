@@ -72,7 +72,7 @@ class Hessians(Matrices):
             return sum((part.squared_frobenius(passes) for part in rows), self.zeros())
 
     def _slopes(self, vectors: Vectors) -> tuple[Tensor, Capture]:
-        totals = self._gradients.totals
+        totals = list(self._gradients.totals)
         with torch.enable_grad():
             slopes = self.inner(totals, 1, vectors)
         return slopes, Capture.of([slopes], [1], self.count, self.tensors)

@@ -28,3 +28,6 @@ class Cost(NamedTuple):
 
     def repeated(self, times: float) -> Cost:
         return Cost(self.flops * times, self.moved * times, self.scratch)
+
+
+CALL = Cost(moved=2**17)  # starting a kernel and its threads takes as long as moving this much

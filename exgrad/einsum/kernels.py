@@ -8,17 +8,19 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from math import prod
+from functools import reduce
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from exgrad.einsum import blas
-from exgrad.einsum.operands import OneHot, Shape
-from exgrad.einsum.patches import Patches
+from exgrad.einsum.operands import OneHot, Shape, row_major_strides
+from exgrad.einsum.patches import Geometry, Patches
 
 _LONGEST_RUNNING_SUM = 2**14  # vector_norm adds in sequence, so longer rows lose digits in float32
+MOST_PARTS = 16
 
 
 class Kernel(ABC):
@@ -28,6 +30,11 @@ class Kernel(ABC):
     def write(self, out: Tensor, add: bool, *inputs: Any) -> None:
         """Put the result into ``out``, or add it; where the kernel can, with no array in between."""
         (out.add_ if add else out.copy_)(self(*inputs))
+
+    @property
+    def writes_directly(self) -> bool:
+        """Whether ``write`` needs no array in between, so that one array can serve slice after slice."""
+        return False
 
 
 class Alignment(NamedTuple):
@@ -64,6 +71,17 @@ class Matrices(NamedTuple):
 class Form(Kernel):
     dtype: torch.dtype
     max_bytes: int
+    directly: bool
+
+    @property
+    def writes_directly(self) -> bool:
+        return self.directly
+
+    def write(self, out: Tensor, add: bool, *inputs: Any) -> None:
+        if self.directly and not add:
+            inputs[0].form(self.dtype, self.max_bytes, out)
+        else:
+            super().write(out, add, *inputs)
 
     def __call__(self, *inputs: Any) -> Tensor:
         (operand,) = inputs
@@ -116,6 +134,10 @@ class Multiply(Kernel):
         product = self.left(inputs[0]) * self.right(inputs[1])
         return product.sum(self.summed) if self.summed else product
 
+    @property
+    def writes_directly(self) -> bool:
+        return not self.summed
+
     def write(self, out: Tensor, add: bool, *inputs: Tensor) -> None:
         if self.summed:
             super().write(out, add, *inputs)
@@ -123,6 +145,49 @@ class Multiply(Kernel):
             out.addcmul_(self.left(inputs[0]), self.right(inputs[1]))
         else:
             torch.mul(self.left(inputs[0]), self.right(inputs[1]), out=out)
+
+
+@dataclass(frozen=True)
+class Accumulate(Kernel):
+    """A product summed over its first axis, one long row after the other, with no array of products."""
+
+    left: Alignment
+    right: Alignment
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        left, right = self.left(inputs[0]), self.right(inputs[1])
+        if left.requires_grad or right.requires_grad:
+            return (left * right).sum(0)
+        out = left.new_empty(left.shape[1:])
+        self.write(out, False, *inputs)
+        return out
+
+    @property
+    def writes_directly(self) -> bool:
+        return True
+
+    def write(self, out: Tensor, add: bool, *inputs: Tensor) -> None:
+        left, right = self.left(inputs[0]), self.right(inputs[1])
+        for row in range(len(left)):
+            if add or row:
+                out.addcmul_(left[row], right[row])
+            else:
+                torch.mul(left[row], right[row], out=out)
+
+
+@dataclass(frozen=True)
+class DeepMatmul(Kernel):
+    """One small matrix from a long sum. BLAS shares out only the result among threads, so here the sum is split."""
+
+    left: Matrices
+    right: Matrices
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        left, batch, rows, _ = self.left(inputs[0])
+        right, _, _, columns = self.right(inputs[1])
+        parts = gcd(left.shape[2], MOST_PARTS), -1
+        products = torch.bmm(left[0].unflatten(1, parts).transpose(0, 1), right[0].unflatten(0, parts))
+        return products.sum(0).view(batch + rows + columns)
 
 
 @dataclass(frozen=True)
@@ -138,6 +203,10 @@ class Matmul(Kernel):
             products = list(map(blas.onednn_product, left, right))
             return (products[0] if len(products) == 1 else torch.stack(products)).view(batch + rows + columns)
         return torch.bmm(left, right).view(batch + rows + columns)
+
+    @property
+    def writes_directly(self) -> bool:
+        return not self.onednn
 
     def write(self, out: Tensor, add: bool, *inputs: Tensor) -> None:
         left, batch, rows, _ = self.left(inputs[0])
@@ -168,6 +237,41 @@ class Correlate(Kernel):
         result = patches.correlate(weights, self.image, self.summed)
         kept = weights.shape[self.summed : -len(patches.geometry.kernel)]
         return result.view(*kept, *result.shape[1:])
+
+
+@dataclass(frozen=True)
+class Image(Kernel):
+    """What patches are cut from."""
+
+    def __call__(self, *inputs: Any) -> Tensor:
+        image: Tensor = inputs[0].source
+        return image
+
+
+@dataclass(frozen=True)
+class SumOverWindows(Kernel):
+    """From pixels to positions. The axes of one direction in space take the same offset in the window."""
+
+    axes: tuple[Shape, ...]  # for each direction
+    geometry: Geometry
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        widths = [0] * (2 * inputs[0].ndim)
+        for dims, padding in zip(self.axes, self.geometry.padding, strict=True):
+            for dim in dims:
+                widths[2 * dim : 2 * dim + 2] = padding, padding
+        padded = torch.constant_pad_nd(inputs[0], widths[::-1])
+        shape, strides = list(padded.shape), list(row_major_strides(padded.shape))
+        # Shifting the flat array adds long runs. What wraps around an edge lands on no position.
+        flat = padded.reshape(-1)
+        for dims, kernel, positions, stride, _, dilation in zip(self.axes, *self.geometry, strict=True):
+            shift = dilation * sum(strides[dim] for dim in dims)
+            length = len(flat) - (kernel - 1) * shift
+            first, *others = [flat.narrow(0, offset * shift, length) for offset in range(kernel)]
+            flat = reduce(Tensor.add_, others[1:], first + others[0]) if others else first
+            for dim in dims:
+                shape[dim], strides[dim] = positions, strides[dim] * stride
+        return flat.as_strided(shape, strides).contiguous()
 
 
 @dataclass(frozen=True)

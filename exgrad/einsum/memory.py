@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from math import prod
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from exgrad.einsum import pages
 from exgrad.errors import ExgradError
 from exgrad.recording import atomic
 
-_HUGE_PAGE_BYTES = 2**22  # from this size on, NumPy asks Linux for huge pages
+_LARGE_BYTES = 2**22
 _UNCHECKED_BYTES = 2**27
-_ALIGNMENT = 64
 
 # glibc returns freed memory to the system, to fault it in again on the next call, until it has once seen a
 # block this large freed. That took a third of a small CNN's time. The block is never touched.
@@ -20,18 +19,16 @@ torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An uninitialised tensor. Filling a large one is bound by page faults, so it gets huge pages."""
+    """An uninitialised tensor. Filling a large one is bound by page faults, so it gets used or huge pages."""
     size = prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
+    if device.type != "cpu" or size < _LARGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
-    return _on_huge_pages(shape, dtype, size)
+    return _large(shape, dtype, size)
 
 
 @atomic
-def _on_huge_pages(shape: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
-    buffer = np.empty(size + _ALIGNMENT, dtype=np.uint8)
-    offset = -buffer.ctypes.data % _ALIGNMENT
-    return torch.from_numpy(buffer[offset : offset + size]).view(dtype).view(*shape)
+def _large(shape: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
+    return torch.from_numpy(pages.take(size)).view(dtype).view(*shape)
 
 
 def require_room(size: int, device: torch.device, remedy: str) -> None:

@@ -68,6 +68,10 @@ class Formable(Deferred):
     def slices_cheaply(self, dim: int) -> bool:
         """Whether a slice along this axis costs only its share."""
 
+    def forms_directly(self, dtype: torch.dtype, max_bytes: int) -> bool:
+        """Whether ``form`` takes an array to fill as a third argument, and needs none in between."""
+        return False
+
     def stride(self) -> Shape:
         """The layout of what ``form`` returns."""
         return row_major_strides(self.shape)

@@ -14,7 +14,7 @@ from exgrad.einsum.cost import CACHE_BYTES, Cost
 from exgrad.einsum.memory import allocate
 from exgrad.einsum.network import Network
 from exgrad.einsum.operands import Formable, Operand
-from exgrad.einsum.schedule import Schedule
+from exgrad.einsum.schedule import Schedule, Scratch
 
 _SLICE_OVERHEAD = Cost(flops=2e6)
 _WORTH_FITTING_THE_CACHE = 1.2  # how much more work slices may take on paper, and still be faster
@@ -75,8 +75,13 @@ class Plan:
     def write(self, operands: Sequence[Operand], out: Tensor, add: bool) -> None:
         if not self.slices:
             return self.schedule.write(operands, out, add)
+        # A fresh array for each slice would seldom be the one in cache, and would often need its pages mapped.
+        scratch: Scratch = {}
+        shapes = None
         for part, window, first in self.parts(operands, out):
-            self.schedule.write(part, window, add or not first)
+            if shapes != (shapes := [operand.shape for operand in part]):
+                scratch.clear()
+            self.schedule.write(part, window, add or not first, scratch)
 
     def parts(
         self, operands: Sequence[Operand], out: Tensor

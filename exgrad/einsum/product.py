@@ -6,7 +6,7 @@ and multiply those. Ghost norms and products of Gram matrices are the first rout
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from math import inf, prod
 from typing import NamedTuple
@@ -14,11 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from exgrad.einsum.cost import Cost
+from exgrad.einsum.cost import CACHE_BYTES, Cost
 from exgrad.einsum.network import Indices, Network
 from exgrad.einsum.operands import Operand
 from exgrad.einsum.plan import Budget, Cache, Plan, plan_for
 from exgrad.einsum.total import Total, add_up
+from exgrad.recording import atomic
 
 _CLEAR_WIN = 1.25
 _MOST_PAIRS = 64  # planning more pairs of terms takes longer than forming the sums
@@ -30,9 +31,9 @@ class Route(NamedTuple):
     factored: bool
     plans: list[Plan]
     cost: Cost
-    uncancelled: list[
-        Plan
-    ]  # for a factored square that can cancel: each term with itself, position by position
+    # A factored square that can cancel is compared with each term times itself, position by position.
+    uncancelled: list[Plan]
+    paired: int = 0  # or its one plan keeps so many summed indices twice, and the diagonal is that
 
 
 class Product:
@@ -58,12 +59,28 @@ class Product:
         """The result, added to ``into`` if that is given."""
         if not self.route.factored:
             return add_up([(self.route.plans[0], self.whole_operands())], into, add=into is not None)
+        if self.route.paired:
+            result = self._by_pairs().sum((-2, -1))
+            return result if into is None else into.add_(result)
         pairs = [left.operands + right.operands for left in self.left.terms for right in self.right.terms]
         return add_up(list(zip(self.route.plans, pairs, strict=True)), into, add=into is not None)
 
-    def uncancelled(self) -> Tensor:
-        pairs = [term.operands * 2 for term in self.left.terms]
-        return add_up(list(zip(self.route.uncancelled, pairs, strict=True)))
+    def run_with_margin(self) -> tuple[Tensor, Tensor | None]:
+        """A square, and for the factored route a margin that is negative or infinite where it lost its digits."""
+        if self.route.paired:
+            pairs = self._by_pairs()
+            result = pairs.sum((-2, -1))
+            return result, _margin(result, pairs.diagonal(0, -2, -1).sum(-1))
+        result = self.run()
+        if self.route.uncancelled:
+            twins = [term.operands * 2 for term in self.left.terms]
+            return result, _margin(result, add_up(list(zip(self.route.uncancelled, twins, strict=True))))
+        return result, result if self.route.factored else None
+
+    def _by_pairs(self) -> Tensor:
+        (plan,), kept = self.route.plans, len(self._indices[2])
+        positions = prod(plan.shape[kept : kept + self.route.paired])
+        return plan.run(self.left.terms[0].operands * 2).reshape(*plan.shape[:kept], positions, positions)
 
     def redo(self, square: Tensor, doubtful: Tensor) -> Tensor:
         """A square with its doubtful entries from the formed route."""
@@ -92,24 +109,37 @@ class Product:
         nothing_to_factor = self.left.stored is not None and self.right.stored is not None
         if formed or nothing_to_factor or len(self.left.terms) * len(self.right.terms) > _MOST_PAIRS:
             return best
+        factored = min(self._factored_routes(), key=self._rank)
+        # A factored product that can cancel may have to be checked or redone, so it has to win clearly.
+        return (
+            factored
+            if self._rank(factored, _CLEAR_WIN if can_cancel(self.left) else 1) < self._rank(best)
+            else best
+        )
+
+    def _rank(self, route: Route, handicap: float = 1) -> tuple[bool, float]:
+        return route.cost.scratch > self._budget.max_bytes, route.cost.time * handicap
+
+    def _factored_routes(self) -> Iterator[Route]:
+        left_indices, right_indices, output = self._indices
         lefts = [term.relabel(left_indices, right_indices) for term in self.left.terms]
-        plans = [
-            plan_for(
-                _joined(left, right, right_indices, output, twins=self.left is self.right and i == j),
-                self._budget,
-            )
+        networks = [
+            _joined(left, right, right_indices, output, twins=self.left is self.right and i == j)
             for i, left in enumerate(lefts)
             for j, right in enumerate(self.right.terms)
         ]
-        checks = []
+        plans, checks = [plan_for(network, self._budget) for network in networks], []
         if self.left is self.right and left_indices == right_indices and can_cancel(self.left):
             checks = [plan_for(term.join(term, output), self._budget) for term in lefts]
-        cost = reduce(Cost.then, [plan.cost for plan in plans + checks])
-        # A factored product that can cancel may have to be checked or redone, so it has to win clearly.
-        time = cost.time * (_CLEAR_WIN if can_cancel(self.left) else 1)
-        limit = self._budget.max_bytes
-        wins = (cost.scratch > limit, time) < (best.cost.scratch > limit, best.cost.time)
-        return Route(True, plans, cost, checks) if wins else best
+        yield Route(True, plans, reduce(Cost.then, [plan.cost for plan in plans + checks]), checks)
+        if len(checks) == 1:
+            mine = lefts[0].summed
+            theirs = tuple(index for index in networks[0].summed if index not in lefts[0].sizes)
+            network = networks[0]._replace(output=(*output, *mine, *theirs))
+            size = prod(network.shape) * self._budget.dtype.itemsize
+            if size <= min(CACHE_BYTES, self._budget.max_bytes // 8):
+                plan = plan_for(network, self._budget)
+                yield Route(True, [plan], plan.cost.beside(Cost(0, 2 * size, 2 * size)), [], len(mine))
 
 
 _routes: Cache[Route] = Cache()
@@ -141,34 +171,28 @@ def squared_norms(squares: Sequence[Product]) -> list[tuple[Tensor, bool]]:
 
     That route squares the rounding error and the factors' range, so what cancels or overflows is redone.
     """
-    results = [(product.run(), False) for product in squares]
-    margins = {
-        number: _margin(results[number][0], product.uncancelled())
-        if product.route.uncancelled
-        else results[number][0]
-        for number, product in enumerate(squares)
-        if product.route.factored
-    }
-    if not margins or _is_sound(
-        list(margins.values())
-    ):  # one read for all, since each makes an accelerator wait
-        return results
-    for number, margin in margins.items():
-        if not _is_sound([margin]):
-            results[number] = (
-                squares[number].redo(results[number][0], ~((margin >= 0) & margin.isfinite())),
-                True,
-            )
-    return results
+    runs = [product.run_with_margin() for product in squares]
+    margins = [margin for _, margin in runs if margin is not None]
+    if not margins or _is_sound(margins):  # one look at all, since each makes an accelerator wait
+        return [(result, False) for result, _ in runs]
+    return [
+        (result, False)
+        if margin is None or _is_sound([margin])
+        else (product.redo(result, ~((margin >= 0) & margin.isfinite())), True)
+        for product, (result, margin) in zip(squares, runs, strict=True)
+    ]
 
 
 def _is_sound(margins: list[Tensor]) -> bool:
-    device = margins[0].device
-    joined = (
-        margins[0] if len(margins) == 1 else torch.cat([margin.reshape(-1).to(device) for margin in margins])
-    )
-    least, most = torch.aminmax(joined)
-    return bool((least >= 0) & (most < inf))
+    if len(margins) == 1:
+        return _is_within_range(margins[0])
+    return _is_within_range(torch.cat([margin.reshape(-1).to(margins[0].device) for margin in margins]))
+
+
+@atomic
+def _is_within_range(margins: Tensor) -> bool:
+    least, most = torch.aminmax(margins)
+    return least.item() >= 0 and most.item() < inf
 
 
 def square(

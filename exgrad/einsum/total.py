@@ -125,6 +125,9 @@ class Total(Formable):
         result = Cost(scratch=prod(self.shape) * dtype.itemsize)
         return reduce(Cost.then, [plan.cost for plan in self.plans(dtype, max_bytes)]).beside(result)
 
+    def forms_directly(self, dtype: torch.dtype, max_bytes: int) -> bool:
+        return all(plan.schedule.writes_directly for plan in self.plans(dtype, max_bytes))
+
     def form(self, dtype: torch.dtype, max_bytes: int, out: Tensor | None = None) -> Tensor:
         """The sum, in ``out`` or in a new tensor."""
         parts = zip(self.plans(dtype, max_bytes), self.terms, strict=True)

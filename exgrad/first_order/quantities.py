@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from exgrad.einsum.kernels import Accumulate
 from exgrad.einsum.memory import allocate
 from exgrad.einsum.network import Indices, Network
-from exgrad.einsum.operands import Formable, Shape
+from exgrad.einsum.operands import Shape
 from exgrad.einsum.product import Product, square
 from exgrad.einsum.total import Total, aligned
 from exgrad.first_order.trees import Leaf
@@ -86,20 +87,29 @@ def projection(part: Part, left: Tensor, right: Tensor) -> Product:
 
 
 def squares_and_sum(product: Product, centre: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Runs the formed route of ``squares``, about ``centre`` if given. The slices yield their sum for free."""
+    """Runs the formed route of ``squares``, about ``centre`` if given. Its slices yield their sum too."""
     (plan,), total = product.route.plans, product.left
     dtype, nested_bytes = plan.budget.dtype, plan.budget.max_bytes // 2
     results = [allocate(plan.shape, dtype, total.device).zero_() for _ in range(2)]
     centre = results[1] if centre is None else centre.to(dtype).view(plan.shape)
     walks = [plan.parts((total,), whole) for whole in (*results, centre)]
+    block = None
     for ((piece,), squared, _), (_, summed, _), (_, middle, _) in zip(*walks, strict=True):
-        assert isinstance(piece, Formable)
-        block = piece.form(dtype, nested_bytes)
+        assert isinstance(piece, Total)
+        if block is not None and (
+            block.shape != piece.shape or not piece.forms_directly(dtype, nested_bytes)
+        ):
+            block = None  # freed before the next is made
+        block = piece.form(dtype, nested_bytes, block)
         if centre is not results[1]:
             block -= middle
-        summed += block.sum(0)
-        squared += block.square_().sum(0)
-        del block  # before the next is made
+        if isinstance(plan.schedule.steps[-1].kernel, Accumulate):
+            for row in range(len(block)):
+                summed += block[row]
+                squared.addcmul_(block[row], block[row])
+        else:
+            summed += block.sum(0)
+            squared += block.square_().sum(0)
     return results[0], results[1]
 
 

@@ -25,7 +25,7 @@ _QUERIES = {
 }
 _VIEWS = {  # these return a view wherever they share memory with their argument, whatever its values
     *("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
-    *("permute", "movedim", "transpose", "mT", "narrow", "unfold", "__getitem__"),
+    *("permute", "movedim", "transpose", "mT", "diagonal", "narrow", "unfold", "__getitem__"),
 }
 _CONSTANTS = type(None) | type(...) | int | float | str | slice | torch.dtype | torch.device
 
@@ -86,11 +86,11 @@ class Recorder(TorchFunctionMode):
 
     def __enter__(self) -> Recorder:
         _active.recorder = self
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         _active.recorder = None
 
     def spoil(self) -> None:
@@ -112,7 +112,7 @@ class Recorder(TorchFunctionMode):
     def finish(self, result: Any) -> Program | None:
         """The program, which yields this result after its last input; None if the recording was spoiled."""
         self._write(lambda source: source.add(f"yield {self._spell(source, result, rely=True)}"))
-        return self._source and self._source.compile()
+        return None if self._source is None else self._source.compile()
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         self.__exit__(None, None, None)
@@ -258,9 +258,8 @@ class Recorder(TorchFunctionMode):
 
 
 def _is_view(result: Any, tensor: Tensor) -> bool:
-    return (
-        isinstance(result, Tensor) and result.dtype == tensor.dtype and torch._C._is_alias_of(result, tensor)
-    )
+    alike = isinstance(result, Tensor) and result.dtype == tensor.dtype
+    return alike and torch._C._is_alias_of(result, tensor)  # type: ignore[attr-defined]
 
 
 def _has_tensor(values: Sequence[Any]) -> bool:

@@ -1,0 +1,66 @@
+"""Large blocks of the CPU's memory, kept for reuse: mapping fresh pages takes longer than filling them.
+
+An idle block is on loan. The system is told that its contents do not matter, and takes the pages back when it is short.
+"""
+
+import ctypes
+import mmap
+import sys
+import weakref
+from functools import cache
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Block: TypeAlias = NDArray[np.uint8]  # from 4 MiB on, NumPy asks Linux for huge pages
+_MADV_FREE = 8
+_idle: dict[int, Block] = {}  # oldest first. A block may come back in any thread, at any time
+
+
+def take(size: int) -> Block:
+    """So many bytes, from the start of a page. They come back when the last reference to them goes."""
+    block = _reused(size + mmap.PAGESIZE)
+    block = _fresh(size + mmap.PAGESIZE) if block is None else block
+    start = -block.ctypes.data % mmap.PAGESIZE
+    part = block[start : start + size]
+    if sys.platform == "linux":
+        weakref.finalize(part, _lend, block, block.ctypes.data + start, size).atexit = False
+    return part
+
+
+def empty_cache() -> None:
+    """Give back now the memory that large results on the CPU have left for the next of their size.
+
+    Linux takes it by itself when it needs it, but until then counts it towards the process's resident size.
+
+    >>> empty_cache()
+    """
+    _idle.clear()
+
+
+def _reused(size: int) -> Block | None:
+    for key, block in reversed(_idle.copy().items()):
+        if len(block) == size and _idle.pop(key, None) is not None:
+            return block
+    return None
+
+
+def _fresh(size: int) -> Block:
+    """As much goes as comes, so that idle and used blocks together never exceed the most that was in use."""
+    dropped = 0
+    for key in [*_idle.copy()]:
+        if dropped < size:
+            dropped += len(_idle.pop(key, ()))
+    return np.empty(size, dtype=np.uint8)
+
+
+def _lend(block: Block, address: int, size: int) -> None:
+    whole_pages = ctypes.c_size_t(size - size % mmap.PAGESIZE)
+    if _libc().madvise(ctypes.c_void_p(address), whole_pages, _MADV_FREE) == 0:
+        _idle[id(block)] = block
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

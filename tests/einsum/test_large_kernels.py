@@ -1,0 +1,120 @@
+"""Kernels that only sizes beyond the zoo's bring into play, each against the dense einsum."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import exgrad
+from exgrad.einsum import kernels
+from exgrad.einsum.patches import Geometry, Patches
+from exgrad.einsum.product import square
+from exgrad.einsum.steps import Steps
+from exgrad.einsum.total import Total
+from tests import oracle
+from tests.core.checks import check_every_quantity, check_recorded_quantities, noise, rehearse
+from tests.einsum.test_planner import network
+
+DOUBLE = torch.zeros((), dtype=torch.float64)
+
+
+def kernels_of(total, max_bytes=2**28):
+    (plan,) = total.plans(torch.float64, max_bytes)
+    return {type(step.kernel) for step in plan.schedule.steps}
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "kernel"),
+    [
+        ("nab,nab->ab", [(3, 200, 170)] * 2, kernels.Accumulate),
+        ("nab,bna->ba", [(3, 200, 170), (170, 3, 200)], kernels.Accumulate),
+        ("nk,mk->nm", [(3, 4104), (5, 4104)], kernels.DeepMatmul),
+        ("ukn,umk->mnu", [(1, 4099, 3), (1, 5, 4099)], kernels.DeepMatmul),
+    ],
+)
+def test_values_and_derivatives(equation, shapes, kernel):
+    operands = [noise(DOUBLE, *shape, seed=seed) for seed, shape in enumerate(shapes)]
+    total = Total([network(equation, *operands)] * 2)
+    assert kernel in kernels_of(Total(total.terms[:1]))
+    torch.testing.assert_close(total.form(torch.float64, 2**28), 2 * torch.einsum(equation, *operands))
+    operands = [operand.requires_grad_() for operand in operands]
+    results = (
+        Total([network(equation, *operands)]).form(torch.float64, 2**28),
+        torch.einsum(equation, *operands),
+    )
+    torch.testing.assert_close(*(torch.autograd.grad(result.sin().sum(), operands) for result in results))
+
+
+DIRECTION = st.tuples(*(st.integers(*bounds) for bounds in [(1, 7), (1, 3), (1, 2), (0, 2), (1, 2)]))
+
+
+@settings(max_examples=60)
+@given(
+    DIRECTION,
+    DIRECTION,
+    st.sampled_from(["ncijyx,ncijvu->nyxvu", "ncijyx,ncijyx->nxy", "ncijyx,mcijvu->ynvxmu"]),
+)
+def test_products_of_patches_from_products_of_pixels(height, width, equation):
+    sizes, kernel, stride, padding, dilation = zip(height, width, strict=True)
+    positions = tuple((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in (height, width))
+    assume(min(positions) > 0)
+    images = [noise(DOUBLE, 2, 3, *sizes, seed=seed).requires_grad_() for seed in (0, 1)]
+    patches = [Patches.of(image, Geometry(kernel, positions, stride, padding, dilation)) for image in images]
+    unfolded = [F.unfold(image, kernel, dilation, padding, stride).view(patches[0].shape) for image in images]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Steps, "cheapest", lambda self, *ways: ways[-1]())
+        total = Total([network(equation, *patches)])
+        assert kernels.SumOverWindows in kernels_of(total, 2**28 + 1)
+        results = total.form(torch.float64, 2**28 + 1), torch.einsum(equation, *unfolded)
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(result.sin().sum(), images) for result in results))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv1d(64, 96, 5, padding=4, dilation=2), (64, 20)),
+        (lambda: nn.Conv2d(96, 128, 3, padding=1, groups=2), (96, 6, 5)),
+        (lambda: nn.ConvTranspose2d(96, 64, 3, padding=1), (96, 5, 5)),
+        (lambda: nn.Conv3d(48, 64, 3, padding=1), (48, 3, 3, 3)),
+    ],
+    ids=["dilated", "grouped", "transposed", "3d"],
+)
+def test_wide_convolutions_on_small_images(layer, shape, device):
+    torch.manual_seed(0)
+    model = layer().to(device, torch.float64)
+    earlier, losses = (
+        model(torch.randn(7, *shape).to(model.weight)).sin().flatten(1).sum(1) for _ in range(2)
+    )
+    g = exgrad.gradients(losses, model)
+    assert "sumoverwindows" in g.explain("norms")
+    check_every_quantity(g, oracle.loop(losses, model), model, 1e-9)
+    rehearse(earlier, model)
+    check_recorded_quantities(losses, model, 1e-9)
+
+
+@pytest.mark.parametrize("max_bytes", [2**21, 2**28])
+def test_slices_of_unequal_size_share_their_scratch(max_bytes, device):
+    torch.manual_seed(0)
+    model = nn.Linear(190, 210, device=device, dtype=torch.float64)
+    losses = model(torch.randn(31, 110, 190).to(model.weight)).sin().flatten(1).sum(1)
+    flat = oracle.flatten(oracle.loop(losses, model))
+    for _ in range(4):
+        g = exgrad.gradients(losses, model, max_bytes=max_bytes)
+        assert "in slices" in g.explain("second_moment")
+        actual = [oracle.flatten(tree, 0) for tree in (*g.moments(), g.second_moment(), g.variance())]
+        squares = flat.square().mean(0)
+        torch.testing.assert_close(actual, [flat.mean(0), squares, squares, flat.var(0, correction=0)])
+        torch.testing.assert_close([g.norms(), g.gram()], [flat.norm(dim=1), flat @ flat.T])
+
+
+def test_pairs_of_positions_give_the_square_and_its_margin_at_once():
+    delta, inputs = noise(DOUBLE, 3, 2, 4, 80).float(), noise(DOUBLE, 3, 2, 4, 90, seed=1).float()
+    product = square(Total([network("nsto,nsti->noi", delta, inputs)]), torch.float32, [0], 2**28)
+    assert product.route.paired == 2
+    squares = torch.einsum("nsto,nsti->noi", delta, inputs).square().sum((1, 2))
+    uncancelled = torch.einsum("nsto,nsti->n", delta.square(), inputs.square())
+    torch.testing.assert_close(product.run(), squares)
+    torch.testing.assert_close(product.run_with_margin(), (squares, squares - uncancelled / 64))
