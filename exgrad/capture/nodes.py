@@ -33,7 +33,10 @@ class _Constant:
 def edge_of(tensor: Tensor) -> Edge:
     if tensor.grad_fn is not None:
         return tensor.grad_fn, tensor.output_nr
-    return (get_gradient_edge(tensor).node if tensor.requires_grad else _Constant()), 0
+    if not tensor.requires_grad:
+        return _Constant(), 0
+    view = tensor.view_as(tensor).grad_fn if tensor.layout == torch.strided else None  # the quick way
+    return (get_gradient_edge(tensor).node if view is None else view.next_functions[0][0]), 0
 
 
 def kind_of(node: Node) -> str:

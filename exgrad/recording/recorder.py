@@ -27,6 +27,7 @@ _VIEWS = {  # these return a view wherever they share memory with their argument
     *("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
     *("permute", "movedim", "transpose", "mT", "diagonal", "narrow", "unfold", "__getitem__"),
 }
+_CONVERSIONS = {"to", "contiguous", "long", "float"}  # these return their argument if it is as wanted already
 _CONSTANTS = type(None) | type(...) | int | float | str | slice | torch.dtype | torch.device
 
 Arguments = ParamSpec("Arguments")
@@ -146,7 +147,7 @@ class Recorder(TorchFunctionMode):
         others = [*args[1:], *keywords.values()]
         if name in _QUERIES:
             self._rely(source, self._root(args[0]))
-        elif name in ("to", "contiguous") and result is args[0] and not _has_tensor(others):
+        elif name in _CONVERSIONS and result is args[0] and not _has_tensor(others):
             self._rely(source, self._root(result))
         elif name in _VIEWS and _is_view(result, args[0]) and (name == "view_as" or not _has_tensor(others)):
             for tensor in others if name == "view_as" else ():

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from . import memory, render, results, workloads
-from .measure import measure
+from .measure import ROUNDS, measure
 from .races import RACES
 
 HERE = Path(__file__).parent
@@ -37,7 +37,8 @@ def parse_options():
         )
     add("--device", type=torch.device, default="cpu")
     add("--threads", type=int, default=2)
-    add("--budget", type=float, default=0.5, help="seconds of timing for each contender in each race")
+    add("--budget", type=float, default=1.0, help="seconds of timing for each contender in each race")
+    add("--rounds", type=int, default=ROUNDS, help="turns of each contender, with at least one call in each")
     add("--memory-limit", type=float, default=12, help="GiB; on the CPU, a contender that needs more raises")
     add("--results", type=Path, default=HERE / "results.json", help="the JSON file to merge into")
     add("--no-check", action="store_true", help="skip the slow references, and store nothing")
@@ -57,8 +58,8 @@ def parse_options():
         setattr(options, kind, [name for name in names if any(fnmatchcase(name, p) for p in patterns)])
     if not any(chosen_races(workload, options) for workload in options.workload):
         parser.error("none of these contenders runs these quantities on these workloads.")
-    if min(options.budget, options.threads, options.memory_limit) <= 0:
-        parser.error("--budget, --threads and --memory-limit must be positive.")
+    if min(options.budget, options.rounds, options.threads, options.memory_limit) <= 0:
+        parser.error("--budget, --rounds, --threads and --memory-limit must be positive.")
     return options
 
 
@@ -91,7 +92,9 @@ def run_workload(workload, options):
             sys.exit(str(error))
     work, races = workloads.build(workload, options.device), chosen_races(workload, options)
     budget = 0 if options.warm else options.budget
-    for quantity, records in measure(work, races, budget=budget, check=not options.no_check):
+    for quantity, records in measure(
+        work, races, budget=budget, rounds=options.rounds, check=not options.no_check
+    ):
         for contender, record in records.items():
             print(f"{workload:16}{quantity:23}{contender:18}{render.line(record)}", flush=True)
         if store:

@@ -1,5 +1,6 @@
 """Run the contenders of one workload: once for agreement and memory, then in turns for time."""
 
+import random
 import time
 
 import numpy as np
@@ -9,9 +10,9 @@ from . import agreement, memory
 from .contenders import NotApplicable, autograd
 from .races import COMPILED, is_peer
 
-ROUNDS = 5
-FEWEST_SAMPLES = 3
-SLOW_SECONDS, VERY_SLOW_SECONDS = 0.25, 1.0
+ROUNDS = 15
+FEWEST_TURNS = 3
+SLOW_SECONDS, VERY_SLOW_SECONDS = 0.25, 2.0
 
 
 def failure(error):
@@ -24,11 +25,12 @@ def audit(contender, work, digest=None, reference=None):
     """A warm call and its record. A contender that fails or disagrees has only the record."""
     try:
         call = contender(work.twin())
-        if call.warm_up:
+        for _ in range(call.warm_ups):
             call.before()
             call.run()
         call.before()
-        result, peak = memory.peak_of(call.run, work.inputs.device, with_numpy=call.warm_up)
+        call.release()
+        result, peak = memory.peak_of(call.run, work.inputs.device, with_numpy=call.warm_ups > 0)
         result, record = call.read(result), {"status": "ok", "peak_bytes": call.peak_bytes or peak}
         if result is not None:
             record["result_bytes"] = sum(part.nbytes for part in agreement.as_tree(result).values())
@@ -53,45 +55,44 @@ def seconds_of(call, device):
     return time.perf_counter() - start
 
 
-def has_enough(name, samples, budget):
-    """The budget goes to the contenders that decide a verdict, not to peers that are well behind a rival."""
-    times = samples[name]
-    if times and is_peer(name):
-        rivals = [other for other in samples if is_peer(other) and (other in COMPILED) == (name in COMPILED)]
-        best, leader = min(times), min(min(samples[rival]) for rival in rivals)
-        if best > 1.5 * leader:
-            return best > SLOW_SECONDS or len(times) >= FEWEST_SAMPLES
-        if best > max(leader, VERY_SLOW_SECONDS):
-            return True
-    return sum(times) >= budget and len(times) >= FEWEST_SAMPLES
+def is_outrun(name, turns):
+    """Time goes to the contenders that decide a verdict, not to peers that are well behind a rival."""
+    if not turns[name] or not is_peer(name):
+        return False
+    rivals = [other for other in turns if is_peer(other) and (other in COMPILED) == (name in COMPILED)]
+    best = {rival: min(map(min, turns[rival].values())) for rival in rivals}
+    behind = best[name] / min(best.values())
+    hopeless = behind > 3 and best[name] > SLOW_SECONDS
+    return hopeless or (len(turns[name]) >= FEWEST_TURNS and (behind > 1.5 or best[name] > VERY_SLOW_SECONDS))
 
 
-def take_turns(calls, budget, device):
-    """Times of each call. Turns spread a slow spell of the machine over all, and keep the cache warm."""
-    samples = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
-            if has_enough(name, samples, budget):
+def take_turns(calls, budget, rounds, device):
+    """Each call's times by round. The order changes, so that no contender always inherits another's caches."""
+    turns, shuffled = {name: {} for name in calls}, random.Random(0).sample
+    for number in range(rounds):
+        for name in shuffled(list(calls), len(calls)):
+            if number and is_outrun(name, turns):
                 continue
-            turn_ends = time.perf_counter() + budget / ROUNDS
-            samples[name].append(seconds_of(call, device))
+            turn_ends = time.perf_counter() + budget / rounds
+            times = turns[name][number] = [seconds_of(calls[name], device)]
             while time.perf_counter() < turn_ends:
-                samples[name].append(seconds_of(call, device))
-    return samples
+                times.append(seconds_of(calls[name], device))
+    return turns
 
 
-def summary(samples, plain_samples):
-    low, median, high = np.percentile(samples, [25, 50, 75])
-    spread = (high - low) / median if len(samples) >= FEWEST_SAMPLES else None
+def summary(turns, plain_turns):
+    """Each turn is compared with the plain pass of its own round, so that a slow spell of the machine cancels."""
+    passes = [np.median(times) / np.median(plain_turns[number]) for number, times in turns.items()]
+    low, median, high = np.percentile(passes, [25, 50, 75])
     return {
-        "seconds": median,
-        "passes": median / np.median(plain_samples),
-        "spread": spread,
-        "samples": len(samples),
+        "seconds": np.median([np.median(times) for times in turns.values()]),
+        "passes": median,
+        "spread": (high - low) / median if len(passes) >= FEWEST_TURNS else None,
+        "samples": sum(map(len, turns.values())),
     }
 
 
-def measure(work, races, *, budget, check=True):
+def measure(work, races, *, budget, rounds=ROUNDS, check=True):
     """Yield each race's name and its records by contender. With a budget of 0 nothing is timed."""
     plain, plain_record = audit(autograd.plain, work)
     if plain is None:
@@ -110,9 +111,9 @@ def measure(work, races, *, budget, check=True):
             if call:
                 calls[contender_name] = call
         if race.timed and budget and len(calls) > 1:
-            samples = take_turns(calls, budget, work.inputs.device)
-            for contender_name, times in samples.items():
-                records[contender_name] |= summary(times, samples["plain"])
+            turns = take_turns(calls, budget, rounds, work.inputs.device)
+            for contender_name, times in turns.items():
+                records[contender_name] |= summary(times, turns["plain"])
         yield name, records
 
 

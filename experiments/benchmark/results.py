@@ -17,7 +17,10 @@ def machine(device, threads):
     if device.type == "cpu":
         cpuinfo = Path("/proc/cpuinfo")
         found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-        processor = found[1] if found else platform.processor()
+        # Virtual machines give one name to several generations.
+        processor = (
+            f"{found[1] if found else platform.processor()} with {torch.backends.cpu.get_cpu_capability()}"
+        )
     else:
         processor = getattr(torch.get_device_module(device), "get_device_name", str)(device)
     return {

@@ -9,9 +9,8 @@ class Call:
     run: Callable  # measured; it leaves nothing behind, so each call pays for freeing what it allocates
     before: Callable = lambda: None  # not measured; precedes each run
     read: Callable = lambda result: result  # not measured; turns the result into torch's layout
-    warm_up: bool = (
-        False  # it compiles or plans in its first run, which therefore must not count as its memory
-    )
+    warm_ups: int = 0  # runs in which it compiles or plans, and which count neither as time nor as memory
+    release: Callable = lambda: None  # gives back memory kept from earlier runs, so that its peak counts it
     peak_bytes: int | None = None  # for a contender whose allocator `memory.peak_of` cannot see
 
 

@@ -72,9 +72,9 @@ def compiled(work, quantity):
     batch = weights, work.inputs, work.targets
     if work.compile_once:
         stack = _compiled_stacks.setdefault(work.inputs, torch.compile(stack, dynamic=False))
-        return Call(kernels(lambda: reduce(stack(*batch))), warm_up=True)
+        return Call(kernels(lambda: reduce(stack(*batch))), warm_ups=1)
     fused = torch.compile(lambda *batch: reduce(stack(*batch)), dynamic=False)
-    return Call(kernels(lambda: fused(*batch)), warm_up=True)
+    return Call(kernels(lambda: fused(*batch)), warm_ups=1)
 
 
 def matvec(work, mode):
