@@ -21,6 +21,8 @@ Ownership: TypeAlias = Mapping[int, Owners]  # by output
 Probe: TypeAlias = Callable[[Collection[int]], Mapping[int, Ownership | None]]
 _TAKING_TABLES = kinds.PRODUCTS | {"Index", "IndexSelect", "Gather", "Embedding"}
 _ALWAYS_READ = {"Mm", "Addmm", "Convolution"}
+# Recording costs what about this many reruns save, so shapes that seldom recur are not worth it.
+ORDINARY_CALLS = 4
 MIXING = "examples are mixed after it"
 
 
@@ -83,7 +85,7 @@ class Cutter:
             graph.kinds[vertex] in RULES or graph.kinds[vertex] in kinds.VIEWS for vertex in cut.sites
         )
         self.recordable = cut if ruled and cut.sites and not (self._needs_probe or cut.slow) else None
-        self.memos: defaultdict[Hashable, Memo[Captured]] = defaultdict(Memo)
+        self.memos: defaultdict[Hashable, Memo[Captured]] = defaultdict(lambda: Memo(ORDINARY_CALLS))
         self.is_plainly_fast = (
             not (self._needs_probe or cut.slow)
             and all(graph.kinds[vertex] in _ALWAYS_READ for vertex in cut.sites)

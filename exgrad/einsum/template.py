@@ -18,14 +18,23 @@ class Template:
     def __init__(self, totals: Sequence[Total | None], tensors: Sequence[Tensor]) -> None:
         blanks = {id(tensor): torch.empty(0, device="meta") for tensor in tensors}
         self._totals = [total and total.map(lambda tensor: blanks[id(tensor)]) for total in totals]
-        self._slots = {id(blank): slot for slot, blank in enumerate(blanks.values())}
+        self._blanks = list(blanks.values())
         self.memos: defaultdict[Hashable, Memo[None]] = defaultdict(Memo)  # by what is computed from it
 
     def __len__(self) -> int:
         return len(self._totals)
 
     def fill(self, tensors: Sequence[Tensor]) -> list[Total | None]:
-        return [total and total.map(lambda blank: tensors[self._slots[id(blank)]]) for total in self._totals]
+        filling = dict(zip(map(id, self._blanks), tensors, strict=False))
+        return [total and total.map(lambda blank: filling[id(blank)]) for total in self._totals]
+
+    @cached_property
+    def scaled(self) -> Template:
+        """With one more tensor, which weights the first axis."""
+        weights = torch.empty(0, device="meta")
+        return Template(
+            [total and total.scaled(weights, (0,)) for total in self._totals], [*self._blanks, weights]
+        )
 
 
 class Filled(Sequence[Total | None]):
@@ -46,6 +55,13 @@ class Filled(Sequence[Total | None]):
     @cached_property
     def _totals(self) -> list[Total | None]:
         return self.template.fill(self.tensors)
+
+
+def scaled(totals: Sequence[Total | None], weights: Tensor) -> Sequence[Total | None]:
+    """Times ``weights`` along the first axis."""
+    if isinstance(totals, Filled) and all(tensor.device == weights.device for tensor in totals.tensors):
+        return Filled(totals.template.scaled, [*totals.tensors, weights])
+    return [total and total.scaled(weights.to(total.device), (0,)) for total in totals]
 
 
 def tensors_in(totals: Sequence[Total | None]) -> Sequence[Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from exgrad.capture.guards import CHANGED
 from exgrad.einsum.memory import require_room
 from exgrad.einsum.precision import full_precision
-from exgrad.einsum.template import tensors_in
+from exgrad.einsum.template import scaled, tensors_in
 from exgrad.einsum.total import Total
 from exgrad.errors import ExgradError, require_count
 from exgrad.first_order import quantities
@@ -137,7 +137,7 @@ class Gradients:
         norms = self.norms()
         over = norms > max_norm
         scales = torch.where(over, max_norm / norms.masked_fill(~over, 1), 1)
-        return self._derive(lambda total: total.scaled(scales.to(total.device), (0,)), self._count)
+        return self._with(scaled(self._totals, scales), self._count)
 
     @_quantity
     def stack(self, out: Tree = None) -> Tree:
@@ -193,9 +193,7 @@ class Gradients:
             raise ExgradError(
                 f"weights has shape {tuple(weights.shape)}, expected ({self._count},): one per example."
             )
-        return self._derive(
-            lambda total: total.scaled(weights.reshape(-1).to(total.device), (0,)), self._count
-        ).sum()
+        return self._with(scaled(self._totals, weights.reshape(-1)), self._count).sum()
 
     @_quantity
     def mean(self) -> Tree:
@@ -307,7 +305,9 @@ class Gradients:
                 raise ExgradError(CHANGED)
 
     def _derive(self, change: Callable[[Total], Total], count: int) -> Gradients:
-        totals = [total and change(total) for total in self._totals]
+        return self._with([total and change(total) for total in self._totals], count)
+
+    def _with(self, totals: Sequence[Total | None], count: int) -> Gradients:
         return Gradients(self._layout, totals, count, self._max_bytes, self._rules, self._slow, self._unused)
 
 

@@ -19,9 +19,10 @@ _BACK_OFF = 8
 class Memo(Generic[Notes]):
     """The recording of one piece of code for one key, with its caller's notes on it."""
 
-    def __init__(self) -> None:
+    def __init__(self, wait: int = 1) -> None:
+        """``wait`` ordinary calls come first. One is enough to keep planning out of the recorder's sight."""
         self._recorded: tuple[Program, Notes] | None = None
-        self._wait: float = 1  # ordinary calls before a recording: one fills the caches of plans
+        self._wait: float = wait
         self._calls = 0
 
     def start(self) -> tuple[Run, Notes] | None:

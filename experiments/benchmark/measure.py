@@ -10,9 +10,9 @@ from . import agreement, memory
 from .contenders import NotApplicable, autograd
 from .races import COMPILED, is_peer
 
-ROUNDS = 15
+ROUNDS = 13
 FEWEST_TURNS = 3
-SLOW_SECONDS, VERY_SLOW_SECONDS = 0.25, 2.0
+SLOW_SECONDS, WARMED_SECONDS, VERY_SLOW_SECONDS = 0.25, 1.0, 2.0
 
 
 def failure(error):
@@ -67,12 +67,14 @@ def is_outrun(name, turns):
 
 
 def take_turns(calls, budget, rounds, device):
-    """Each call's times by round. The order changes, so that no contender always inherits another's caches."""
+    """Each call's times by round. Their order changes from round to round."""
     turns, shuffled = {name: {} for name in calls}, random.Random(0).sample
     for number in range(rounds):
         for name in shuffled(list(calls), len(calls)):
             if number and is_outrun(name, turns):
                 continue
+            if number and min(map(min, turns[name].values())) < WARMED_SECONDS:
+                seconds_of(calls[name], device)  # the contender before has left its own heap and caches
             turn_ends = time.perf_counter() + budget / rounds
             times = turns[name][number] = [seconds_of(calls[name], device)]
             while time.perf_counter() < turn_ends:

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import exgrad
+from exgrad.capture.cut import ORDINARY_CALLS
 from tests import oracle
 from tests.oracle import assert_close, flatten, unflatten
 
@@ -75,7 +76,9 @@ RECORDED = "norms", "second_moment", "moments", "gram", "stack", "flat", "mean"
 
 def rehearse(losses, wrt):
     """Enough calls for the capture and each quantity to be recorded."""
-    for quantity in RECORDED[:1] + RECORDED * 2:
+    for _ in range(ORDINARY_CALLS):
+        exgrad.gradients(losses, wrt)
+    for quantity in RECORDED * 2:
         getattr(exgrad.gradients(losses, wrt), quantity)()
 
 

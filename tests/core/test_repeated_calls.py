@@ -1,4 +1,4 @@
-"""From the third call with a like graph on, recorded programs run. They must hold nothing of an earlier call."""
+"""Once a graph has recurred often enough, recorded programs run. They must hold nothing of an earlier call."""
 
 import gc
 import weakref
@@ -11,6 +11,7 @@ from torch import nn
 
 import exgrad
 from exgrad.capture import session
+from exgrad.capture.cut import ORDINARY_CALLS
 from exgrad.einsum import plan
 from tests import oracle
 from tests.core.checks import any_speed, check_gradients, check_recorded_quantities, rehearse
@@ -49,12 +50,28 @@ def test_a_rerun_neither_reads_rules_nor_plans_and_changes_no_digit(quantity, k)
             exgrad.gradients(model(inputs).square().sum(1), model, max_bytes=2**20 + len(quantity)), quantity
         )()
 
-    first, *_ = [compute() for _ in range(3)]
+    first, *_ = [compute() for _ in range(ORDINARY_CALLS + 2)]
     with (
         patch.object(session, "read_site", side_effect=AssertionError),
         patch.object(plan.Schedule, "_evaluate", side_effect=AssertionError),
     ):
         torch.testing.assert_close(compute(), first, rtol=0, atol=0)
+
+
+def test_clipping_and_weights_at_every_step(k):
+    model = small_network(k)
+    for step in range(ORDINARY_CALLS + 4):
+        losses, weights = (
+            k.cross_entropy(model(k.sequences())),
+            k.randn(k.n).requires_grad_(step == ORDINARY_CALLS + 3),
+        )
+        flat, g = oracle.flatten(oracle.loop(losses, model)), exgrad.gradients(losses, model)
+        limit = flat.norm(dim=1).median().item()
+        clipped = flat * (limit / flat.norm(dim=1)).clamp(max=1)[:, None]
+        weighted = oracle.flatten(g.clip(limit).sum(weights), 0)
+        torch.testing.assert_close(oracle.flatten(g.clip(limit).mean(), 0), clipped.mean(0))
+        torch.testing.assert_close(weighted, weights @ clipped)
+    torch.testing.assert_close(torch.autograd.grad(weighted.sum(), weights)[0], clipped.sum(1))
 
 
 def transposed(tensor):

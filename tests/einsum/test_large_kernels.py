@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import exgrad
+from exgrad.capture.cut import ORDINARY_CALLS
 from exgrad.einsum import kernels
 from exgrad.einsum.patches import Geometry, Patches
 from exgrad.einsum.product import square
@@ -101,7 +102,7 @@ def test_slices_of_unequal_size_share_their_scratch(max_bytes, device):
     model = nn.Linear(190, 210, device=device, dtype=torch.float64)
     losses = model(torch.randn(31, 110, 190).to(model.weight)).sin().flatten(1).sum(1)
     flat = oracle.flatten(oracle.loop(losses, model))
-    for _ in range(4):
+    for _ in range(ORDINARY_CALLS + 3):
         g = exgrad.gradients(losses, model, max_bytes=max_bytes)
         assert "in slices" in g.explain("second_moment")
         actual = [oracle.flatten(tree, 0) for tree in (*g.moments(), g.second_moment(), g.variance())]

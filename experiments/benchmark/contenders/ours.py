@@ -9,7 +9,7 @@ import exgrad
 from . import Call
 from .autograd import direction
 
-Planned = partial(Call, warm_ups=3, release=exgrad.empty_cache)
+Planned = partial(Call, warm_ups=6, release=exgrad.empty_cache)
 
 
 def first_order(work, quantity):
