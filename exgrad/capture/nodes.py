@@ -21,6 +21,7 @@ SettingsReader: TypeAlias = Callable[[Node], tuple[Any, ...]]
 
 LEAF = "AccumulateGrad"
 CUSTOM = "custom"  # the kind of every autograd.Function written in Python
+_CUSTOM_BASE = torch.autograd.function.BackwardCFunction
 _kinds: dict[type, str] = {}
 
 
@@ -36,14 +37,17 @@ def edge_of(tensor: Tensor) -> Edge:
     if not tensor.requires_grad:
         return _Constant(), 0
     view = tensor.view_as(tensor).grad_fn if tensor.layout == torch.strided else None  # the quick way
-    return (get_gradient_edge(tensor).node if view is None else view.next_functions[0][0]), 0
+    if view is not None:
+        return view.next_functions[0][0], 0
+    with torch.inference_mode(False):
+        return get_gradient_edge(tensor).node, 0
 
 
 def kind_of(node: Node) -> str:
     """The operation whose derivative this is: 'Mm' for MmBackward0, 'TanhBackward' for its own derivative."""
     kind = _kinds.get(type(node))
     if kind is None:
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
+        if isinstance(node, _CUSTOM_BASE):
             return CUSTOM
         kind = _kinds[type(node)] = re.sub(r"Backward\d+$", "", type(node).__name__)
     return kind
@@ -80,7 +84,8 @@ def outline(roots: Sequence[Edge]) -> tuple[list[Node], dict[Node, int], list[Ha
     places = {node: place for place, node in enumerate(found)}
     account: list[Any] = []
     for node in found:
-        account.append(type(node))
+        # A user's class may be made anew for each call, and hold tensors, so only its name is kept.
+        account.append(type(node) if type(node) in _kinds or kind_of(node) != CUSTOM else name_of(node))
         for child, output in node.next_functions:
             place = places.get(child)
             if place is None and child is not None:
@@ -159,8 +164,12 @@ class SavedTensors:
         return self._read[key]
 
 
-@cache
 def _saved_tensor_names(node_type: Any) -> list[str]:
+    return _raw_names(_CUSTOM_BASE if issubclass(node_type, _CUSTOM_BASE) else node_type)
+
+
+@cache
+def _raw_names(node_type: Any) -> list[str]:
     return [name.removeprefix("_raw") for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
@@ -209,6 +218,19 @@ def run_engine(
     outputs: Sequence[Edge], seeds: Sequence[Tensor], inputs: Sequence[Edge], create_graph: bool = False
 ) -> Gradients:
     """``torch.autograd.grad`` on edges. It keeps the graph, and computes nothing beyond ``inputs``."""
+    # A user's backward or hook may overwrite the gradient that it gets, and a seed may serve another pass.
+    return _run_engine(outputs, [seed.clone() for seed in seeds], inputs, create_graph)
+
+
+def replaces_gradients(edge: Edge, zero: Tensor) -> bool:
+    """Whether a tensor's hooks replace a gradient that is sent through them."""
+    (returned,) = _run_engine([edge], [zero], [edge], False)
+    return returned is None or returned.data_ptr() != zero.data_ptr()
+
+
+def _run_engine(
+    outputs: Sequence[Edge], seeds: Sequence[Tensor], inputs: Sequence[Edge], create_graph: bool
+) -> Gradients:
     spoil()
     return _engine_run_backward(
         tuple([GradientEdge(*edge) for edge in outputs]),

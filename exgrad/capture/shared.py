@@ -56,8 +56,7 @@ def _is_hooked(state: Gathering, link: Link, term: Network) -> bool:
 def _has_hooks(edge: nodes.Edge, shape: Shape, device: torch.device) -> bool:
     """Only autograd can run hooks. A tensor's hooks show in that they replace a gradient sent through them."""
     zero = torch.zeros((), dtype=nodes.output_dtype(*edge), device=device)
-    (returned,) = nodes.run_engine([edge], [zero.expand(shape)], [edge])
-    return returned is None or returned.data_ptr() != zero.data_ptr() or nodes.has_hooks(edge[0])
+    return nodes.replaces_gradients(edge, zero.expand(shape)) or nodes.has_hooks(edge[0])
 
 
 def _total(state: Gathering, link: Link, terms: Sequence[Network]) -> Total:

@@ -9,6 +9,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from exgrad.recording import atomic
+
 LARGEST_COPY = 2**24  # bytes
 _LEAST_MULTIPLICATIONS, _LEAST_DEPTH = 2**24, 128
 
@@ -30,12 +32,13 @@ def suits_onednn(rows: int, depth: int, columns: int, dtype: torch.dtype) -> boo
     )
 
 
+@atomic
+def _is_enabled() -> bool:
+    return bool(torch.backends.mkldnn.enabled)
+
+
 def can_use_onednn(left: Tensor, right: Tensor) -> bool:
-    return (
-        left.is_cpu
-        and not (left.requires_grad or right.requires_grad)
-        and bool(torch.backends.mkldnn.enabled)
-    )
+    return left.is_cpu and not (left.requires_grad or right.requires_grad) and _is_enabled()
 
 
 def onednn_product(left: Tensor, right: Tensor) -> Tensor:

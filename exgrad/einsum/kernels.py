@@ -156,10 +156,11 @@ class Accumulate(Kernel):
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         left, right = self.left(inputs[0]), self.right(inputs[1])
-        if left.requires_grad or right.requires_grad:
-            return (left * right).sum(0)
-        out = left.new_empty(left.shape[1:])
-        self.write(out, False, *inputs)
+        if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad):
+            return (left * right).sum(0)  # a graph of rows would hold as much, and take longer
+        out = left[0] * right[0]
+        for row in range(1, len(left)):
+            out.addcmul_(left[row], right[row])
         return out
 
     @property

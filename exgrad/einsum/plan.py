@@ -77,10 +77,11 @@ class Plan:
             return self.schedule.write(operands, out, add)
         # A fresh array for each slice would seldom be the one in cache, and would often need its pages mapped.
         scratch: Scratch = {}
-        shapes = None
+        earlier = None
         for part, window, first in self.parts(operands, out):
-            if shapes != (shapes := [operand.shape for operand in part]):
-                scratch.clear()
+            shapes = [operand.shape for operand in part]
+            if shapes != earlier:
+                scratch, earlier = {}, shapes
             self.schedule.write(part, window, add or not first, scratch)
 
     def parts(

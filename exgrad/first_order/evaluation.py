@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import torch
@@ -45,13 +46,12 @@ def _recorded(
         leaves = [leaf[1:] for leaf in self.layout.leaves]  # without their names
         flags = [(position, failed) for position, (_, failed) in known.items()]
         memo = totals.template.memos[method, args, *keywords.items(), self.max_bytes, *leaves, *flags]
-        try:
+        with suppress(Deviation):
             result, self.squares = memo.call(
                 compute, [*totals.tensors, *[pair[0] for pair in known.values()]]
             )
-        except Deviation:
-            return method(self, *args, **keywords)
-        return result
+            return result
+        return method(self, *args, **keywords)
 
     return run
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import inf
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -22,7 +21,7 @@ class Memo(Generic[Notes]):
     def __init__(self, wait: int = 1) -> None:
         """``wait`` ordinary calls come first. One is enough to keep planning out of the recorder's sight."""
         self._recorded: tuple[Program, Notes] | None = None
-        self._wait: float = wait
+        self._wait = wait
         self._calls = 0
 
     def start(self) -> tuple[Run, Notes] | None:
@@ -41,7 +40,7 @@ class Memo(Generic[Notes]):
     def keep(self, program: Program | None, notes: Notes) -> None:
         self._calls = 0
         if program is None:
-            self._wait = inf
+            self._wait *= _BACK_OFF
         else:
             self._recorded = program, notes
 

@@ -88,6 +88,10 @@ class Recorder(TorchFunctionMode):
     def __enter__(self) -> Recorder:
         _active.recorder = self
         super().__enter__()  # type: ignore[no-untyped-call]
+        if (
+            not torch._C._is_torch_function_mode_enabled()
+        ):  # it would see no call, and record that as the program
+            self.spoil()
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -154,7 +158,7 @@ class Recorder(TorchFunctionMode):
                 self._rely(source, self._root(tensor))
             self._know(result, self._rely(source, self._root(args[0])))
         elif isinstance(result, Tensor) and self._is_known(result):  # written in place
-            if name.endswith("_") or result is keywords.get("out"):
+            if (name.endswith("_") and not name.endswith("__")) or result is keywords.get("out"):
                 source.add(self._invocation(source, function, args, keywords))
             else:
                 raise _Unrecordable

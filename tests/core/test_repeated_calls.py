@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -111,6 +112,79 @@ def test_a_late_hook_is_applied(hooked, k):
     rehearse(losses, model)
     (hidden if hooked == "activation" else weight).register_hook(lambda grad: transposed(3 * grad))
     check_recorded_quantities(losses, model, 1e-9)
+
+
+def test_a_pass_that_is_started_again_gets_its_seed_back(k):
+    model = k.model(b=(2,))
+    early, late = (torch.add(k.randn(3, 2), model.b, alpha=alpha).sum(1) for alpha in (0.5, 0.25))
+    rehearse(early, model)
+    late.register_hook(lambda grad: grad.mul_(3))
+    torch.testing.assert_close(exgrad.grad(late, model.b), torch.full_like(k.randn(3, 2), 0.75))
+
+
+CONTEXTS = {
+    "no_grad": torch.no_grad,
+    "inference_mode": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu"),
+    "no torch functions": torch._C.DisableTorchFunction,
+    "no oneDNN": lambda: torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+}
+
+
+@pytest.mark.parametrize("context", CONTEXTS)
+@pytest.mark.parametrize("step", range(ORDINARY_CALLS, ORDINARY_CALLS + 3))
+def test_one_call_in_another_context(context, step, device):
+    torch.manual_seed(0)
+    layer = nn.Linear(512, 512, bias=False, device=device)  # its stack is large enough for reused memory
+    own_recording = 2**27 + 100 * step + list(CONTEXTS).index(context)
+    for now in range(ORDINARY_CALLS + 4):
+        losses = layer(torch.randn(5, 512, device=device)).sin().sum(1)
+        with CONTEXTS[context]() if now == step else nullcontext():
+            flat = exgrad.gradients(losses, layer, max_bytes=own_recording).flat()
+        oracle.assert_close(flat, oracle.flatten(oracle.loop(losses, layer)), 1e-5)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+ODD_DELTAS = {
+    "zero": lambda hidden: torch.sgn(hidden),
+    "expanded": lambda hidden: hidden,
+    "subclass": lambda hidden: hidden * torch.ones_like(hidden).as_subclass(Marked),
+    "negated view": lambda hidden: torch.complex(hidden, hidden).conj().imag,
+}
+
+
+@pytest.mark.parametrize("delta", ODD_DELTAS)
+def test_odd_deltas(delta, k):
+    model = k.chain(nn.Linear(k.d, 6), nn.LayerNorm(6), nn.Linear(6, 2))
+    early, late = (ODD_DELTAS[delta](model(k.sequences())).sum((1, 2)) for _ in range(2))
+    with any_speed():
+        rehearse(early, model)
+        check_recorded_quantities(late, model, 1e-9, scale=1e-6)
+
+
+def test_other_names_and_unused_parameters_on_a_recorded_graph(k):
+    model = k.chain(nn.Linear(k.d, k.c))
+    losses, (weight, bias) = k.cross_entropy(model(k.vectors())), model.parameters()
+    rehearse(losses, {"w": weight, "b": bias, "spare": k.randn(2).requires_grad_()})
+    spare = k.randn(3, 3).requires_grad_()
+    for wrt in (
+        {"x": weight, "y": bias, "z": spare},
+        {"w": bias, "b": weight, "spare": spare},
+        {0: weight, 1: weight},
+    ):
+        check_recorded_quantities(losses, wrt, 1e-9)
+
+
+def test_shares_and_gradients_of_one_graph_are_kept_apart(k):
+    model = k.chain(nn.Linear(k.d, 4), nn.BatchNorm1d(4), nn.Linear(4, k.c))
+    losses = k.cross_entropy(model(k.vectors()))
+    first, *_, last = [exgrad.grad(losses, model, mixing="split") for _ in range(ORDINARY_CALLS + 3)]
+    torch.testing.assert_close(last, first, rtol=0, atol=0)
+    with pytest.warns(exgrad.SlowPathWarning):
+        oracle.assert_close(exgrad.grad(losses, model), oracle.loop(losses, model), 1e-9)
 
 
 def test_gradients_that_cancel_only_later_keep_their_digits(device):

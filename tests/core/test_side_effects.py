@@ -176,3 +176,29 @@ def test_a_call_keeps_no_part_of_the_graph_alive(device, name, use):
         assert all(reference() is None for reference in saved)
     finally:
         gc.enable()
+
+
+def test_a_backward_that_overwrites_its_gradient_spoils_no_later_pass(k):
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: grad.mul_(-0.5))
+
+    weight, inputs = k.randn(k.d).requires_grad_(), k.vectors()
+    torch.testing.assert_close(
+        exgrad.grad(Reverse.apply(inputs @ weight), weight, strict=True), -0.5 * inputs
+    )
+
+
+def test_no_cache_keeps_a_function_that_was_made_for_one_call(k):
+    def run(scale):
+        class Scale(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * scale)
+            backward = staticmethod(lambda ctx, grad: grad * scale)
+
+        weight = k.randn(k.d).requires_grad_()
+        exgrad.gradients(Scale.apply(k.vectors() @ weight), weight).norms()
+        return weakref.ref(scale)
+
+    held = run(k.randn(k.n))
+    gc.collect()
+    assert held() is None

@@ -48,6 +48,16 @@ def test_values_and_derivatives(equation, shapes, kernel):
     torch.testing.assert_close(*(torch.autograd.grad(result.sin().sum(), operands) for result in results))
 
 
+def test_long_rows_keep_under_max_bytes_where_their_graph_is_not_wanted():
+    weight, inputs = noise(DOUBLE, 40_000).requires_grad_(), noise(DOUBLE, 20, 40_000)
+    g = exgrad.gradients((inputs * weight).sin().sum(1), weight, create_graph=True, max_bytes=2**20)
+    with torch.no_grad():
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            moment = g.second_moment()
+        torch.testing.assert_close(moment, ((inputs * weight).cos() * inputs).square().mean(0))
+    assert max(event.self_cpu_memory_usage for event in profile.function_events) <= 2**20
+
+
 DIRECTION = st.tuples(*(st.integers(*bounds) for bounds in [(1, 7), (1, 3), (1, 2), (0, 2), (1, 2)]))
 
 
