@@ -165,7 +165,7 @@ def draw_chart(stored, path):
                     text = number(value) + ("" if name == "exgrad" else f" {name}")
                     panel.bar_label(bars, [text], padding=2, fontsize=7)
         panel.axvline(1, color="0.8", linewidth=0.8, zorder=0)
-        panel.set(title=f"{quantity}()", xscale="log", xlim=(0.4, 6000))
+        panel.set(title=f"{quantity}()", xscale="log", xlim=(0.2, 6000))
         panel.set_xticks([1, 10, 100], ["1", "10", "100"])
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(workloads)), workloads)
