@@ -20,7 +20,7 @@ from exgrad.einsum.operands import OneHot, Shape, row_major_strides
 from exgrad.einsum.patches import Geometry, Patches
 
 _LONGEST_RUNNING_SUM = 2**14  # vector_norm adds in sequence, so longer rows lose digits in float32
-MOST_PARTS = 16
+MOST_PARTS = 16  # that a deep sum is split into
 
 
 class Kernel(ABC):
@@ -158,10 +158,7 @@ class Accumulate(Kernel):
         left, right = self.left(inputs[0]), self.right(inputs[1])
         if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad):
             return (left * right).sum(0)  # a graph of rows would hold as much, and take longer
-        out = left[0] * right[0]
-        for row in range(1, len(left)):
-            out.addcmul_(left[row], right[row])
-        return out
+        return self._add_rows(left[0] * right[0], left, right, 1)
 
     @property
     def writes_directly(self) -> bool:
@@ -169,11 +166,15 @@ class Accumulate(Kernel):
 
     def write(self, out: Tensor, add: bool, *inputs: Tensor) -> None:
         left, right = self.left(inputs[0]), self.right(inputs[1])
-        for row in range(len(left)):
-            if add or row:
-                out.addcmul_(left[row], right[row])
-            else:
-                torch.mul(left[row], right[row], out=out)
+        if not add:
+            torch.mul(left[0], right[0], out=out)
+        self._add_rows(out, left, right, 0 if add else 1)
+
+    @staticmethod
+    def _add_rows(out: Tensor, left: Tensor, right: Tensor, first: int) -> Tensor:
+        for row in range(first, len(left)):
+            out.addcmul_(left[row], right[row])
+        return out
 
 
 @dataclass(frozen=True)

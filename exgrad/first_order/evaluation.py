@@ -19,9 +19,8 @@ from exgrad.first_order.quantities import Part
 from exgrad.first_order.trees import Layout
 from exgrad.recording import Deviation
 
-Squares: TypeAlias = dict[
-    int, tuple[Tensor, bool]
-]  # squared norms, and whether the factored route failed them
+# By position: the squared norms, and whether the factored route failed them.
+Squares: TypeAlias = dict[int, tuple[Tensor, bool]]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -70,7 +69,11 @@ class Evaluation:
         }
 
     @property
-    def has_graph(self) -> bool:
+    def _is_differentiable(self) -> bool:
+        return torch.is_grad_enabled() and self._has_graph
+
+    @property
+    def _has_graph(self) -> bool:
         return any(tensor.requires_grad for tensor in tensors_in(self.totals))
 
     @_recorded
@@ -119,7 +122,7 @@ class Evaluation:
 
     @_recorded
     def stacks(self) -> list[Tensor]:
-        if torch.is_grad_enabled() and self.has_graph:
+        if self._is_differentiable:
             return self._each(lambda _, part: part.total.form(part.leaf.working, self.max_bytes), self.count)
         buffers = [
             allocate((self.count, *leaf.shape), leaf.dtype, leaf.device) for leaf in self.layout.leaves
@@ -130,7 +133,7 @@ class Evaluation:
     @_recorded
     def flat(self, dtype: torch.dtype) -> Tensor:
         layout = self.layout
-        if torch.is_grad_enabled() and self.has_graph:
+        if self._is_differentiable:
             return layout.flatten(self.stacks(), self.count).to(dtype)
         result = allocate((self.count, layout.size), dtype, layout.leaves[0].device)
         windows = zip(result.split([leaf.size for leaf in layout.leaves], 1), layout.leaves, strict=True)
@@ -173,7 +176,7 @@ class Evaluation:
 
     def _squares_of(self, positions: Sequence[int]) -> Mapping[int, tuple[Tensor, bool]]:
         # What was computed under no_grad cannot serve a later call that wants a graph.
-        known = self.squares if torch.is_grad_enabled() or not self.has_graph else dict(self.squares)
+        known = self.squares if torch.is_grad_enabled() or not self._has_graph else dict(self.squares)
         parts = {position: self.parts[position] for position in positions if position not in known}
         products = [quantities.squared_norms(part) for part in parts.values()]
         known.update(zip(parts, squared_norms(products), strict=True))

@@ -88,9 +88,8 @@ class Recorder(TorchFunctionMode):
     def __enter__(self) -> Recorder:
         _active.recorder = self
         super().__enter__()  # type: ignore[no-untyped-call]
-        if (
-            not torch._C._is_torch_function_mode_enabled()
-        ):  # it would see no call, and record that as the program
+        # With modes disabled it would see no call, and record that as the program.
+        if not torch._C._is_torch_function_mode_enabled():
             self.spoil()
         return self
 
@@ -248,10 +247,8 @@ class Recorder(TorchFunctionMode):
         return root
 
     def _know(self, tensor: Tensor, root: _Root) -> None:
-        self._tensors[id(tensor)] = (
-            weakref.ref(tensor),
-            root,
-        )  # weakly, so that scratch memory is freed as ever
+        """Weakly, so that scratch memory is freed as ever."""
+        self._tensors[id(tensor)] = weakref.ref(tensor), root
 
     def _is_known(self, tensor: Tensor) -> bool:
         return id(tensor) in self._tensors and self._tensors[id(tensor)][0]() is tensor
