@@ -8,7 +8,7 @@ from exgrad.cli.readers.options import ReadOptions
 from exgrad.cli.readers.table import fold, tidy
 from exgrad.errors import ExgradError
 from exgrad.mislabel.findings import some
-from exgrad.mislabel.report import as_cell
+from exgrad.mislabel.results import as_cell
 from exgrad.mislabel.storage import replacing
 
 _COLUMNS = ["row", "label", "decision", "new_label"]

@@ -15,7 +15,8 @@ from exgrad.errors import ExgradError
 from exgrad.mislabel.audit import audit
 from exgrad.mislabel.cards import Card
 from exgrad.mislabel.findings import Findings
-from exgrad.mislabel.report import RESULT_FILES, shown_examples, write_results
+from exgrad.mislabel.report import shown_examples, write_report
+from exgrad.mislabel.results import RESULT_FILES
 from exgrad.mislabel.saved_run import embeddings_file
 from exgrad.mislabel.tracker import require_count
 
@@ -58,7 +59,7 @@ def find(
     findings.rows, findings.unlabelled_rows, findings.paths = data.rows, data.unlabelled_rows, data.paths
     findings.notes += data.notes
     cards = {example: data.examples.card(example) for example in shown_examples(findings, shown)}
-    write_results(out, findings, cards, shown)
+    write_report(out, findings, cards, shown)
     for leftover in (out / STATE_FILE, embeddings_file(out / STATE_FILE)):
         leftover.unlink(missing_ok=True)
     if not quiet:

@@ -13,7 +13,7 @@ from exgrad.data import Group, Ranks
 from exgrad.mislabel.audit import CHECKPOINTS, audit
 from exgrad.mislabel.examples import as_examples
 from exgrad.mislabel.labels import as_labels
-from exgrad.mislabel.report import MAX_SUSPECTS, shown_examples, write_results
+from exgrad.mislabel.report import MAX_SUSPECTS, shown_examples, write_report
 from exgrad.mislabel.tracker import require_count
 
 
@@ -94,7 +94,7 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         ranks = Ranks(self.group)
         with ranks.together():
             if ranks.rank == 0:
-                write_results(Path(folder), self._findings, self._cards, MAX_SUSPECTS)
+                write_report(Path(folder), self._findings, self._cards, MAX_SUSPECTS)
         return Path(folder) / "report.html"
 
     def _seed(self) -> int:

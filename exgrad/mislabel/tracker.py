@@ -21,7 +21,7 @@ from exgrad.mislabel.checkpoint import Resolution, measure
 from exgrad.mislabel.findings import Findings, judge
 from exgrad.mislabel.history import History
 from exgrad.mislabel.neighbours import nearest_neighbours
-from exgrad.mislabel.report import MAX_SUSPECTS, shown_examples, write_results
+from exgrad.mislabel.report import MAX_SUSPECTS, shown_examples, write_report
 
 STATE_VERSION = 1
 
@@ -148,7 +148,7 @@ class Tracker:
         with ranks.together():
             cards = self._cards(wanted) if examples is None else cards_of(examples, self._stream.size, wanted)
             if ranks.rank == 0:
-                write_results(Path(folder), findings, cards, max_suspects)
+                write_report(Path(folder), findings, cards, max_suspects)
         return Path(folder) / "report.html"
 
     def state_dict(self) -> dict[str, Any]:
