@@ -3,7 +3,6 @@
 import os
 import sys
 import warnings
-from numbers import Integral
 from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -28,8 +27,3 @@ def warn(message: str, category: type[Warning]) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
-
-
-def require_count(value: object, name: str, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | Integral) or int(value) < least:
-        raise ExgradError(f"{name} is {value!r}. Pass a whole number of at least {least}.")

@@ -1,21 +1,15 @@
 """Checks that several of the clustering tools make."""
 
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any
 
 from torch import Tensor
 
+from exgrad.checks import require_format_version
 from exgrad.errors import ExgradError
 
 FORMAT_VERSION = 1
 _ROWS_NAMED = 10
-
-
-def whole_number(name: str, value: Any, *, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ExgradError(f"{name}={value!r} cannot be used. Pass an integer of at least {least}.")
-    return int(value)
 
 
 def check_finite(finite: Tensor, what: str) -> None:
@@ -31,11 +25,7 @@ def check_finite(finite: Tensor, what: str) -> None:
 
 def check_state(state: Any, keys: set[str], owner: str) -> None:
     version = state.get("format_version") if isinstance(state, Mapping) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ExgradError(
-            f"This {owner} state has format {version}, but this exgrad reads up to {FORMAT_VERSION}: "
-            "a newer release wrote it. Upgrade exgrad."
-        )
+    require_format_version(version, FORMAT_VERSION, f"This {owner} state")
     if version != FORMAT_VERSION or not keys <= state.keys():
         raise ExgradError(
             f"This is not the state of a {owner}: that has the keys {sorted({'format_version', *keys})}. "

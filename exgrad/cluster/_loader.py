@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -11,16 +11,28 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from exgrad.data.batch import as_arrays, count_rows, take_rows
 from exgrad.errors import ExgradError
 
-if TYPE_CHECKING:
-    from exgrad.cluster.sampler import StratifiedSampler
-
 _DECIDED_BY_THE_SAMPLER = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "in_order")
+
+
+class WeightedSampler(Protocol):
+    """What the loader needs of a sampler, which draws a batch ahead of the step that hands it out."""
+
+    @property
+    def weights(self) -> Tensor: ...
+
+    def __len__(self) -> int: ...
+
+    def _begin_epoch(self) -> range: ...
+
+    def _draw(self, step: int) -> Tensor: ...
+
+    def _hand_out(self, step: int) -> None: ...
 
 
 class WeightedLoader:
     """Yields `(batch, rows, weights)`. Only batches that reach the caller advance the sampler's state."""
 
-    def __init__(self, sampler: "StratifiedSampler", dataset: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, sampler: WeightedSampler, dataset: Any, options: Mapping[str, Any]) -> None:
         if clashes := [name for name in _DECIDED_BY_THE_SAMPLER if name in options]:
             raise ExgradError(f"The sampler decides what each batch holds, so leave out {clashes}.")
         is_pair = isinstance(dataset, tuple) and len(dataset) == 2
@@ -58,7 +70,7 @@ class WeightedLoader:
 class _Draws:
     """The loader's batch sampler. It runs in the main process, and batches come back in its order."""
 
-    def __init__(self, sampler: "StratifiedSampler") -> None:
+    def __init__(self, sampler: WeightedSampler) -> None:
         self.sampler = sampler
         self.steps = range(0)
         self.pending: deque[tuple[int, Tensor, Tensor]] = deque()

@@ -8,8 +8,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from exgrad.checks import require_count
 from exgrad.cluster import _geometry as geometry
-from exgrad.cluster._checks import FORMAT_VERSION, check_finite, check_state, whole_number
+from exgrad.cluster._checks import FORMAT_VERSION, check_finite, check_state
 from exgrad.errors import ExgradError
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class Clustering:
         >>> Clustering([0, 0, 0, 1], features=[[0.0], [2.0], [7.0], [9.0]]).typical(2)
         [tensor([1, 0]), tensor([3])]
         """
-        count = whole_number("count", count)
+        count = require_count(count, "count")
         if self.features is None:
             raise ExgradError(
                 "This clustering has no features, so no example is nearer to a centre than another. Build it "

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Sampler
 
-from exgrad.cluster._checks import FORMAT_VERSION, check_state, whole_number
+from exgrad.checks import require_count
+from exgrad.cluster._checks import FORMAT_VERSION, check_state
 from exgrad.cluster._loader import WeightedLoader
 from exgrad.cluster._strata import Strata
 from exgrad.cluster.clustering import Clustering, check_clustering
@@ -57,14 +58,14 @@ class StratifiedSampler(Sampler[list[int]]):
         with self._ranks.together():
             check_clustering(clustering)
             self._size = len(clustering.labels)
-            self._batch_size = min(whole_number("batch_size", batch_size), self._size)
+            self._batch_size = min(require_count(batch_size, "batch_size"), self._size)
             if self._batch_size < self._ranks.size:
                 raise ExgradError(
                     f"A batch of {self._batch_size} would leave some of the {self._ranks.size} ranks without "
                     "an example. batch_size counts all ranks together: pass a larger one."
                 )
             self._min_rate = min_rate
-            self._seed = whole_number("seed", seed, least=0)
+            self._seed = require_count(seed, "seed", least=0)
             self._step = 0  # batches handed out in all; with the seed, it decides the next one
             self._position = 0  # batches handed out in this epoch
             self._resuming = False
@@ -132,7 +133,7 @@ class StratifiedSampler(Sampler[list[int]]):
         """
         with self._ranks.together():
             check_state(state, {"clustering", *_COUNTERS}, "StratifiedSampler")
-            seed, step, age, position = (whole_number(name, state[name], least=0) for name in _COUNTERS)
+            seed, step, age, position = (require_count(state[name], name, least=0) for name in _COUNTERS)
             if age > step:
                 raise ExgradError(f"The state has age {age} after only {step} steps. Load an unchanged one.")
             self._adopt(Clustering.from_state_dict(state["clustering"]), seed, step)

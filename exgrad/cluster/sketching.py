@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 import exgrad
-from exgrad.cluster._checks import check_finite, whole_number
+from exgrad.checks import require_count
+from exgrad.cluster._checks import check_finite
 from exgrad.cluster._geometry import directions
 from exgrad.cluster._layers import Layer, chosen_parameters
 from exgrad.cluster._partition import partition
@@ -82,13 +83,13 @@ def cluster_gradients(
         if warm_start is not None:
             check_clustering(warm_start, "warm_start")
         start = None if warm_start is None else _covering(warm_start.labels, stream, "warm_start")
-        if n_clusters is not None and whole_number("n_clusters", n_clusters) > stream.size:
+        if n_clusters is not None and require_count(n_clusters, "n_clusters") > stream.size:
             raise ExgradError(
                 f"n_clusters={n_clusters} is more than the {stream.size} examples, so some clusters would be "
                 "empty. Ask for fewer."
             )
         parameters = chosen_parameters(stream.model, layers) if on == "gradients" else None
-        sketch_dim, seed = whole_number("sketch_dim", sketch_dim), whole_number("seed", seed, least=0)
+        sketch_dim, seed = require_count(sketch_dim, "sketch_dim"), require_count(seed, "seed", least=0)
         if len(set(stream.ranks.gather_objects((seed, sketch_dim, on, tuple(parameters or ()))))) > 1:
             raise ExgradError(
                 "The ranks would sketch their shares in different ways, which cannot be compared. "

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from exgrad.cluster._checks import whole_number
+from exgrad.checks import require_count
 from exgrad.cluster._strata import Strata
 from exgrad.cluster.clustering import Clustering, check_clustering
 from exgrad.errors import ExgradError
@@ -24,12 +24,12 @@ def undersample(
     (tensor([3, 8]), 1.0)
     """
     check_clustering(clustering)
-    size = whole_number("size", size)
+    size = require_count(size, "size")
     if size > len(clustering.labels):
         raise ExgradError(
             f"size={size} is more than the {len(clustering.labels)} examples, and a subset repeats none. "
             "Pass a smaller size."
         )
     strata = Strata(clustering, size, min_rate)
-    rows = torch.from_numpy(np.sort(strata.draw(np.random.default_rng(whole_number("seed", seed, least=0)))))
+    rows = torch.from_numpy(np.sort(strata.draw(np.random.default_rng(require_count(seed, "seed", least=0)))))
     return rows, strata.weights[rows]

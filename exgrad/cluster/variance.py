@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import exgrad
-from exgrad.cluster._checks import check_finite, whole_number
+from exgrad.checks import require_count
+from exgrad.cluster._checks import check_finite
 from exgrad.cluster._layers import chosen_parameters
 from exgrad.cluster.sampler import StratifiedSampler
 from exgrad.data import Data, Group, Loss, Stream
@@ -79,7 +80,7 @@ def gradient_variance(
         strata = torch.from_numpy(sampler._strata.labels)
         size, count = stream.size, sampler.batch_size
         entries = sum(parameter.numel() for parameter in parameters.values())
-        at_once = max(1, whole_number("max_bytes", max_bytes) // (8 * entries))
+        at_once = max(1, require_count(max_bytes, "max_bytes") // (8 * entries))
 
         squared_norms = torch.zeros(size, dtype=torch.float64)
         total, squared_sums = torch.zeros(entries, dtype=torch.float64), 0.0

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from exgrad import solvers
 from exgrad.capture.guards import Freshness
+from exgrad.checks import require_count
 from exgrad.curvature.estimate import QUANTITIES, Estimate, estimate, stacked
 from exgrad.curvature.gauss_newton import GaussNewton
 from exgrad.curvature.matrices import Matrices, Totals, measuring
 from exgrad.curvature.mean import MeanCurvature
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.einsum.memory import allocate, require_room
-from exgrad.errors import ExgradError, require_count
+from exgrad.errors import ExgradError
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Layout, Tree
 

@@ -6,11 +6,12 @@ from torch import Tensor
 
 from exgrad.capture import Capture
 from exgrad.capture.guards import Freshness
+from exgrad.checks import require_count
 from exgrad.curvature.curvature import Curvature
 from exgrad.curvature.gauss_newton import GaussNewton
 from exgrad.curvature.head import Head
 from exgrad.curvature.hessian import Hessians
-from exgrad.errors import ExgradError, require_count
+from exgrad.errors import ExgradError
 from exgrad.first_order.arguments import capture_of, count_examples
 from exgrad.first_order.trees import Wrt, resolve
 

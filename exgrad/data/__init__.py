@@ -4,8 +4,19 @@ from exgrad.data.batch import Batch
 from exgrad.data.extras import require
 from exgrad.data.loss import Loss
 from exgrad.data.ranks import Group, Ranks
+from exgrad.data.replicas import require_same_weights
 from exgrad.data.sources import Data
 from exgrad.data.stream import Stream
 from exgrad.progress import progress_bar
 
-__all__ = ["Batch", "Data", "Group", "Loss", "Ranks", "Stream", "progress_bar", "require"]
+__all__ = [
+    "Batch",
+    "Data",
+    "Group",
+    "Loss",
+    "Ranks",
+    "Stream",
+    "progress_bar",
+    "require",
+    "require_same_weights",
+]

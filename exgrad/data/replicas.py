@@ -1,16 +1,55 @@
 """Making sure that all ranks measure one and the same model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from exgrad.data.ranks import Ranks
 from exgrad.data.sources import fingerprint
 from exgrad.errors import ExgradError
 
 _ENTRIES_COMPARED = 16  # per parameter
+
+
+def require_same_weights(parameters: Mapping[Any, Tensor], ranks: Ranks, *, exact: bool = True) -> None:
+    """Raise on every rank unless all hold the same weights.
+
+    Equal updates keep replicas equal only if they start so to the last bit. A tool that only reads the model passes
+    ``exact=False``, which compares a few entries of each parameter up to rounding.
+    """
+    if ranks.size == 1:
+        return
+    first, *others = ranks.gather_objects(
+        {
+            name: fingerprint([weight])
+            if exact
+            else weight.detach().flatten()[:_ENTRIES_COMPARED].cpu().double()
+            for name, weight in parameters.items()
+        }
+    )
+    for rank, theirs in enumerate(others, start=1):
+        for name in first | theirs:
+            if not _agree(first.get(name), theirs.get(name)):
+                raise _different_models(name, rank)
+
+
+def _agree(mine: Tensor | bytes | None, theirs: Tensor | bytes | None) -> bool:
+    if isinstance(mine, Tensor) and isinstance(theirs, Tensor):
+        return mine.shape == theirs.shape and torch.allclose(
+            mine, theirs, rtol=1e-3, atol=1e-6, equal_nan=True
+        )
+    return mine == theirs
+
+
+def _different_models(name: Any, rank: int) -> ExgradError:
+    return ExgradError(
+        f"{name} differs between ranks 0 and {rank}: they hold different weights or different models, so their "
+        "shares cannot be combined. Load the same weights on every rank, or wrap the model in "
+        "DistributedDataParallel, which copies rank 0's."
+    )
 
 
 @contextmanager
@@ -24,18 +63,11 @@ def one_model(model: nn.Module, ranks: Ranks) -> Iterator[None]:
         yield
         return
     own = dict(model.named_buffers(remove_duplicate=False))
-    hashes = {name: fingerprint([buffer]) for name, buffer in own.items()}
-    samples = [p.detach().flatten()[:_ENTRIES_COMPARED].cpu().double() for p in model.parameters()]
-    weights, hashes_by_rank = zip(
-        *ranks.gather_objects((torch.cat([torch.zeros(1), *samples]), hashes)), strict=True
-    )
-    for other, other_hashes in zip(weights, hashes_by_rank, strict=True):
-        same_layout = other.shape == weights[0].shape and other_hashes.keys() == hashes_by_rank[0].keys()
-        if not same_layout or not torch.allclose(other, weights[0], rtol=1e-3, atol=1e-6, equal_nan=True):
-            raise ExgradError(
-                "The ranks hold different models, so their shares cannot be combined. Wrap the model in "
-                "DistributedDataParallel or load the same weights everywhere, or leave group= out."
-            )
+    require_same_weights(dict(model.named_parameters()), ranks, exact=False)
+    hashes_by_rank = ranks.gather_objects({name: fingerprint([buffer]) for name, buffer in own.items()})
+    for rank, hashes in enumerate(hashes_by_rank):
+        if unmatched := hashes.keys() ^ hashes_by_rank[0].keys():
+            raise _different_models(min(unmatched), rank)
     differing = [name for name in own if len({hashes[name] for hashes in hashes_by_rank}) > 1]
     lent = {}
     if differing:

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from exgrad.capture.guards import CHANGED
+from exgrad.checks import require_count
 from exgrad.einsum.memory import require_room
 from exgrad.einsum.precision import full_precision
 from exgrad.einsum.template import scaled, tensors_in
 from exgrad.einsum.total import Total
-from exgrad.errors import ExgradError, require_count
+from exgrad.errors import ExgradError
 from exgrad.first_order import quantities
 from exgrad.first_order.evaluation import Evaluation
 from exgrad.first_order.explanation import explain

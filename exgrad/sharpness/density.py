@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from exgrad.checks import require_count
 from exgrad.data import Data, Group, Loss, require
 from exgrad.sharpness import arguments
 from exgrad.sharpness.landscape import Landscape
@@ -72,7 +73,7 @@ def spectral_density(
     >>> density.nodes.round(decimals=3).tolist(), density.weights.round(decimals=3).tolist()
     ([1.0, 9.0], [0.5, 0.5])
     """
-    steps, probes = arguments.count("steps", steps), arguments.count("probes", probes)
+    steps, probes = require_count(steps, "steps"), require_count(probes, "probes")
     max_bytes = int(arguments.size("max_bytes", max_bytes, zero=True))
     landscape = Landscape(model, data, loss, chunk_size, seed, progress, group)
 

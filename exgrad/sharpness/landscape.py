@@ -8,10 +8,10 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from exgrad.data import Batch, Data, Group, Loss, Stream, progress_bar
+from exgrad.checks import require_count
+from exgrad.data import Batch, Data, Group, Loss, Stream, progress_bar, require_same_weights
 from exgrad.errors import ExgradError
-from exgrad.sharpness.arguments import count
-from exgrad.sharpness.repeatability import check_repeatable, check_same_weights
+from exgrad.sharpness.repeatability import check_repeatable
 
 T = TypeVar("T")
 
@@ -35,14 +35,14 @@ class Landscape:
         passes: int | None = None,
         ordered: bool = False,
     ) -> None:
-        self.seed, self._progress, self._passes = count("seed", seed, least=0), progress, passes
+        self.seed, self._progress, self._passes = require_count(seed, "seed", least=0), progress, passes
         self._open = partial(Stream, model, data, loss=loss, group=group, ordered=ordered, seed=self.seed)
         self.stream = self._open(chunk_size=chunk_size)
         self.ranks = self.stream.ranks
         self.parameters = {name: p for name, p in self.stream.model.named_parameters() if p.requires_grad}
         with self.ranks.together():
             _check_parameters(self.parameters)
-            check_same_weights(self.parameters, self.ranks)
+            require_same_weights(self.parameters, self.ranks)
         self.size = sum(p.numel() for p in self.parameters.values())
         self.device = self.stream.device
         self.precision = max((p.dtype for p in self.parameters.values()), key=lambda t: torch.finfo(t).eps)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from exgrad.checks import require_count
 from exgrad.data import Data, Group, Loss
 from exgrad.errors import ConvergenceWarning, ExgradError
 from exgrad.sharpness import arguments
@@ -104,7 +105,7 @@ def stability(
     >>> result.stable
     False
     """
-    lr, batch_size = arguments.size("lr", lr, zero=False), arguments.count("batch_size", batch_size)
+    lr, batch_size = arguments.size("lr", lr, zero=False), require_count(batch_size, "batch_size")
     limits = arguments.solver_limits(rtol, max_steps, max_bytes, seed)
     landscape = Landscape(model, data, loss, chunk_size, seed, progress, group)
     n_examples = landscape.stream.size

@@ -1,11 +1,11 @@
 """The measures need one fixed loss function: the same on every pass, in any batches and on all ranks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from exgrad.data import Ranks, Stream
+from exgrad.data import Stream
 from exgrad.errors import ExgradError
 
 
@@ -41,18 +41,6 @@ def check_same_twice(what: str, first: Tensor, second: Tensor, eps: float) -> No
             "Something is random even in eval mode, such as F.dropout without training=self.training, random "
             "augmentation or a sampler that draws with replacement. Turn it off, or draw the data once and "
             "pass (inputs, targets)."
-        )
-
-
-def check_same_weights(parameters: Mapping[str, Tensor], ranks: Ranks) -> None:
-    if ranks.size == 1:
-        return
-    # Sums of integers are exact, whatever the order in which a machine adds.
-    sums = [int(p.detach().cpu().float().view(torch.int32).sum()) for p in parameters.values()]
-    if any(other != sums for other in ranks.gather_objects(sums)):
-        raise ExgradError(
-            "The ranks hold different weights, so their shares of the loss do not add up to one function. "
-            "Load the same checkpoint on every rank, or wrap the model in DistributedDataParallel."
         )
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from exgrad import Curvature
+from exgrad.checks import require_count
 from exgrad.data import Data, Group, Loss
-from exgrad.sharpness.arguments import count
 from exgrad.sharpness.landscape import Landscape
 from exgrad.sharpness.products import Hessians
 
@@ -39,7 +39,7 @@ def hessian_trace(
     16.0
     """
     if probes is not None:
-        probes = count("probes", probes, least=2, why=", since a standard error needs two draws")
+        probes = require_count(probes, "probes", least=2, why=", since a standard error needs two draws")
     with Landscape(model, data, loss, chunk_size, seed, progress, group, passes=1) as landscape:
         totals = torch.zeros(probes or 1, dtype=torch.float64, device="cpu")
         for examples, curvature in Hessians(landscape):

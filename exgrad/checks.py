@@ -1,0 +1,89 @@
+"""Checks that every part of exgrad makes: of counts, of stored formats' versions, and of free memory."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from exgrad.errors import ExgradError
+
+_UNCHECKED_BYTES = 2**27  # asking the system takes longer than filling a smaller array
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+# For each version of Linux's control groups: the root, the files of limit and use, and the name of the file cache.
+_CGROUP_FILES = {
+    "": (Path("/sys/fs/cgroup"), "memory.max", "memory.current", "inactive_file"),
+    "memory": (
+        Path("/sys/fs/cgroup/memory"),
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+}
+
+
+def require_count(value: Any, name: str, *, least: int = 1, most: int | None = None, why: str = "") -> int:
+    """``value`` as an int, if it is a whole number within the bounds. ``why`` is a clause that explains them."""
+    with suppress(TypeError):
+        count = operator.index(value)
+        if not isinstance(value, bool) and count >= least and (most is None or count <= most):
+            return count
+    bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+    raise ExgradError(f"{name}={value!r} cannot be used{why}. Pass an integer {bounds}.")
+
+
+def require_format_version(
+    version: object, newest: int, subject: str, remedy: str = "Upgrade exgrad."
+) -> None:
+    """Refuse what a later release stored. Whether ``subject`` is otherwise whole is for its reader to say."""
+    if isinstance(version, int) and version > newest:
+        raise ExgradError(
+            f"{subject} has format version {version}, but this exgrad reads up to {newest}: "
+            f"a newer release wrote it. {remedy}"
+        )
+
+
+def require_memory(size: int, device: torch.device, subject: str, remedy: str) -> None:
+    """Raise unless ``size`` bytes are free. Linux would promise them, and kill the process later."""
+    if size >= _UNCHECKED_BYTES and size > (free := free_memory(device)):
+        raise ExgradError(
+            f"{subject} needs {describe_bytes(size)}, but only {describe_bytes(free)} of memory is free on "
+            f"{device}. {remedy}"
+        )
+
+
+def free_memory(device: torch.device) -> float:
+    """In bytes. It is infinite for a device that does not tell."""
+    if device.type == "cuda":
+        pooled = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + pooled
+    if device.type not in ("cpu", "mps"):  # Apple's GPUs share the machine's memory
+        return float("inf")
+    import psutil
+
+    return float(min([psutil.virtual_memory().available, *_left_in_containers()]))
+
+
+def _left_in_containers() -> Iterator[int]:
+    """What each control group around this process still allows. psutil sees only the whole machine."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        root, limit, use, cache = _CGROUP_FILES[controller]
+        own = Path(group.lstrip("/"))
+        for folder in (root / path for path in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # the group is hidden, or its limit is "max"
+                counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                left = int((folder / limit).read_text()) - int((folder / use).read_text())
+                yield left + int(counters.get(cache, 0))
+
+
+def describe_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
