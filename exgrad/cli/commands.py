@@ -46,11 +46,12 @@ def mislabels(
         Path,
         typer.Argument(
             metavar="DATA",
-            help="A CSV, TSV or JSON Lines file (also gzipped), Parquet, xlsx, an .npz with X and y, "
-            "or a folder with one subfolder of images per class.",
+            help="A CSV, TSV, JSON, JSON Lines or ARFF file (also gzipped), Parquet, xlsx, an .npz with X and y, "
+            "or a folder with one subfolder of images per class. A table may hold images or their paths.",
         ),
     ],
     label: Annotated[str | None, _option("The column with the labels.  [default: label]", "COLUMN")] = None,
+    task: Annotated[str, _option("classification, regression or multilabel.", "NAME")] = "classification",
     out: Annotated[Path, _option("Folder for the results.", "DIR")] = Path("exgrad-mislabels"),
     seed: Annotated[int, _option("The same seed gives the same result.", "N")] = 0,
     ignore: Annotated[
@@ -59,10 +60,19 @@ def mislabels(
     encoder: Annotated[
         str | None, _option("A Hugging Face or timm/ model to embed the text or images with.", "NAME")
     ] = None,
+    probabilities: Annotated[
+        Path | None, _option("Your own held-out predictions (.npy or a table), as further evidence.", "FILE")
+    ] = None,
     apply: Annotated[
         Path | None, _option("Write a copy of DATA, corrected by the report's decisions.csv.", "FILE")
     ] = None,
     max_suspects: Annotated[int, _option("The most rows that the report shows.", "N")] = 500,
+    no_header: Annotated[
+        bool,
+        typer.Option(
+            "--no-header", help="The first row is data. Columns are 1, 2, ...; the label is the last."
+        ),
+    ] = False,
     sheet: Annotated[str | None, _option("The sheet of a workbook.", "NAME")] = None,
     delimiter: Annotated[
         str | None, _option("What separates the columns, such as ';' or 'tab'.", "CHAR")
@@ -80,7 +90,9 @@ def mislabels(
         from exgrad.cli import mislabels as command
         from exgrad.cli.readers.options import ReadOptions
 
-        options = ReadOptions(label, tuple(ignore or ()), sheet, delimiter, decimal, encoding)
+        options = ReadOptions(
+            label, tuple(ignore or ()), sheet, delimiter, decimal, encoding, task, not no_header
+        )
         if apply is None:
             command.find(
                 data,
@@ -89,6 +101,7 @@ def mislabels(
                 ranks,
                 seed=seed,
                 encoder=encoder,
+                probabilities=probabilities,
                 device=device,
                 shown=max_suspects,
                 quiet=quiet,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from sklearn.utils.extmath import randomized_svd
 
 from exgrad.errors import ExgradError
 from exgrad.mislabel.findings import some
+from exgrad.mislabel.labels import Labels
 
 MAX_LEVELS = 100
 TEXT_WIDTH = 256
@@ -25,13 +26,25 @@ _IDENTIFIER = re.compile(
 TextEncoder = Callable[[list[str]], NDArray[Any]]
 
 
-def useful_columns(table: pd.DataFrame, labels: NDArray[Any]) -> tuple[pd.DataFrame, list[str]]:
+def useful_columns(
+    table: pd.DataFrame, labels: Labels, *, needed: bool = True
+) -> tuple[pd.DataFrame, list[str]]:
     """The table without the columns that would let a model look labels up, and notes that name them."""
     identifiers = [
         name for name, column in table.items() if _is_identifier(name, column, name == table.columns[0])
     ]
-    copies = [name for name, column in table.items() if _repeats_labels(column, labels)]
-    if len(identifiers) + len(copies) == table.shape[1]:  # codes, such as web addresses, may be all there is
+    codes = labels.codes
+    copies = [
+        name
+        for name, column in table.items()
+        if (
+            np.array_equal(column, labels.values)
+            if labels.task == "regression"
+            else _repeats_labels(column, codes)
+        )
+    ]
+    # Codes, such as web addresses, may be all there is.
+    if needed and len(identifiers) + len(copies) == table.shape[1]:
         identifiers = [
             name for name in identifiers if _IDENTIFIER.search(str(name)) or _is_number(table[name])
         ]
@@ -41,7 +54,7 @@ def useful_columns(table: pd.DataFrame, labels: NDArray[Any]) -> tuple[pd.DataFr
         if names
     ]
     kept = table.drop(columns=identifiers + copies)
-    if kept.shape[1] == 0:
+    if needed and kept.shape[1] == 0:
         raise ExgradError(
             " ".join(
                 ["No column is left to judge the labels by.", *notes, "Add columns that describe the rows."]
@@ -75,22 +88,27 @@ def _is_identifier(name: Any, column: pd.Series, leads: bool) -> bool:
 def _repeats_labels(column: pd.Series, labels: NDArray[Any]) -> bool:
     """Whether the column is the label in other words, such as a class's name beside its number."""
     classes = int(labels.max()) + 1
-    if column.iloc[: 4 * classes].nunique() > classes:
+    if 2 * classes > len(labels) or column.iloc[: 4 * classes].nunique() > classes:
         return False
     codes, levels = pd.factorize(column, use_na_sentinel=False)
     return len(levels) == classes == len(pd.unique(codes * classes + labels))
 
 
-def encode_table(
-    table: pd.DataFrame, encoder: TextEncoder | None, seed: int
-) -> tuple[NDArray[Any], list[str]]:
-    """A row of float32 per row, in which each column has about unit variance, and the text columns' names."""
-    blocks, texts = [], []
+class Encoded(NamedTuple):
+    matrix: NDArray[Any]  # float32, in which each column of the table has about unit variance
+    columns: list[str | None]  # where each feature came from; None for the texts'
+    text_columns: list[Any]
+    texts: list[str]  # those columns, joined
+
+
+def encode_table(table: pd.DataFrame, encoder: TextEncoder | None, seed: int) -> Encoded:
+    blocks: dict[str | None, NDArray[Any]] = {}
+    texts, joined = [], []
     for name, column in table.items():
         if column.dtype.kind in "mM":
             column = (column - column.min()).dt.total_seconds()
         if _is_number(column) and not types.is_bool_dtype(column):
-            blocks.append(_numbers(column.to_numpy(np.float64, na_value=np.nan)))
+            blocks[str(name)] = _numbers(column.to_numpy(np.float64, na_value=np.nan))
             continue
         strings = column.astype(object).where(column.notna(), "").astype(str).str.strip()
         distinct = strings.nunique()
@@ -98,14 +116,19 @@ def encode_table(
         if wordy or distinct > max(20, min(5 * MAX_LEVELS, len(strings) / 3)):
             texts.append((name, strings))
         else:
-            blocks.append(_categories(strings))
-    varied = sum(bool(np.ptp(block, axis=0).any()) for block in blocks)
+            blocks[str(name)] = _categories(strings)
+    varied = sum(bool(np.ptp(block, axis=0).any()) for block in blocks.values())
     if texts:
         joined = [" ".join(parts).strip() for parts in zip(*(strings for _, strings in texts), strict=True)]
         block = encoder(joined) if encoder else compress(_tf_idf(joined), seed)
         # The text weighs as much as all other columns together.
-        blocks.append(normalize(block - block.mean(0)) * np.sqrt(max(varied, 1)))
-    return np.concatenate(blocks, axis=1, dtype=np.float32), [name for name, _ in texts]
+        blocks[None] = normalize(block - block.mean(0)) * np.sqrt(max(varied, 1))
+    return Encoded(
+        np.concatenate(list(blocks.values()), axis=1, dtype=np.float32),
+        [name for name, block in blocks.items() for _ in range(block.shape[1])],
+        [name for name, _ in texts],
+        joined,
+    )
 
 
 def _numbers(values: NDArray[Any]) -> NDArray[Any]:

@@ -1,20 +1,25 @@
 """A scikit-learn estimator that finds wrong labels without a training loop of the user's."""
 
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from exgrad.checks import require_count
 from exgrad.data import Group, Ranks
-from exgrad.mislabel.audit import CHECKPOINTS, audit
+from exgrad.mislabel import spot_check
+from exgrad.mislabel.duplicates import duplicate_notes
 from exgrad.mislabel.examples import as_examples
 from exgrad.mislabel.labels import as_labels
 from exgrad.mislabel.report import MAX_SUSPECTS, shown_examples, write_report
-from exgrad.mislabel.tracker import require_count
+from exgrad.mislabel.run import CHECKPOINTS, examine
+from exgrad.mislabel.tracker import MAX_SEED
 
 
 class MislabelDetector(BaseEstimator):  # type: ignore[misc]
@@ -25,8 +30,12 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
     texts or pictures with. A run that is given `state_file` saves itself there at each checkpoint, and
     continues from it. With `group`, all ranks pass the same data and share the work.
 
+    `task` is "classification", "regression" or "multilabel". For the last, `y` has a column of 0 and 1 per
+    class, or a list of labels per row.
+
     After `fit`: `scores_` (higher is more suspect), `flagged_`, `suggested_labels_`, `signals_`,
-    `noise_rate_`, `held_out_accuracy_`, `classes_` and `notes_`.
+    `noise_rate_` (a lower bound: `audit_rows` measures it), `duplicates_`, `held_out_accuracy_`,
+    `held_out_r2_`, `classes_` and `notes_`.
 
     >>> from sklearn.datasets import load_iris
     >>> X, y = load_iris(return_X_y=True)
@@ -40,6 +49,7 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         self,
         random_state: Any = None,
         *,
+        task: str = "classification",
         checkpoints: int = CHECKPOINTS,
         encoder: str | None = None,
         device: str = "cpu",
@@ -48,6 +58,7 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         group: Group = None,
     ) -> None:
         self.random_state = random_state
+        self.task = task
         self.checkpoints = checkpoints
         self.encoder = encoder
         self.device = device
@@ -55,16 +66,20 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         self.progress = progress
         self.group = group
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, *, probabilities: Any = None) -> Self:
+        """`probabilities` are held-out predictions of your own, one column per class in the order of
+        `classes_` or named after it, and for regression the predicted values.
+        """
         ranks = Ranks(self.group)
         with ranks.together():
-            labels = as_labels(y)
-            examples = as_examples(X, labels.codes)
+            labels = as_labels(y, self.task)
+            examples = as_examples(X, labels)
             seed = ranks.gather_objects(self._seed())[0]
-        findings = audit(
+        findings = examine(
             examples,
             labels,
             seed=seed,
+            probabilities=probabilities,
             checkpoints=self.checkpoints,
             encoder=self.encoder,
             device=self.device,
@@ -72,21 +87,45 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
             progress=self.progress,
             group=self.group,
         )
+        findings.notes += duplicate_notes(findings)
         self.classes_ = labels.classes
         self.scores_ = findings.scores
         self.flagged_ = findings.flagged
-        self.suggested_labels_ = labels.classes[findings.suggested]
+        self.suggested_labels_ = (
+            labels.classes[findings.suggested] if self.task == "classification" else findings.suggested
+        )
         self.signals_ = findings.signals
         self.noise_rate_ = findings.noise_rate
+        self.duplicates_ = findings.duplicates
         self.held_out_accuracy_ = findings.held_out_accuracy
+        self.held_out_r2_ = findings.held_out_r2
         self.notes_ = findings.notes
-        self.n_features_in_ = X.shape[1] if len(getattr(X, "shape", ())) > 1 else np.size(next(iter(X)))
+        self.n_features_in_ = _width(X)
         self.__dict__.pop("feature_names_in_", None)
         if isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns):
             self.feature_names_in_ = X.columns.to_numpy(object)
         self._findings = findings
         self._cards = {row: examples.card(row) for row in shown_examples(findings, MAX_SUSPECTS)}
         return self
+
+    def audit_rows(self, size: int = spot_check.AUDIT_SIZE, *, seed: int | None = None) -> NDArray[Any]:
+        """Rows for a person to check, in random order: from all over the ranking, and a few more from its top.
+
+        They follow from `seed`, or else from `random_state`. A larger audit holds every smaller one.
+        """
+        check_is_fitted(self)
+        if seed is None:
+            seed = int(self.random_state) if isinstance(self.random_state, Integral) else self._findings.seed
+        size, seed = require_count(size, "size"), require_count(seed, "seed", least=0)
+        return spot_check.draw_sample(self._findings.ranking, size, seed).examples
+
+    def audited_rate(self, rows: Any, wrong: Any) -> spot_check.AuditedRate:
+        """The share of wrong labels in all the data (`.value`), with its 95% interval (`.low`, `.high`).
+
+        `rows` are those of `audit_rows` that were checked, and `wrong` holds True or False for each.
+        """
+        check_is_fitted(self)
+        return spot_check.audited_rate(self._findings.ranking, rows, wrong)
 
     def write_report(self, folder: str | PathLike[str]) -> Path:
         """Write report.html, summary.json and scores.csv into `folder`, and return the report's path."""
@@ -102,11 +141,16 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
             return int(np.random.default_rng(self.random_state).integers(2**31))
         if isinstance(self.random_state, np.random.RandomState):
             return int(self.random_state.randint(2**31))
-        require_count("random_state", self.random_state, least=0)
-        return int(self.random_state)
+        return require_count(self.random_state, "random_state", least=0, most=MAX_SEED)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
         return tags
+
+
+def _width(X: Any) -> int:
+    if hasattr(X, "__array__") and not hasattr(X, "shape"):
+        X = np.asarray(X)
+    return int(X.shape[1] if len(getattr(X, "shape", ())) > 1 else np.size(next(iter(X))))

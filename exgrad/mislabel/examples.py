@@ -1,5 +1,6 @@
 """The kinds of data that the detector takes. Each can be turned into features, and shown."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,12 +17,17 @@ from torch import Tensor
 from exgrad.errors import ExgradError
 from exgrad.mislabel.cards import MAX_FIELDS, Card, record_card, to_array
 from exgrad.mislabel.columns import compress, encode_table, useful_columns
+from exgrad.mislabel.duplicates import distances, far_closer_than_chance, share_their_wording
 from exgrad.mislabel.findings import some
-from exgrad.mislabel.pictures import as_image, as_pictures, describe, thumbnail
+from exgrad.mislabel.labels import Labels, as_labels
+from exgrad.mislabel.leaks import leak_notes
+from exgrad.mislabel.pictures import as_image, as_pictures, describe, miniatures, thumbnail
 from exgrad.mislabel.pretrained import Encoder
 
 MAX_WIDTH = 512
 _PICTURE_WIDTH = 128
+# A resized or recompressed copy's miniature is this near at most, and this share of the farthest neighbour's distance.
+_COPY_DISTANCE, _COPY_SHARE = 0.12, 0.3
 
 
 class Examples(ABC):
@@ -29,9 +35,14 @@ class Examples(ABC):
 
     def __init__(self, notes: Sequence[str] = ()) -> None:
         self.notes = list(notes)
-        self.has_own_columns = (
-            False  # whether the features are the user's columns, of which some may be noise
-        )
+        # `features` sets these.
+        self.feature_columns: list[str | None] = []  # the user's column behind each feature, if there is one
+        self.texts: list[str] = []
+
+    @property
+    def has_own_columns(self) -> bool:
+        """Whether the features are the user's columns, of which some may be noise."""
+        return None not in self.feature_columns
 
     @abstractmethod
     def card(self, row: int) -> Card: ...
@@ -39,38 +50,65 @@ class Examples(ABC):
     @abstractmethod
     def _encode(self, encoder: Encoder | None, seed: int) -> NDArray[Any]: ...
 
+    @abstractmethod
+    def contents(self) -> NDArray[Any]:
+        """One value per row, the same for equal rows."""
+
+    def nearly_equal(self, features: NDArray[Any], neighbours: NDArray[Any]) -> NDArray[Any]:
+        """For each of `neighbours`, whether it is a copy of its row with small changes."""
+        return far_closer_than_chance(features, neighbours)
+
     def features(self, encoder: Encoder | None, seed: int) -> Tensor:
         """Centred float32 rows of at most `MAX_WIDTH` entries, whose mean square is 1."""
         matrix = self._encode(encoder, seed)
+        columns = (
+            self.feature_columns if len(self.feature_columns) == matrix.shape[1] else [None] * matrix.shape[1]
+        )
         varies = np.ptp(matrix, axis=0) > 0
         if not varies.any():
             raise ExgradError(
                 "All rows look the same, so nothing tells the classes apart. Add columns that describe the "
                 "rows."
             )
-        matrix = matrix[:, varies]
+        matrix, self.feature_columns = matrix[:, varies], [columns[place] for place in np.flatnonzero(varies)]
         matrix -= matrix.mean(0, dtype=np.float64)
         if matrix.shape[1] > MAX_WIDTH:
-            matrix, self.has_own_columns = compress(matrix, seed, MAX_WIDTH), False
+            matrix = compress(matrix, seed, MAX_WIDTH)
+            self.feature_columns = [None] * matrix.shape[1]
         return torch.from_numpy(np.ascontiguousarray(matrix / np.float32(matrix.std(dtype=np.float64))))
 
 
 class Table(Examples):
     def __init__(self, shown: pd.DataFrame, used: pd.DataFrame, notes: Sequence[str]) -> None:
         super().__init__(notes)
-        self._shown, self._used = shown, used
+        self.shown, self._used = shown, used
 
     def card(self, row: int) -> Card:
-        return record_card(self._shown.iloc[[row]].astype(object).iloc[0].items())
+        return record_card(self.shown.iloc[[row]].astype(object).iloc[0].items())
 
     def _encode(self, encoder: Encoder | None, seed: int) -> NDArray[Any]:
-        matrix, texts = encode_table(self._used, encoder.embed_texts if encoder else None, seed)
-        if texts:
-            self.notes.append(f"Read as text, with {encoder.name if encoder else 'TF-IDF'}: {some(texts)}.")
+        matrix, self.feature_columns, names, self.texts = encode_table(
+            self._used, encoder.embed_texts if encoder else None, seed
+        )
+        if names:
+            self.notes.append(f"Read as text, with {encoder.name if encoder else 'TF-IDF'}: {some(names)}.")
         elif encoder:
             raise encoder.nothing_to_embed()
-        self.has_own_columns = not texts
+        self._others = self._used.drop(columns=names)
         return matrix
+
+    def contents(self) -> NDArray[Any]:
+        return np.asarray(pd.util.hash_pandas_object(self._used, index=False))
+
+    def nearly_equal(self, features: NDArray[Any], neighbours: NDArray[Any]) -> NDArray[Any]:
+        if not self.texts:
+            return super().nearly_equal(features, neighbours)
+        # Features cannot tell: they leave out rare words, and an encoder's are alike for a paraphrase.
+        near = share_their_wording(self.texts, neighbours)
+        if self._others.shape[1]:
+            others = np.asarray(pd.util.hash_pandas_object(self._others, index=False))
+            near &= (others[neighbours] == others[:, None]) | super().nearly_equal(features, neighbours)
+        return near
 
 
 class SparseRows(Examples):
@@ -89,6 +127,11 @@ class SparseRows(Examples):
             raise encoder.nothing_to_embed()
         return compress(normalize(self._matrix), seed)
 
+    def contents(self) -> NDArray[Any]:
+        # Unequal rows have unequal sums under random weights.
+        matrix = self._matrix.sorted_indices().astype(np.float64)
+        return np.asarray(matrix @ np.random.default_rng(0).random(matrix.shape[1]))
+
 
 class Pictures(Examples):
     """`pixels` may be small copies, if `original(row)` opens the real picture."""
@@ -104,7 +147,8 @@ class Pictures(Examples):
         super().__init__(notes)
         _require_finite(pixels, "The pictures hold")
         self._pixels, self._names = pixels, names
-        self._original = original or (lambda row: as_image(pixels[row]))
+        extent = float(pixels.min()), float(pixels.max())
+        self._original = original or (lambda row: as_image(pixels[row], extent))
 
     def card(self, row: int) -> Card:
         return Card(thumbnail(self._original(row)), self._names[row] if self._names else "")
@@ -114,6 +158,48 @@ class Pictures(Examples):
             return encoder.embed_pictures(self._original, self._pixels)
         return compress(describe(self._pixels).numpy(), seed, _PICTURE_WIDTH)
 
+    def contents(self) -> NDArray[Any]:
+        return np.array([hashlib.sha1(picture.tobytes()).digest() for picture in self._pixels])
+
+    def nearly_equal(self, features: NDArray[Any], neighbours: NDArray[Any]) -> NDArray[Any]:
+        apart = distances(miniatures(self._pixels), neighbours)
+        near: NDArray[Any] = apart < np.minimum(_COPY_DISTANCE, _COPY_SHARE * apart.max(1, keepdims=True))
+        return near
+
+
+class PicturesWithColumns(Examples):
+    def __init__(self, pictures: Pictures, table: Table) -> None:
+        super().__init__(table.notes)
+        self._pictures, self._table = pictures, table
+
+    def card(self, row: int) -> Card:
+        picture = self._pictures.card(row)
+        return self._table.card(row)._replace(picture=picture.picture, text=picture.text)
+
+    def _encode(self, encoder: Encoder | None, seed: int) -> NDArray[Any]:
+        pictures, columns = self._pictures.features(encoder, seed).numpy(), self._table._encode(None, seed)
+        self.notes = self._table.notes
+        self.feature_columns = [*[None] * pictures.shape[1], *self._table.feature_columns]
+        # A picture weighs as much as all columns together, and at least as much as four.
+        weight = max(4, columns.var(0).sum()) / pictures.shape[1]
+        return np.concatenate([pictures * np.sqrt(weight), columns], axis=1, dtype=np.float32)
+
+    def contents(self) -> NDArray[Any]:
+        return self._pictures.contents()
+
+    def nearly_equal(self, features: NDArray[Any], neighbours: NDArray[Any]) -> NDArray[Any]:
+        return self._pictures.nearly_equal(features, neighbours)
+
+
+def with_columns(pictures: Pictures, table: pd.DataFrame, labels: Labels) -> Examples:
+    """The pictures, together with those columns that may say something."""
+    shown = _with_plain_values(table)
+    used, notes = useful_columns(shown, labels, needed=False)
+    if not (used.nunique(dropna=False) > 1).any():
+        pictures.notes += notes
+        return pictures
+    return PicturesWithColumns(pictures, Table(shown, used, notes + leak_notes(used, labels)))
+
 
 def _require_finite(values: NDArray[Any], subject: str) -> None:
     if values.size and not np.isfinite([values.min(), values.max()]).all():
@@ -122,12 +208,15 @@ def _require_finite(values: NDArray[Any], subject: str) -> None:
         )
 
 
-def as_examples(data: Any, labels: NDArray[Any]) -> Examples:
+def as_examples(data: Any, labels: Labels | NDArray[Any]) -> Examples:
     """Recognise a table, texts, a sparse matrix, or an array of numbers or of pictures."""
+    labels = labels if isinstance(labels, Labels) else as_labels(labels)
     if not (sparse.issparse(data) or isinstance(data, pd.DataFrame)):
         data = _as_array(data)
-    if data.shape[0] != len(labels):
-        raise ExgradError(f"X has {data.shape[0]} rows but y has {len(labels)}. Pass one label per row.")
+    if data.shape[0] != len(labels.values):
+        raise ExgradError(
+            f"X has {data.shape[0]} rows but y has {len(labels.values)}. Pass one label per row."
+        )
     if sparse.issparse(data):
         return SparseRows(data)
     if isinstance(data, pd.DataFrame):
@@ -148,7 +237,9 @@ def as_examples(data: Any, labels: NDArray[Any]) -> Examples:
         return as_examples(table.set_axis(["text"], axis=1) if data.ndim == 1 else table, labels)
     pictures = None if numbers is None else as_pictures(numbers)
     if pictures is None:
-        return Table(shown, used, notes)
+        return Table(
+            shown, used, notes + (leak_notes(used, labels) if isinstance(data, pd.DataFrame) else [])
+        )
     if numbers is not None and numbers.ndim == 2:
         notes.append("Each row was read as a picture of {} by {} pixels.".format(*pictures.shape[1:3]))
     return Pictures(pictures, notes)
@@ -162,7 +253,15 @@ def _as_array(data: Any) -> NDArray[Any]:
             array = np.array(data, dtype=object)
     except ValueError as error:
         raise ExgradError(f"X has rows of different shapes ({error}). Bring them to one size.") from error
-    if array.ndim == 0 or array.size == 0 or array.dtype.kind in "cV":
+    if array.dtype.kind == "c":
+        raise ExgradError(
+            "Complex data not supported: X holds complex numbers. Pass their two parts as columns."
+        )
+    if array.ndim == 2 and array.shape[1] == 0:
+        raise ExgradError(
+            f"X has 0 feature(s) (shape={array.shape}) while a minimum of 1 is required. Add columns."
+        )
+    if array.ndim == 0 or array.size == 0 or array.dtype.kind == "V":
         raise ExgradError(
             f"X has shape {array.shape} and type {array.dtype}, which holds no rows to compare. "
             "Pass a table, an array of real numbers or pictures, or a list of texts."

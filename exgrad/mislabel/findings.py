@@ -1,22 +1,30 @@
-"""From a history to a verdict on every label."""
+"""All that is known of the labels after a run."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
 
-from exgrad.mislabel.history import History, split_off_label, z_score
-from exgrad.mislabel.noise import true_class_evidence
+from exgrad.mislabel.label_sets import join_labels
+from exgrad.mislabel.spot_check import AUDIT_SIZE, AuditSample, draw_sample
 
-_COSINE_WEIGHT = 0.5
+
+class Against(NamedTuple):
+    """What speaks against an example's label, the strongest first."""
+
+    columns: tuple[str, ...] = ()
+    words: tuple[str, ...] = ()
 
 
 @dataclass
 class Findings:
-    """Arrays have one entry per labelled example. `neighbours` holds positions in them."""
+    """Arrays have one entry per labelled example. `neighbours` holds positions in them.
+
+    `labels` and `suggested` hold class numbers (for tokens, at `positions`), floats for regression, a
+    boolean per class for multilabel, and zeros for any other loss.
+    """
 
     classes: list[str]
     rows: NDArray[Any]  # the numbers under which the user knows the examples
@@ -27,66 +35,62 @@ class Findings:
     signals: pd.DataFrame
     margins: NDArray[Any]
     neighbours: NDArray[Any]
-    noise_rate: float
+    noise_rate: float | None  # a lower bound; None if the model has memorised the data
     seed: int
     model: str
+    task: str = "classification"
     notes: list[str] = field(default_factory=list)
+    positions: NDArray[Any] | None = None
+    duplicates: NDArray[Any] | None = None  # None if they were not looked for
+    against: dict[int, Against] = field(default_factory=dict)
     source: str | None = None
     unlabelled_rows: list[int] = field(default_factory=list)
     paths: list[str] | None = None
+    splits: list[str] | None = None
+    lines: NDArray[Any] | None = None
+    fingerprints: NDArray[Any] | None = None
+    apply_command: str | None = None
     held_out_accuracy: float | None = None
+    held_out_r2: float | None = None
     held_out_rows: int | None = None
 
     @property
     def ranking(self) -> NDArray[Any]:
         return np.argsort(-self.scores, kind="stable")
 
+    def label_text(self, example: int) -> str:
+        return self._text(self.labels[example])
 
-def judge(history: History, classes: list[str], *, seed: int, model: str) -> Findings:
-    labels, trusted, noise = history.labels, int(history.trusted), history.noise()
-    evidence = true_class_evidence(history.trusted_logits, labels, noise)
-    given, others = split_off_label(evidence, labels)
-    odds = (others.logsumexp(1) - given).double()
-    scores = (
-        z_score(odds)
-        - z_score(history.margins[:, :trusted].double().mean(1))
-        - _COSINE_WEIGHT * z_score(history.cosines[:, :trusted].double().mean(1))
-    )
+    def suggested_text(self, example: int) -> str:
+        return self._text(self.suggested[example])
 
-    ranking = scores.argsort(descending=True, stable=True)
-    flagged = torch.zeros_like(labels, dtype=torch.bool)
-    flagged[ranking[~noise.unlearned[labels[ranking]]][: round(noise.rate * len(labels))]] = True
-    signals = {"noise_odds": odds, **history.signals()}
+    def _text(self, label: Any) -> str:
+        if self.task == "regression":
+            return ";".join(str(number).removesuffix(".0") for number in np.ravel(label))
+        if self.task == "multilabel":
+            return join_labels([self.classes[place] for place in np.flatnonzero(label)])
+        return self.classes[label] if self.classes and label >= 0 else ""
 
-    notes = []
-    if noise.unlearned.any():
-        names = some([classes[label] for label in noise.unlearned.nonzero()[:, 0]])
-        notes.append(
-            f"The model hardly ever predicts {names}, so it cannot judge rows with such a label: they are "
-            "scored but not flagged. The class may be too small, a misspelling, or not told by the features."
-        )
-    if trusted < len(history):
-        notes.append(
-            f"After checkpoint {trusted} of {len(history)} the model agreed less with the neighbours' "
-            "labels, a sign of learning labels by heart. The score leaves the later checkpoints out."
-        )
-    if signals["vog"].isnan().any():
-        notes.append("No gradient reaches a float input or a token embedding, so vog and loss_vog are empty.")
-    return Findings(
-        classes=classes,
-        rows=np.arange(len(labels)),
-        labels=labels.numpy().copy(),
-        suggested=torch.where(flagged, others.argmax(1), evidence.argmax(1)).numpy(),
-        scores=scores.numpy(),
-        flagged=flagged.numpy(),
-        signals=pd.DataFrame({name: values.numpy() for name, values in signals.items()}),
-        margins=history.margins.numpy(),
-        neighbours=history.neighbours.numpy(),
-        noise_rate=noise.rate,
-        seed=seed,
-        model=model,
-        notes=notes,
-    )
+    def duplicate_groups(self) -> list[NDArray[Any]]:
+        if self.duplicates is None or self.duplicates.max() < 0:
+            return []
+        members = np.flatnonzero(self.duplicates >= 0)
+        groups = self.duplicates[members]
+        return np.split(members[groups.argsort(kind="stable")], np.bincount(groups).cumsum()[:-1])
+
+    def conflicts(self) -> list[NDArray[Any]]:
+        """The groups of duplicates whose labels differ."""
+        return [
+            group for group in self.duplicate_groups() if (self.labels[group] != self.labels[group[0]]).any()
+        ]
+
+    def across_splits(self) -> list[NDArray[Any]]:
+        """The groups of duplicates that lie in more than one split."""
+        splits = self.splits
+        return [g for g in self.duplicate_groups() if len({splits[e] for e in g}) > 1] if splits else []
+
+    def audit_sample(self, size: int = AUDIT_SIZE) -> AuditSample:
+        return draw_sample(self.ranking, size, self.seed)
 
 
 def some(items: list[Any], limit: int = 8) -> str:

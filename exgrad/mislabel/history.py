@@ -8,13 +8,14 @@ from torch.nn import functional as F
 
 from exgrad.mislabel.checkpoint import Checkpoint
 from exgrad.mislabel.noise import Noise, estimate_noise
+from exgrad.mislabel.tasks import Task
 
 _MEMORISING = 0.97  # of the best agreement between predictions and the neighbours' labels
 
 
 @dataclass
 class History:
-    """All fields are tensors, and all but the first three have one row per example."""
+    """All fields are tensors, and all but the first three and the last have one row per example."""
 
     best_agreement: Tensor
     trusted: Tensor  # how many checkpoints came before the model began to memorise labels
@@ -33,6 +34,8 @@ class History:
     loss_slope_scatter: Tensor
     sketch_mean: Tensor
     sketch_scatter: Tensor  # summed over the sketch's entries
+    rivals: Tensor | None = None  # only for tokens: those of the latest checkpoint
+    classes: Tensor | None = None  # likewise: how many there are
 
     @classmethod
     def before(cls, first: Checkpoint, neighbours: Tensor) -> "History":
@@ -68,22 +71,26 @@ class History:
         )
         return torch.equal(new.labels, self.labels) and all(a.shape == b.shape for a, b in pairs)
 
-    def add(self, new: Checkpoint, lr: float) -> None:
+    def add(self, new: Checkpoint, task: Task, lr: float) -> None:
         """Take in a checkpoint, whose large arrays are overwritten."""
         self.rates = torch.cat([self.rates, self.rates.new_tensor([lr])])
-        given, others = split_off_label(new.logits, self.labels)
-        self.margins = torch.column_stack([self.margins, given - others.amax(1)])
+        self.margins = torch.column_stack([self.margins, task.margins(new.logits, self.labels)])
         self.cosines = torch.column_stack([self.cosines, _neighbour_cosine(new.sketches, self.neighbours)])
         self.norms = torch.column_stack([self.norms, new.norms])
         self.logit_slope_scatter += _update_mean(self.logit_slope_mean, new.logit_slopes, len(self))
         self.loss_slope_scatter += _update_mean(self.loss_slope_mean, new.loss_slopes, len(self))
         self.sketch_scatter += _update_mean(self.sketch_mean, new.sketches, len(self)).sum(1)
 
+        if new.rivals.shape[1]:
+            self.rivals, self.classes = new.rivals, new.classes[0].clone()
+
         # Learning an example's wrong label by heart moves its prediction away from its neighbours' labels.
+        # So does learning a small class, but that raises the agreement beyond chance.
         self.logit_sum += new.logits
-        agreement = (self.labels[self.neighbours] == new.logits.argmax(1, keepdim=True)).double().mean()
-        self.best_agreement = torch.maximum(self.best_agreement, agreement)
-        if agreement >= _MEMORISING * self.best_agreement:
+        agreement, beyond_chance = task.agreement(new.logits, self.labels, self.neighbours)
+        before = task.agreement(self.trusted_logits, self.labels, self.neighbours)[1]
+        self.best_agreement = self.best_agreement.clamp_min(agreement)
+        if agreement >= _MEMORISING * self.best_agreement or beyond_chance >= _MEMORISING * before:
             self.trusted, self.trusted_logits = torch.tensor(len(self)), self.logit_sum / len(self)
 
     def noise(self) -> Noise:
@@ -109,15 +116,11 @@ class History:
         if scatter.shape[1] == 0:
             return torch.full((len(scatter),), torch.nan, dtype=torch.float64)
         spread = scatter.sqrt().sum(1).double() / self.slope_counts.clamp_min(1)
-        for label in self.labels.unique():
-            alike = self.labels == label
+        classes = self.labels if self.labels.ndim == 1 else torch.zeros(len(spread))
+        for label in classes.unique():
+            alike = classes == label
             spread[alike] = z_score(spread[alike], resolution=10 * torch.finfo(scatter.dtype).eps)
         return spread
-
-
-def split_off_label(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The given label's entry of each row, and the rows with that entry at minus infinity."""
-    return logits.gather(1, labels[:, None])[:, 0], logits.scatter(1, labels[:, None], -torch.inf)
 
 
 def z_score(values: Tensor, resolution: float = 0.0) -> Tensor:

@@ -1,42 +1,133 @@
-"""Labels as class numbers, and the checks that they are classes at all."""
+"""The labels of each task as arrays, and the checks that they suit it."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.preprocessing import MultiLabelBinarizer
 
 from exgrad.errors import ExgradError
 from exgrad.mislabel.cards import to_array
 from exgrad.mislabel.findings import some
+from exgrad.mislabel.label_sets import split_labels
 
 MIN_ROWS = 10
 MAX_CLASSES = 2_000
 MAX_ROWS = 2_000_000
 MAX_ROWS_TIMES_CLASSES = 200_000_000
 _FEW = 20
+_SET = (list, tuple, set, frozenset, np.ndarray)
+_FOR_SETS = "If a row can have several labels, pass --task multilabel (in Python, task='multilabel')."
 
 
 class Labels(NamedTuple):
-    codes: NDArray[Any]
-    classes: NDArray[Any]
+    values: NDArray[Any]  # class numbers, floats, or for multilabel one boolean column per class
+    classes: NDArray[Any]  # empty for regression
     notes: list[str]
+    task: str = "classification"
 
     @property
     def names(self) -> list[str]:
         return [str(value) for value in self.classes]
 
+    @property
+    def codes(self) -> NDArray[Any]:
+        """One number per row, shared by the rows with the same label."""
+        if self.task == "classification":
+            return self.values
+        return np.unique(self.values, axis=0, return_inverse=True)[1].ravel()
 
-def as_labels(values: Any) -> Labels:
-    array = to_array(values)
+
+def as_labels(values: Any, task: str = "classification") -> Labels:
+    require_task(task, DETECTOR_TASKS)
+    if values is None:
+        raise ExgradError("The detector requires y to be passed, but the target y is None. Pass the labels.")
+    return DETECTOR_TASKS[task](values)
+
+
+def require_task(task: Any, known: Collection[str]) -> None:
+    if not isinstance(task, str) or task not in known:
+        raise ExgradError(f"The task {task!r} is unknown here. Choose one of {some(list(known))}.")
+
+
+def _vector(values: Any) -> NDArray[Any]:
+    try:
+        array: NDArray[Any] = to_array(values)
+    except ValueError as error:
+        raise ExgradError(f"y has rows of different lengths. {_FOR_SETS}") from error
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
-    if array.ndim != 1:
+    if array.ndim != 1 or (len(array) and isinstance(array[0], _SET)):
         raise ExgradError(
-            f"y has shape {array.shape}, not one label per row. Pass a vector; for one-hot rows, y.argmax(1)."
+            f"y has shape {array.shape}, but not one label per row. Pass a vector; for one-hot rows, "
+            f"y.argmax(1). {_FOR_SETS}"
         )
+    if array.dtype.kind == "c":
+        raise ExgradError(
+            "Complex data not supported: y holds complex numbers. Pass classes or real numbers."
+        )
+    _require_rows(len(array))
+    return array
+
+
+def _as_numbers(values: Any) -> Labels:
+    array = _vector(values)
+    numbers = np.array(pd.to_numeric(pd.Series(array), errors="coerce"), np.float64)
+    if not np.isfinite(numbers).all():
+        row = int(np.isfinite(numbers).argmin())
+        raise ExgradError(
+            f"y is {str(array[row])[:60]!r} in row {row}, not a finite number as regression needs. Leave such rows out."
+        )
+    if (numbers == numbers[0]).all():
+        raise ExgradError(
+            f"Every label is {numbers[0]:g}, so none can be told from another. Use another column."
+        )
+    _require_size(len(numbers), 1)
+    return Labels(numbers, np.array([]), [], "regression")
+
+
+def _as_sets(values: Any) -> Labels:
+    """From one column of 0 and 1 per class, or from a list or a text like "cat;dog" per row."""
+    names = values.columns.to_numpy() if isinstance(values, pd.DataFrame) else None
+    values = values.toarray() if sparse.issparse(values) else values
+    rows = list(values) if isinstance(values, list | tuple) else list(to_array(values))
+    _require_rows(len(rows))
+    widths = {len(row) if isinstance(row, list | tuple | np.ndarray) else 0 for row in rows}
+    if len(widths) == 1 and max(widths) > 1 and np.isin(marks := np.array(rows), (0, 1)).all():
+        marks, classes = marks.astype(bool), np.arange(marks.shape[1]) if names is None else names
+    else:
+        if names is not None and len(names) > 1:
+            raise ExgradError(
+                "y has a column per class, but not only 0 and 1 in them. Fill or round the others."
+            )
+        sets = [_members(row if names is None else row[0]) for row in rows]
+        if len({len(row) for row in sets}) == 1 and len(sets[0]) > 2 and {*chain(*sets)} == {"0", "1"}:
+            raise ExgradError("The labels are lists of 0 and 1. List the names of each row's labels instead.")
+        found = sorted({*chain(*sets)}, key=lambda name: (_number(str(name)), str(name)))
+        _require_size(len(rows), len(found))
+        marks, classes = MultiLabelBinarizer(classes=found).fit_transform(sets).astype(bool), np.array(found)
+    _require_size(*marks.shape)
+    if (marks == marks[0]).all():
+        raise ExgradError(
+            "All rows have the same labels, so none can be told from another. Use another column."
+        )
+    return Labels(marks, classes, _spelling_notes([str(name) for name in classes]), "multilabel")
+
+
+def _members(cell: Any) -> list[Any]:
+    if isinstance(cell, _SET):
+        return [item for item in cell if not pd.isna(item)]
+    return split_labels(cell) if isinstance(cell, str) else [] if pd.isna(cell) else [cell]
+
+
+def _as_classes(values: Any) -> Labels:
+    array = _vector(values)
     codes, classes = pd.factorize(array, sort=True)
     if (codes < 0).any():
         raise ExgradError(
@@ -44,28 +135,47 @@ def as_labels(values: Any) -> Labels:
             "out."
         )
     names = [str(value) for value in classes]
-    _check(len(codes), names)
+    _check_classes(len(codes), names)
     if all(isinstance(value, str) for value in classes):  # the same classes, whether 10 is a number or a word
         order = sorted(range(len(names)), key=lambda place: (_number(names[place]), names[place]))
         codes, classes = np.argsort(order)[codes], classes[order]
 
+    notes = _spelling_notes(names)
+    if example := _joined_label(names):
+        notes.insert(0, f"Labels such as {example!r} count as classes of their own. {_FOR_SETS}")
+    return Labels(codes.astype(np.int64), classes, notes)
+
+
+def _spelling_notes(names: list[str]) -> list[str]:
     spellings = defaultdict(list)
     for name in names:
         spellings[re.sub(r"\s", "", name.casefold())].append(name)
     alike = [" and ".join(map(repr, group)) for group in spellings.values() if len(group) > 1]
     note = f"Labels that differ only by case or spaces count as different classes: {'; '.join(alike[:30])}."
-    return Labels(codes.astype(np.int64), classes, [note] if alike else [])
+    return [note] if alike else []
+
+
+def _joined_label(names: list[str]) -> str | None:
+    """A label that lists others, or shares a part with another."""
+    parts = {name: split_labels(name) for name in names[: 5 * MAX_CLASSES] if np.isinf(_number(name))}
+    uses = Counter(chain(*map(set, parts.values())))
+    return next(
+        (name for name, own in parts.items() if len(own) > 1 and max(map(uses.__getitem__, own)) > 1), None
+    )
 
 
 def _number(name: str) -> float:
     return float(name.replace(",", ".")) if re.fullmatch(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?", name) else np.inf
 
 
-def _check(rows: int, names: list[str]) -> None:
+def _require_rows(rows: int) -> None:
     if rows < MIN_ROWS:
         raise ExgradError(
-            f"Only {rows} rows have a label, too few to learn from. At least {MIN_ROWS} are needed."
+            f"Only {rows} rows have a label (n_samples={rows}), too few to learn from. At least {MIN_ROWS} are needed."
         )
+
+
+def _check_classes(rows: int, names: list[str]) -> None:
     if len(names) == 1:
         raise ExgradError(
             f"There is only one class, {names[0]!r}, so no label can be told from another. "
@@ -77,16 +187,24 @@ def _check(rows: int, names: list[str]) -> None:
     if numeric and (thin or len(names) > (_FEW if (numbers != numbers.round()).any() else MAX_CLASSES)):
         raise ExgradError(
             f"The label looks continuous: {len(names):,} different numbers in {rows:,} rows "
-            f"({some(names, 3)}). Only classes can be checked. Use another column, or cut this one into bins."
+            f"({some(names, 3)}). Pass --task regression (in Python, task='regression'), or use another column."
         )
     if thin:
         raise ExgradError(
             f"The label has {len(names):,} different values in {rows:,} rows ({some(names, 3)}), too few "
             "rows per class to learn from. Check that this column holds the classes, not names or free text."
+            + (f" {_FOR_SETS}" if _joined_label(names) else "")
         )
-    if rows > MAX_ROWS or len(names) > MAX_CLASSES or rows * len(names) > MAX_ROWS_TIMES_CLASSES:
+    _require_size(rows, len(names))
+
+
+def _require_size(rows: int, classes: int) -> None:
+    if rows > MAX_ROWS or classes > MAX_CLASSES or rows * classes > MAX_ROWS_TIMES_CLASSES:
         raise ExgradError(
-            f"{rows:,} rows in {len(names):,} classes are past the size limit of {MAX_ROWS:,} rows, "
+            f"{rows:,} rows in {classes:,} classes are past the size limit of {MAX_ROWS:,} rows, "
             f"{MAX_CLASSES:,} classes and {MAX_ROWS_TIMES_CLASSES:,} for their product. Check the data in "
             "parts."
         )
+
+
+DETECTOR_TASKS = {"classification": _as_classes, "regression": _as_numbers, "multilabel": _as_sets}

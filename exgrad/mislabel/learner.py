@@ -29,6 +29,7 @@ def batch_size(rows: int) -> int:
 
 class Learner:
     def __init__(self, design: Design, features: Tensor, labels: Tensor, classes: int, seed: int) -> None:
+        """`labels` are class numbers, a column of scaled floats, or one boolean per class."""
         self._design, self._features, self._labels = design, features, labels
         self._generator = torch.Generator().manual_seed(seed)
         layers: list[nn.Module] = []
@@ -39,6 +40,8 @@ class Learner:
                 nn.init.uniform_(parameter, -bound, bound, generator=self._generator)
             layers += [layer, nn.GELU()]
         self.model = nn.Sequential(*layers[:-1]).to(features.device)
+        if labels.dtype == torch.bool:  # rare classes would take the whole run to reach their own rarity
+            layer.bias.data.copy_(labels.to(features).mean(0).logit(1e-4))
         self._peak_rate = LEARNING_RATE * (1 if design.hidden_layers else 3)
         self._optimizer = torch.optim.AdamW(self.model.parameters(), weight_decay=0.05, fused=True)
 
@@ -56,11 +59,7 @@ class Learner:
             for share, rows in zip(pace, order.to(device).split(batch), strict=False):
                 inputs, labels = self._features[rows], self._labels[rows]
                 noise = torch.randn(inputs.shape, generator=self._generator, dtype=inputs.dtype).to(device)
-                beliefs = self.model(inputs.add_(noise, alpha=self._design.input_noise)).log_softmax(1)
-                if chances is None:
-                    loss = nn.functional.nll_loss(beliefs, labels)
-                else:
-                    loss = -(beliefs + chances[labels]).logsumexp(1).mean()
+                loss = _loss(self.model(inputs.add_(noise, alpha=self._design.input_noise)), labels, chances)
                 self._optimizer.param_groups[0]["lr"] = share * self._peak_rate
                 self._optimizer.zero_grad()
                 loss.backward()
@@ -80,3 +79,18 @@ class Learner:
         self.model.load_state_dict({name: state[name] for name in names})
         moments = [{key: state[f"{name}.{key}"] for key in _ADAM_STATE} for name in names]
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": dict(enumerate(moments))})
+
+
+def robust_losses(outputs: Tensor, labels: Tensor) -> Tensor:
+    """For regression: nearly the absolute error, so that a wrong label pulls no harder than a right one."""
+    return nn.functional.smooth_l1_loss(outputs, labels, beta=0.1, reduction="none").mean(1)
+
+
+def _loss(outputs: Tensor, labels: Tensor, chances: Tensor | None) -> Tensor:
+    if labels.is_floating_point():
+        return robust_losses(outputs, labels).mean()
+    if labels.dtype == torch.bool:
+        return nn.functional.binary_cross_entropy_with_logits(outputs, labels.to(outputs))
+    if chances is None:
+        return nn.functional.nll_loss(outputs.log_softmax(1), labels)
+    return -(outputs.log_softmax(1) + chances[labels]).logsumexp(1).mean()

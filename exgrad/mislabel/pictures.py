@@ -83,11 +83,23 @@ def _describe(pictures: Tensor) -> tuple[Tensor, Tensor]:
     return edges.flatten(1), F.avg_pool2d(pixels, 2 if pixels.shape[1] == 1 else 4).flatten(1)
 
 
-def as_image(pixels: NDArray[Any]) -> Image.Image:
-    """Values are stretched to their own range, unless they are a photo's bytes."""
+def miniatures(pictures: NDArray[Any]) -> NDArray[Any]:
+    """Small copies as unit vectors, the same at any brightness and contrast."""
+    parts = []
+    for start in range(0, len(pictures), 256):
+        pixels = torch.from_numpy(pictures[start : start + 256].astype(np.float32))
+        pixels = rearrange(pixels, "n height width channel -> n channel height width")
+        small = F.adaptive_avg_pool2d(pixels, min(SIDE // 2, *pixels.shape[2:])).flatten(1)
+        parts.append(F.normalize(small - small.mean(1, keepdim=True)))
+    return torch.cat(parts).numpy()
+
+
+def as_image(pixels: NDArray[Any], extent: tuple[float, float] | None = None) -> Image.Image:
+    """Values are stretched from `extent`, or from their own range, unless they are a photo's bytes."""
     if pixels.dtype != np.uint8 or pixels.shape[2] == 1:
         values = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
-        pixels = (255 * (values - values.min()) / (np.ptp(values) or 1)).round().astype(np.uint8)
+        low, high = extent or (values.min(), values.max())
+        pixels = (255 * (values - low) / (high - low or 1)).round().clip(0, 255).astype(np.uint8)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 

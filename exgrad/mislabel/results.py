@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,18 @@ from exgrad.mislabel.storage import replacing
 
 FORMAT_VERSION = 1
 RESULT_FILES = ("report.html", "summary.json", "scores.csv")
-_FORMULA = re.compile(r"(?![+-]\d+([.,]\d+)?\Z)'*\s*[=+\-@\t\r]")
+# These columns keep their places in every task, and new ones come after them.
+_FIRST_SIGNALS = (
+    "noise_odds",
+    "aum",
+    "neighbour_cosine",
+    "vog",
+    "loss_vog",
+    "gradient_variance",
+    "self_influence",
+    "gradient_norm",
+)
+_FORMULA = re.compile(r"(?![+-]\d+([.,]\d+)?\Z|-\d(\.\d+)?e[+-]\d+\Z)'*\s*[=+\-@\t\r]")
 
 
 def as_cell(text: str) -> str:
@@ -34,10 +46,15 @@ def write_results(folder: Path, findings: Findings, page: str) -> None:
 
 
 def summarise(findings: Findings) -> dict[str, Any]:
-    names, flagged = findings.classes, findings.flagged
-    sizes = np.bincount(findings.labels, minlength=len(names))
-    suspects = np.bincount(findings.labels[flagged], minlength=len(names))
-    pairs = Counter(zip(findings.labels[flagged], findings.suggested[flagged], strict=True))
+    flagged, groups = findings.flagged, findings.duplicate_groups()
+    suspects = np.flatnonzero(flagged).tolist() if findings.classes else []
+    pairs = Counter((findings.label_text(example), findings.suggested_text(example)) for example in suspects)
+    duplicates = {
+        "groups": len(groups),
+        "rows": sum(map(len, groups)),
+        "conflicting": len(findings.conflicts()),
+        "across_splits": len(findings.across_splits()),
+    }
     return {
         "format_version": FORMAT_VERSION,
         "source": findings.source,
@@ -55,26 +72,56 @@ def summarise(findings: Findings) -> dict[str, Any]:
         "notes": findings.notes,
         "classes": [
             {"label": name, "rows": int(size), "flagged": int(count)}
-            for name, size, count in zip(names, sizes, suspects, strict=True)
+            for name, size, count in zip(
+                findings.classes,
+                _per_class(findings, slice(None)),
+                _per_class(findings, flagged),
+                strict=True,
+            )
+            if size or findings.task != "tokens"  # not a whole vocabulary
         ],
         "confusions": [
-            {"label": names[given], "suggested_label": names[suggested], "rows": count}
+            {"label": given, "suggested_label": suggested, "rows": count}
             for (given, suggested), count in pairs.most_common()
         ],
         "unlabelled_rows": findings.unlabelled_rows,
+        "task": findings.task,
+        "noise_rate_is_lower_bound": True,
+        "held_out_r2": findings.held_out_r2,
+        "duplicates": None if findings.duplicates is None else duplicates,
+        "splits": None if findings.splits is None else dict(Counter(findings.splits)),
     }
+
+
+def _per_class(findings: Findings, examples: Any) -> Any:
+    labels = findings.labels[examples]
+    if not findings.classes:
+        return []
+    return (
+        labels.sum(0)
+        if labels.ndim == 2
+        else np.bincount(labels[labels >= 0], minlength=len(findings.classes))
+    )
 
 
 def _score_table(findings: Findings) -> pd.DataFrame:
-    cells = np.array([as_cell(name) for name in findings.classes], dtype=object)
-    verdicts = {
+    def cells(texts: Iterable[str]) -> pd.Series:
+        return pd.Series([as_cell(text) for text in texts], dtype=object)
+
+    examples = range(len(findings.rows))
+    columns = {
         "row": findings.rows,
-        "label": cells[findings.labels],
-        "suggested_label": cells[findings.suggested],
+        "label": cells(map(findings.label_text, examples)),
+        "suggested_label": cells(map(findings.suggested_text, examples)),
         "score": findings.scores,
         "flagged": findings.flagged,
+        **{name: findings.signals.get(name, np.nan) for name in _FIRST_SIGNALS},
+        "path": findings.paths and cells(findings.paths),
+        **dict(findings.signals.items()),
+        "duplicate_group": findings.duplicates,
+        "split": findings.splits and cells(findings.splits),
+        "line": findings.lines,
     }
-    table = pd.concat([pd.DataFrame(verdicts), findings.signals], axis=1)
-    if findings.paths is not None:
-        table["path"] = pd.Series([as_cell(path) for path in findings.paths], dtype=object)
-    return table.iloc[findings.ranking]
+    return pd.DataFrame({name: values for name, values in columns.items() if values is not None}).iloc[
+        findings.ranking
+    ]

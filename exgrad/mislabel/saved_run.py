@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-import zipfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from exgrad.checks import require_format_version
 from exgrad.errors import ExgradError
 from exgrad.mislabel.learner import Design
 from exgrad.mislabel.pilot import Plan
 from exgrad.mislabel.storage import replacing
 
 FORMAT_VERSION = 1
-_DAMAGE = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile)
 
 
 class SavedRun(NamedTuple):
@@ -51,33 +51,38 @@ def load_run(path: Path, key: str) -> SavedRun | None:
     """None if no run was saved, or one of other data or settings."""
     if not path.exists():
         return None
-    try:
-        with np.load(path, allow_pickle=False) as stored:
-            about = json.loads(str(stored["about"]))
-            if about["format_version"] > FORMAT_VERSION:
-                raise ExgradError(
-                    f"{path} has format version {about['format_version']}, but this exgrad reads up to "
-                    f"{FORMAT_VERSION}: a newer release saved it. Upgrade exgrad, or delete it to start "
-                    "afresh."
-                )
-            if about["fingerprint"] != key:
-                return None
-            learner, history = (
-                {
-                    name.removeprefix(part): torch.from_numpy(stored[name])
-                    for name in stored
-                    if name.startswith(part)
-                }
-                for part in ("learner/", "history/")
-            )
+    with restoring(path), np.load(path, allow_pickle=False) as stored:
+        about = json.loads(str(stored["about"]))
+        version, arrays = int(about["format_version"]), dict(stored)
+    require_format_version(
+        version, FORMAT_VERSION, str(path), "Upgrade exgrad, or delete it to start afresh."
+    )
+    with restoring(path):
+        if about["fingerprint"] != key:
+            return None
+        learner, history = (
+            {
+                name.removeprefix(part): torch.from_numpy(arrays[name])
+                for name in arrays
+                if name.startswith(part)
+            }
+            for part in ("learner/", "history/")
+        )
         plan = about["plan"]
         plan |= {"design": Design(*plan["design"]), "column_weights": torch.tensor(plan["column_weights"])}
         return SavedRun(Plan(**plan), learner, about["tracker"] | {"history": history})
-    except ExgradError:
+
+
+@contextmanager
+def restoring(path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
         raise
-    except _DAMAGE as error:
+    except Exception as error:  # damage surfaces in zipfile, zlib, NumPy's parser or torch
+        cause = (str(error).splitlines() or [type(error).__name__])[0][:200]
         raise ExgradError(
-            f"{path} is damaged, or is not a saved run ({error}). Delete it to start afresh."
+            f"{path} is damaged, or is not a saved run ({cause}). Delete it to start afresh."
         ) from error
 
 
@@ -92,7 +97,7 @@ def save_embeddings(path: Path, key: str, vectors: NDArray[Any]) -> None:
 
 def load_embeddings(path: Path, key: str) -> list[NDArray[Any]]:
     """The file is a mere cache: if it does not fit, the work is done again."""
-    with suppress(*_DAMAGE), np.load(path, allow_pickle=False) as stored:
+    with suppress(Exception), np.load(path, allow_pickle=False) as stored:
         if stored["format_version"] == FORMAT_VERSION and stored["fingerprint"] == key:
             return [stored["vectors"]]
     return []

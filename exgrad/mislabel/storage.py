@@ -1,5 +1,6 @@
 """Writing files so that a failure leaves the earlier ones whole."""
 
+import glob
 import os
 import secrets
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.is_dir():
                 raise IsADirectoryError(f"{path.name} is a folder")
+            _remove_drafts(path)
         yield drafts
         for draft in drafts:
             with draft.open("r+b") as file:
@@ -33,3 +35,15 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
         for draft in drafts:
             with suppress(OSError):
                 draft.unlink()
+
+
+def discard(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    _remove_drafts(path)
+
+
+def _remove_drafts(path: Path) -> None:
+    """Those of a process that was killed while it wrote."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.*.draft"):
+        with suppress(OSError):
+            draft.unlink()

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
-from numbers import Integral
+from dataclasses import MISSING, fields
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,25 +13,33 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from exgrad.checks import require_count, require_format_version
 from exgrad.data import Data, Group, Loss, Stream
 from exgrad.errors import ExgradError
 from exgrad.mislabel.cards import Card, batch_card, cards_of
 from exgrad.mislabel.checkpoint import Resolution, measure
-from exgrad.mislabel.findings import Findings, judge
+from exgrad.mislabel.findings import Findings
 from exgrad.mislabel.history import History
+from exgrad.mislabel.labels import require_task
 from exgrad.mislabel.neighbours import nearest_neighbours
 from exgrad.mislabel.report import MAX_SUSPECTS, shown_examples, write_report
+from exgrad.mislabel.tasks import TASKS
+from exgrad.mislabel.verdicts import Opinions, judge
 
 STATE_VERSION = 1
+MAX_SEED = 2**32 - 1  # scikit-learn takes no larger one
 
 
 class Tracker:
-    """Follows every example of `data` through the training of any classifier.
+    """Follows every example of `data` through the training of any model.
 
     Call `record()` at five to twenty checkpoints, such as the ends of epochs. With z for the z-score, and
     over the checkpoints before the model began to learn labels by heart,
 
         score = z(noise_odds) − z(aum) − 0.5 z(neighbour_cosine).
+
+    That is for `task="classification"`. The others are "regression", "multilabel", "tokens" (logits of shape
+    `(N, positions, classes)`) and "loss", which takes any model and any `loss`.
 
     `data` must come in a fixed order. Neighbours are the `neighbours` nearest examples by their inputs
     (for tokens, their mean embedding at the first checkpoint), or by `features`, one row per example.
@@ -60,6 +67,7 @@ class Tracker:
         model: nn.Module,
         data: Data,
         *,
+        task: str = "classification",
         loss: Loss | None = None,
         class_names: Sequence[Any] | None = None,
         features: Any = None,
@@ -71,14 +79,18 @@ class Tracker:
         progress: bool = False,
         group: Group = None,
     ) -> None:
-        require_count("neighbours", neighbours)
-        require_count("sketch_dim", sketch_dim)
-        require_count("max_features", 1 if max_features is None else max_features)
-        require_count("seed", seed, least=0)
+        require_task(task, TASKS)
+        self._task = TASKS[task]
+        self._neighbour_count = require_count(neighbours, "neighbours")
+        self._resolution = Resolution(
+            require_count(sketch_dim, "sketch_dim"),
+            None if max_features is None else require_count(max_features, "max_features"),
+            require_count(seed, "seed", least=0, most=MAX_SEED),
+        )
         self._stream = Stream(
             model,
             data,
-            loss=loss,
+            loss=self._task.default_loss if loss is None else loss,
             chunk_size=chunk_size,
             progress=progress,
             group=group,
@@ -91,8 +103,6 @@ class Tracker:
         self._class_names = None if class_names is None else [str(name) for name in class_names]
         with self._stream.ranks.together():
             self._features = None if features is None else _as_points(features, self._stream.size)
-        self._neighbour_count = int(neighbours)
-        self._resolution = Resolution(int(sketch_dim), max_features and int(max_features), int(seed))
         self._history: History | None = None
 
     def record(self, lr: float = 1.0) -> None:
@@ -100,8 +110,10 @@ class Tracker:
         if not 0 <= float(lr) < math.inf:
             raise ExgradError(f"lr={lr!r} cannot weight a checkpoint. Pass the current learning rate.")
         history = self._history
-        new = measure(self._stream, self._resolution, with_points=history is None and self._features is None)
-        classes = new.logits.shape[1]
+        new = measure(
+            self._stream, self._task, self._resolution, with_points=history is None and self._features is None
+        )
+        classes = int(new.classes[0])
         if self._class_names is not None and len(self._class_names) != classes:
             raise ExgradError(
                 f"class_names has {len(self._class_names)} entries, but the model tells {classes} classes "
@@ -116,7 +128,7 @@ class Tracker:
                 "The labels, or the shapes of the inputs or outputs, differ from those of the earlier "
                 "checkpoints, so the two cannot be compared. Start a new Tracker when the data changes."
             )
-        history.add(new, float(lr))
+        history.add(new, self._task, float(lr))
         self._history = history
 
     def scores(self) -> NDArray[np.float64]:
@@ -131,8 +143,13 @@ class Tracker:
         """True for the highest scores, as many as labels are estimated to be wrong."""
         return self._findings().flagged
 
-    def suggested_labels(self) -> NDArray[np.int64]:
-        """The likeliest class of each example; for a flagged one, the likeliest other than its label."""
+    def suggested_labels(self) -> NDArray[Any]:
+        """The likeliest label of each example; for a flagged one, the likeliest other than its own.
+
+        For tokens, that is the class at the position that `signals()` names.
+        """
+        if self._task.name == "loss":
+            raise ExgradError("With task='loss' there are no labels to suggest. Use scores() or flagged().")
         return self._findings().suggested
 
     def write_report(
@@ -142,7 +159,7 @@ class Tracker:
 
         The report shows the inputs, or else `examples`: texts, pictures or a table, one row per example.
         """
-        require_count("max_suspects", max_suspects)
+        require_count(max_suspects, "max_suspects")
         findings, ranks = self._findings(), self._stream.ranks
         wanted = shown_examples(findings, max_suspects)
         with ranks.together():
@@ -157,32 +174,34 @@ class Tracker:
         return {
             "format_version": STATE_VERSION,
             "settings": self._settings(),
-            "history": {name: tensor.clone() for name, tensor in recorded.items()},
+            "history": {name: tensor.clone() for name, tensor in recorded.items() if tensor is not None},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state_dict()` of a tracker with the same data and settings."""
         version = state.get("format_version") if isinstance(state, Mapping) else None
-        if isinstance(version, int) and version > STATE_VERSION:
-            raise ExgradError(
-                f"The state has format version {version}, but this exgrad reads up to {STATE_VERSION}: "
-                "a newer release saved it. Upgrade exgrad."
-            )
-        names = {field.name for field in fields(History)}
-        if version != STATE_VERSION or set(state.get("history", [None])) not in (set(), names):
-            raise ExgradError("The state is not a Tracker's, or is incomplete. Pass a state_dict() whole.")
+        require_format_version(version, STATE_VERSION, "The state")
+        incomplete = ExgradError("The state is not a Tracker's, or is incomplete. Pass a state_dict() whole.")
+        if version != STATE_VERSION:
+            raise incomplete
         for name, mine in self._settings().items():
-            if (saved := state.get("settings", {}).get(name)) != mine:
+            if (saved := {"task": "classification", **state.get("settings", {})}.get(name)) != mine:
                 raise ExgradError(
                     f"The state was recorded with {name}={saved}, but this tracker has {name}={mine}. "
                     "Build it with the same data and settings."
                 )
+        names = {
+            field.name for field in fields(History) if field.default is MISSING or self._task.name == "tokens"
+        }
+        if set(state.get("history", [None])) not in (set(), names):
+            raise incomplete
         tensors = {name: torch.as_tensor(t).to("cpu", copy=True) for name, t in state["history"].items()}
         self._history = History(**tensors) if tensors else None
 
     def _settings(self) -> dict[str, Any]:
         return {
             "examples": self._stream.size,
+            "task": self._task.name,
             "neighbours": self._neighbour_count,
             **self._resolution._asdict(),
         }
@@ -192,10 +211,14 @@ class Tracker:
             raise ExgradError("Nothing has been recorded yet. Call tracker.record() after each epoch.")
         return self._history
 
-    def _findings(self) -> Findings:
-        history = self._recorded()
-        names = self._class_names or [str(label) for label in range(history.logit_sum.shape[1])]
-        return judge(history, names, seed=self._resolution.seed, model=type(self._stream.model).__name__)
+    def _findings(self, opinions: Opinions | None = None) -> Findings:
+        history, task = self._recorded(), self._task
+        count = {"tokens": history.classes, "regression": 0, "loss": 0}.get(
+            task.name, history.logit_sum.shape[1]
+        )
+        names = self._class_names or [str(label) for label in range(int(count or 0))]
+        model = type(self._stream.model).__name__
+        return judge(history, task, names, opinions or {}, seed=self._resolution.seed, model=model)
 
     def _cards(self, wanted: list[int]) -> dict[int, Card]:
         cards: dict[int, Card] = {}
@@ -205,11 +228,6 @@ class Tracker:
         return {
             row: card for share in self._stream.ranks.gather_objects(cards) for row, card in share.items()
         }
-
-
-def require_count(name: str, value: Any, least: int = 1) -> None:
-    if not isinstance(value, Integral) or not least <= int(value) < 2**32:
-        raise ExgradError(f"{name}={value!r} is out of range. Pass an integer from {least} to 2**32 - 1.")
 
 
 def _as_points(features: Any, size: int) -> Tensor:

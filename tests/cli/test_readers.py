@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import shutil
 import sys
 import unicodedata
 
@@ -248,8 +249,9 @@ def test_splits_are_not_taken_for_classes(images):
     (images / "train").mkdir()
     for name in ("down", "level"):
         (images / name).rename(images / "train" / name)
-    with pytest.raises(ExgradError, match="splits, not classes"):
-        read_data(images, ReadOptions())
+    shutil.copytree(images / "train/down", images / "test/down")
+    data = read_data(images, ReadOptions())
+    assert data.labels.names == ["down", "level"] and data.splits == ["test"] * 6 + ["train"] * 12
 
 
 def test_half_a_character_in_json_does_not_stop_the_reading(tmp_path):

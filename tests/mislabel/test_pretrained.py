@@ -66,7 +66,7 @@ def test_an_interrupted_embedding_goes_on_where_it_was(vit, tmp_path, monkeypatc
 
 def test_pictures_go_through_the_models_own_preparation(vit, tmp_path):
     pixels, _ = stripes(5)
-    means = vit(torch.from_numpy(pixels)[:, None].repeat(1, 3, 1, 1) / 127.5 - 1)[0].mean(1).detach()
+    means = vit(torch.from_numpy(pixels)[:, None].repeat(1, 3, 1, 1) / 127.5 - 1).pooler_output.detach()
     embedded = encoder(tmp_path).embed_pictures(lambda row: Image.fromarray(pixels[row]), pixels)
     np.testing.assert_allclose(embedded, means / means.norm(dim=1)[:, None], atol=1e-5)
 

@@ -10,65 +10,58 @@ from numpy.typing import NDArray
 from exgrad.cli.readers.arrays import read_npz
 from exgrad.cli.readers.cells import interpret
 from exgrad.cli.readers.delimited import read_delimited
-from exgrad.cli.readers.folder import list_images, load_images
-from exgrad.cli.readers.json_lines import read_json_lines
+from exgrad.cli.readers.folder import list_images
+from exgrad.cli.readers.image_table import take_pictures
+from exgrad.cli.readers.images import load_images
+from exgrad.cli.readers.json_records import read_json
 from exgrad.cli.readers.options import ReadOptions
 from exgrad.cli.readers.parquet import read_parquet
-from exgrad.cli.readers.table import TableFile, encodable, fold, tidy
+from exgrad.cli.readers.splits import split_column
+from exgrad.cli.readers.table import TableFile, encodable, fold
+from exgrad.cli.readers.targets import read_labels
+from exgrad.cli.readers.weka import read_arff
 from exgrad.cli.readers.workbook import read_workbook
 from exgrad.errors import ExgradError
-from exgrad.mislabel.examples import Examples, as_examples
+from exgrad.mislabel.examples import Examples, as_examples, with_columns
 from exgrad.mislabel.findings import some
-from exgrad.mislabel.labels import Labels, as_labels
+from exgrad.mislabel.labels import Labels
 
 _TEXT_READERS = {
-    **dict.fromkeys([".csv", ".tsv", ".tab", ".txt"], read_delimited),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], read_json_lines),
+    **dict.fromkeys([".csv", ".tsv", ".tab", ".txt", ".data", ".dat"], read_delimited),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], read_json),
+    ".arff": read_arff,
 }
 _BINARY_READERS = {".parquet": read_parquet, ".pq": read_parquet, ".xlsx": read_workbook}
 
 
 class LabelledData(NamedTuple):
+    """All but `size` and `notes` have one entry per labelled row."""
+
     examples: Examples
     labels: Labels
-    rows: NDArray[Any]  # of the labelled examples, among all rows of the file
-    unlabelled_rows: list[int]
+    rows: NDArray[Any]  # among all rows of the file
+    size: int
     notes: list[str]
-    paths: list[str] | None  # of images, within their folder
+    paths: list[str] | None = None  # of images, as the folder or the table names them
+    splits: list[str] | None = None
+    lines: NDArray[Any] | None = None
+
+    @property
+    def unlabelled_rows(self) -> list[int]:
+        return [int(row) for row in np.setdiff1d(np.arange(self.size), self.rows)]
 
 
 def read_data(path: Path, options: ReadOptions) -> LabelledData:
-    paths: list[str] | None = None
-    values: Any = None
-    if path.is_dir() or (path.suffix.lower() == ".npz" and path.exists()):
-        if options.ignore:
-            raise ExgradError(f"{path} has no named columns that --ignore could leave out. Drop that option.")
-        if path.is_dir():
-            paths, cells, notes = list_images(path)
-        else:
-            (values, cells), notes = read_npz(path, options), []
-    else:
-        table = open_table(path, options)
-        values, notes = interpret(_without(table.features, options, path), options.decimal, table.delimiter)
-        cells, notes = table.labels, table.notes + notes
-        del table
-
-    stripped = np.array([tidy(cell) for cell in cells], dtype=object)
-    rows, unlabelled = np.flatnonzero(stripped != ""), np.flatnonzero(stripped == "").tolist()
-    labels = as_labels(stripped[rows])
-    if padded := sorted({cell for cell in set(cells) if cell.strip() and cell != cell.strip()}):
-        notes.append(f"Some labels differ only by spaces around them, which were dropped: {some(padded)}.")
-    if unlabelled:
-        notes.append(f"Rows without a label: {len(unlabelled):,}. They were not scored: {some(unlabelled)}.")
-
-    examples: Examples
-    if paths is not None:
-        paths = [paths[row] for row in rows]
-        examples = load_images(path, paths)
-        paths = [encodable(name) for name in paths]
-    else:
-        examples = as_examples(values.take(rows, axis=0) if unlabelled else values, labels.codes)
-    return LabelledData(examples, labels, rows, unlabelled, notes, paths)
+    if not (path.is_dir() or (path.suffix.lower() == ".npz" and path.exists())):
+        return _from_table(open_table(path, options), path, options)
+    if options.ignore:
+        raise ExgradError(f"{path} has no named columns that --ignore could leave out. Drop that option.")
+    if path.is_dir():
+        return _from_folder(path, options)
+    values, cells = read_npz(path, options)
+    rows, labels, notes = read_labels(cells, options)
+    examples = as_examples(values[rows] if len(rows) < len(cells) else values, labels)
+    return LabelledData(examples, labels, rows, len(cells), notes)
 
 
 def open_table(path: Path, options: ReadOptions) -> TableFile:
@@ -83,15 +76,53 @@ def open_table(path: Path, options: ReadOptions) -> TableFile:
     reader = _TEXT_READERS.get(ending) or _BINARY_READERS.get(path.suffix.lower())
     if reader is None:
         raise ExgradError(
-            f"{path} is not of a type that can be read, going by its name. Save it as .csv, .tsv or .jsonl "
-            "(each also as .gz), .parquet, .xlsx or .npz, or pass a folder of images. Pickles are never "
-            "loaded."
+            f"{path} is not of a type that can be read, going by its name. Save it as .csv, .tsv, .json, "
+            ".jsonl or .arff (each also as .gz), .parquet, .xlsx or .npz, or pass a folder of images. Pickles "
+            "are never loaded."
         )
     return reader(path, options)
 
 
-def _without(features: pd.DataFrame, options: ReadOptions, path: Path) -> pd.DataFrame:
-    known = {fold(name) for name in features.columns} | {fold(options.label_column)}
+def _from_folder(folder: Path, options: ReadOptions) -> LabelledData:
+    files = list_images(folder)
+    rows, labels, notes = read_labels(files.labels, options)
+    names = [encodable(files.paths[row]) for row in rows]
+    examples = load_images([folder / files.paths[row] for row in rows], names)
+    splits = files.splits and [encodable(files.splits[row]) for row in rows]
+    return LabelledData(examples, labels, rows, len(files.paths), files.notes + notes, names, splits)
+
+
+def _from_table(table: TableFile, path: Path, options: ReadOptions) -> LabelledData:
+    if options.task == "classification" and any(
+        isinstance(cell, list) and len(cell) > 1 for cell in table.label_values
+    ):
+        raise ExgradError(f"The labels in {path} are lists, not one class per row. Pass --task multilabel.")
+    rows, labels, label_notes = read_labels(table.labels, options, table.delimiter)
+    pictures, features, notes = take_pictures(_without(table, options, path), path)
+    values, cell_notes = interpret(features, options.decimal, table.delimiter)
+    values = values.take(rows) if len(rows) < len(values) else values
+    notes, splits, names = table.notes + notes + cell_notes + label_notes, None, None
+    if (column := split_column(values)) is not None:
+        splits = [cell.strip() if isinstance(cell, str) else "" for cell in values.pop(column)]
+        notes.append(f"Read as the split of each row: {column!r}.")
+    if pictures is None:
+        examples = as_examples(values, labels)
+    else:
+        sources = [source for row in rows if (source := pictures.sources[row]) is not None]
+        if len(sources) < len(rows):
+            without = [int(row) for row in rows if pictures.sources[row] is None]
+            raise ExgradError(
+                f"In {path}, these rows have a label but no picture: {some(without)}. Remove them."
+            )
+        names = [pictures.names[row] for row in rows]
+        examples = with_columns(load_images(sources, names), values, labels)
+    lines = None if table.lines is None else np.array(table.lines)[rows]
+    return LabelledData(examples, labels, rows, len(table.labels), notes, names, splits, lines)
+
+
+def _without(table: TableFile, options: ReadOptions, path: Path) -> pd.DataFrame:
+    features = table.features
+    known = {fold(name) for name in features.columns} | {fold(table.label_name)}
     ignored = {
         fold(name)
         for entry in options.ignore

@@ -12,9 +12,11 @@ from exgrad.cli.readers.options import MAX_ARRAY_BYTES, ReadOptions, require_siz
 from exgrad.cli.readers.table import fold, label_text
 from exgrad.errors import ExgradError
 from exgrad.mislabel.findings import some
+from exgrad.mislabel.label_sets import join_labels
 
 
 def read_npz(path: Path, options: ReadOptions) -> tuple[NDArray[Any], list[str]]:
+    """X, and the labels as a table would spell them."""
     try:
         with zipfile.ZipFile(path) as archive:
             require_size(path, sum(entry.file_size for entry in archive.infolist()), MAX_ARRAY_BYTES)
@@ -29,13 +31,10 @@ def read_npz(path: Path, options: ReadOptions) -> tuple[NDArray[Any], list[str]]
                 "Save arrays of numbers or strings, as with y.astype(str)."
             ) from error
         raise ExgradError(f"{path} cannot be read as an .npz ({error}). Save it with numpy.savez.") from error
-    if (
-        labels.ndim == 2
-        and labels.shape[1] > 1
-        and np.isin(labels, (0, 1)).all()
-        and (labels.sum(1) == 1).all()
-    ):
-        labels = labels.argmax(1)
+    if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all():
+        labels = np.array([join_labels([str(place) for place in np.flatnonzero(row)]) for row in labels])
+        if options.task != "multilabel" and any(";" in label for label in labels):
+            raise ExgradError(f"In {path}, rows have several labels. Pass --task multilabel.")
     if inputs.ndim == 0 or labels.shape not in ((len(inputs),), (len(inputs), 1)):
         raise ExgradError(
             f"In {path}, X has shape {inputs.shape} and the labels {labels.shape}. Save one label per row of "

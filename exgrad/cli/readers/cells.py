@@ -12,6 +12,8 @@ from exgrad.errors import ExgradError
 from exgrad.mislabel.findings import some
 
 _MISSING = {"", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "?", ".", "-", "--", "–", "—", "\\n"}
+# What spreadsheets show for a failed formula, in any of their languages, or in too narrow a column.
+_ERROR = re.compile(r"#[¡¿]?[^\sa-z#]{2,15}[!?]|#(N/?[ABDV]|Н/Д|NOME|GETTING_DATA)|#{3,}|Err:\d{3}")
 _MOSTLY = 0.95  # a column is numeric despite so few other words
 _DECORATION = re.compile(r"[\s'’$€£¥%]|(?<![A-Za-z])(USD|EUR|GBP|CHF)(?![A-Za-z])")
 _NUMBER = {
@@ -34,12 +36,21 @@ def interpret(
     if decimal not in (None, ".", ","):
         raise ExgradError(f"--decimal {decimal!r} is not a decimal mark. Pass '.' or ','.")
     texts = {name: _distinct(column) for name, column in table.items() if _holds_text(column)}
+    notes = []
+    for name, (codes, cells) in texts.items():
+        failed = np.array([isinstance(cell, str) and bool(_ERROR.fullmatch(cell)) for cell in cells], bool)
+        if failed.any():
+            notes.append(
+                f"In {name!r}, {failed[codes].sum():,} cells hold a spreadsheet's error, and were read as "
+                f"missing: {some(cells[failed].tolist())}."
+            )
+            cells[failed] = None
     readings = {name: _readings(*cells) for name, cells in texts.items()}
     # Columns that make sense with one mark only show which one the file uses.
     shown = {next(iter(options)) for options in readings.values() if len(options) == 1}
     usual = decimal or (shown.pop() if len(shown) == 1 else None)
 
-    columns, notes = dict(table.items()), []
+    columns = dict(table.items())
     for name, (codes, cells) in texts.items():
         values: Any = cells
         if readings[name]:

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,10 +18,11 @@ from exgrad.cli.readers.table import (
     TableFile,
     column_names,
     find_header,
-    find_label,
     fold,
     no_rows,
+    read_header,
     repeats_header,
+    split_off_labels,
 )
 from exgrad.cli.readers.text_file import read_text
 from exgrad.errors import ExgradError
@@ -34,92 +35,98 @@ _PLAIN_NUMBER = re.compile(r"\s*(?![-+]?[1-9]\d{0,2}\.\d{3}\s*$)[-+]?\d+(\.\d+)?
 
 class _Record(NamedTuple):
     cells: list[str]
-    lines: slice
+    first_line: int  # from 0
+    end_line: int
 
 
 def read_delimited(path: Path, options: ReadOptions, *, as_text: bool = False) -> TableFile:
     csv.field_size_limit(MAX_TABLE_BYTES)
     file = read_text(path, options.encoding)
-    delimiter = _delimiter(file.lines, options, path)
-    quoting = _quoting(file.lines, delimiter, path)
-    head = list(islice(_records(file.lines, delimiter, quoting), HEAD_ROWS))
-    if len(head) < 2:
-        raise no_rows(path)
-    start = find_header([record.cells for record in head], options.label_column)
-    header = head[start].cells
-    label_place = find_label(header, options.label_column, path)
+    lines = list(file.lines())
+    delimiter = _delimiter(lines, options, path)
+    quoted = _is_quoted(lines, delimiter, path)
+    head = [record.cells for record in islice(_records(lines, delimiter, quoted), HEAD_ROWS)]
+    header, label_place, start = read_header(head, options, path)
 
     # The rows reach pandas rewritten in one plain dialect, so that it cannot count them differently.
     body = io.BytesIO()
     stream = io.TextIOWrapper(body, "utf-8", newline="")
     writer = csv.writer(stream)
-    labels, spans, short = [], [], []
-    for cells, lines in islice(_records(file.lines, delimiter, quoting), start + 1, None):
+    offsets = [0, *accumulate(map(len, lines))]
+    labels, numbers, spans, short = [], [], [], []
+    for cells, first, end in islice(_records(lines, delimiter, quoted), start, None):
         if any(cell.strip() for cell in cells[len(header) :]):
             raise ExgradError(
-                f"Line {lines.start + 1} of {path} has {len(cells)} values, but the header on line "
-                f"{head[start].lines.start + 1} has {len(header)}, so it is ambiguous which belongs where. "
-                f"Put quotes around values that contain {delimiter!r}."
+                f"Line {first + 1} of {path} has {len(cells)} values, but the table has {len(header)} "
+                "columns, so it is ambiguous which belongs where. Put quotes around values that contain "
+                f"{delimiter!r}."
             )
         if len(cells) < len(header) and any(name.strip() for name in header[len(cells) :]):
-            short.append(lines.start + 1)
+            short.append(first + 1)
         cells = cells[: len(header)] + [""] * (len(header) - len(cells))
-        repeated = repeats_header(cells, header, label_place)
-        labels.append("" if repeated else cells[label_place])
-        spans.append(lines)
-        writer.writerow([""] * len(header) if repeated else cells)
+        if options.header and repeats_header(cells, header, label_place):
+            cells = [""] * len(header)
+        writer.writerow(cells)
+        labels.append(cells[label_place])
+        numbers.append(first + 1)
+        spans.append((offsets[first], offsets[end]))
     if not labels:
         raise no_rows(path)
     stream.flush()
     body.seek(0)
 
     names = column_names(header)
-    sample = [record.cells for record in head[start + 1 :]]
-    plain = [all(_is_plain(row, place, delimiter) for row in sample) for place in range(len(names))]
+    plain = [all(_is_plain(row, place, delimiter) for row in head[start:]) for place in range(len(names))]
     texts = {name: object for name, numeric in zip(names, plain, strict=True) if as_text or not numeric}
     with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):  # mixed cells are fine
-        features = pd.read_csv(body, names=names, dtype=texts, na_filter=False, skip_blank_lines=False).drop(
-            columns=names[label_place]
+        table = pd.read_csv(body, names=names, dtype=texts, na_filter=False, skip_blank_lines=False)
+    table[names[label_place]] = pd.Series(labels, dtype=object)
+    notes = file.notes
+    if short:
+        notes.append(f"Lines with fewer values than the header, taken to lack the last ones: {some(short)}.")
+    if start and header[label_place].strip() in map(str.strip, labels):
+        notes.append(
+            f"The label column's name, {names[label_place]!r}, is also one of its labels. If the first row "
+            "is data, it was left out: pass --no-header."
         )
 
     def write_copy(target: Path, changes: Mapping[int, int]) -> None:
-        lines = list(file.lines)
-        for row, holder in changes.items():
-            old = file.lines[spans[row]]
-            cells = next(_records(old, delimiter, quoting)).cells
+        text = file.text
+        for row, holder in sorted(changes.items(), reverse=True):
+            begin, end = spans[row]
+            old = text[begin:end]
+            cells = next(_records(list(io.StringIO(old, newline="")), delimiter, quoted)).cells
             cells += [""] * (label_place + 1 - len(cells))
             cells[label_place] = labels[holder].strip()
             new = io.StringIO()
             csv.writer(new, delimiter=delimiter).writerow(cells)
-            line = new.getvalue().removesuffix("\r\n") if quoting != csv.QUOTE_NONE else delimiter.join(cells)
-            ending = old[-1][len(old[-1].rstrip("\r\n")) :]
-            lines[spans[row]] = [line + ending] + [""] * (len(old) - 1)
-        file.write(target, lines)
+            line = new.getvalue().removesuffix("\r\n") if quoted else delimiter.join(cells)
+            text = text[:begin] + line + text[begin + len(old.rstrip("\r\n")) :]
+        target.write_bytes(file.encode(text))
 
-    notes = file.notes
-    if short:
-        notes.append(f"Lines with fewer values than the header, taken to lack the last ones: {some(short)}.")
-    return TableFile(features, labels, notes, write_copy, delimiter)
+    layout = {"lines": numbers, "file": file, "spans": spans, "delimiter": delimiter, "quoted": quoted}
+    return split_off_labels("delimited", table, label_place, notes, write_copy=write_copy, **layout)
 
 
 def _is_plain(row: list[str], place: int, delimiter: str) -> bool:
     return delimiter == "," and place < len(row) and bool(_PLAIN_NUMBER.fullmatch(row[place]))
 
 
-def _records(lines: list[str], delimiter: str, quoting: int = csv.QUOTE_MINIMAL) -> Iterator[_Record]:
+def _records(lines: list[str], delimiter: str, quoted: bool = True) -> Iterator[_Record]:
     """The rows that are not blank."""
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)  # type: ignore[arg-type]
     start = 0
     for cells in reader:
         if any(cell.strip() for cell in cells):
-            yield _Record(cells, slice(start, reader.line_num))
+            yield _Record(cells, start, reader.line_num)
         start = reader.line_num
 
 
-def _quoting(lines: list[str], delimiter: str, path: Path) -> int:
+def _is_quoted(lines: list[str], delimiter: str, path: Path) -> bool:
     """An unclosed quote would swallow rows in silence. In a TSV, it shows that quotes are mere text."""
     if not any('"' in line for line in lines):
-        return csv.QUOTE_MINIMAL
+        return True
     # Spaces after a closing quote are harmless, but strict reading would refuse them.
     spaces = re.compile(f'" +(?={re.escape(delimiter)}|\r|$)')
     reader = csv.reader(
@@ -131,12 +138,12 @@ def _quoting(lines: list[str], delimiter: str, path: Path) -> int:
             start = reader.line_num
     except csv.Error as error:
         if delimiter == "\t":
-            return csv.QUOTE_NONE
+            return False
         raise ExgradError(
             f"A quoted value on line {start + 1} of {path} does not close where its cell ends, so the rows "
             'cannot be told apart. Close it, and write a quote within it twice ("").'
         ) from error
-    return csv.QUOTE_MINIMAL
+    return True
 
 
 def _delimiter(lines: list[str], options: ReadOptions, path: Path) -> str:
@@ -154,7 +161,11 @@ def _delimiter(lines: list[str], options: ReadOptions, path: Path) -> str:
             if len(header) > 1:
                 even = sum(len(row) == len(header) for row in rows) / max(len(rows), 1)
                 merits[delimiter] = (fold(options.label_column) in map(fold, header), even)
+    if not options.header and max(merits.values()) == (False, 0.0):
+        return " "  # as in many of UCI's .data files
     best = [delimiter for delimiter, merit in merits.items() if merit == max(merits.values())]
+    if not options.header:  # 1,5;2,5;cat splits evenly at commas too, but a semicolon is no decimal mark
+        return best[-1]
     if len(best) > 1 and merits[best[0]][0]:
         raise ExgradError(
             f"{path} is ambiguous: its columns could be separated by any of {some(best)}. Pass --delimiter."

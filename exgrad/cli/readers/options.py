@@ -16,6 +16,8 @@ class ReadOptions(NamedTuple):
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    task: str = "classification"
+    header: bool = True
 
     @property
     def label_column(self) -> str:

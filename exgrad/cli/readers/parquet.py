@@ -1,5 +1,6 @@
 """Parquet."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from exgrad.cli.readers.options import MAX_ARRAY_BYTES, ReadOptions, require_siz
 from exgrad.cli.readers.table import TableFile, column_names, find_label, label_text, no_rows
 from exgrad.data import require
 from exgrad.errors import ExgradError
+from exgrad.mislabel.findings import some
 
 
 def read_parquet(path: Path, options: ReadOptions) -> TableFile:
@@ -37,4 +39,16 @@ def read_parquet(path: Path, options: ReadOptions) -> TableFile:
         sources[list(changes)] = list(changes.values())
         parquet.write_table(table.set_column(place, table.field(place), labels.take(sources)), target)
 
-    return TableFile(features, [label_text(value) for value in labels.to_pylist()], [], write_copy)
+    name, values = table.column_names[place], labels.to_pylist()
+    notes = _class_names(table.schema.metadata or {}, name)
+    texts = list(map(label_text, values))
+    return TableFile("parquet", features, values, texts, name, place, notes, write_copy=write_copy)
+
+
+def _class_names(metadata: Mapping[bytes, bytes], label: str) -> list[str]:
+    """Hugging Face stores classes as numbers, and their names apart."""
+    try:
+        names = json.loads(metadata[b"huggingface"])["info"]["features"][label]["names"]
+    except (KeyError, TypeError, ValueError):
+        return []
+    return [f"The file names its classes, from 0 on: {some(list(names), 30)}."]

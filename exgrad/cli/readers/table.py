@@ -1,27 +1,52 @@
 """What the readers of tables share: finding the header and the label, and the form of their result."""
 
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from exgrad.cli.readers.options import ReadOptions
+from exgrad.cli.readers.text_file import Span, TextFile
 from exgrad.errors import ExgradError
 from exgrad.mislabel.findings import some
+from exgrad.mislabel.label_sets import join_labels
 
 HEAD_ROWS = 60  # the header is looked for among so many
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+_SENTENCE = re.compile(r"\S+(\s+\S+){4,}")
 
 
 class TableFile(NamedTuple):
+    """A table as it is stored, and where each of its rows lies."""
+
+    format: str  # delimited, json_lines, json_array, arff, parquet or workbook
     features: pd.DataFrame  # every column but the label
-    labels: list[str]  # empty where there is none
+    label_values: list[Any]
+    labels: list[str]  # the same as text, empty where there is none
+    label_name: str
+    label_place: int
     notes: list[str]
-    # Writes the file again, each row of the mapping with the label cell of the row that it maps to.
-    write_copy: Callable[[Path, Mapping[int, int]], None]
+    lines: list[int] | None = None  # where each row begins in the file or the sheet, from 1
+    file: TextFile | None = None
+    spans: Sequence[Span] = ()
     delimiter: str | None = None
+    quoted: bool = True
+    sheet: str | None = None
+    write_copy: Any = None
+
+
+def split_off_labels(
+    format: str, table: pd.DataFrame, place: int, notes: list[str], **layout: Any
+) -> TableFile:
+    name = table.columns[place]
+    values = table.pop(name).tolist()
+    return TableFile(format, table, values, list(map(label_text, values)), name, place, notes, **layout)
 
 
 def fold(name: Any) -> str:
@@ -40,9 +65,11 @@ def tidy(label: str) -> str:
 
 
 def label_text(value: Any) -> str:
-    if isinstance(value, list | dict | tuple | np.ndarray):
+    if isinstance(value, list | tuple | np.ndarray):
+        return join_labels([label_text(item) for item in value])
+    if isinstance(value, dict):
         raise ExgradError(
-            f"A label is {str(value)[:60]}, not a single value. Only one class per row can be checked."
+            f"A label is {str(value)[:60]}, not a value or a list. Name one of its keys: --label."
         )
     if isinstance(value, bytes):
         return value.decode(errors="replace")
@@ -52,13 +79,13 @@ def label_text(value: Any) -> str:
     return str(int(value) if isinstance(value, float | np.floating) and float(value).is_integer() else value)
 
 
-def find_label(names: Sequence[str], wanted: str, path: Path) -> int:
+def find_label(names: Sequence[str], wanted: str, path: Path, hint: str = "") -> int:
     exact = [place for place, name in enumerate(names) if name.strip() == wanted.strip()]
     places = exact or [place for place, name in enumerate(names) if fold(name) == fold(wanted)]
     if not places:
         raise ExgradError(
             f"{path} has no column {wanted!r}. Its columns are {some([name.strip() for name in names], 60)}. "
-            "Name the one with the labels: --label COLUMN."
+            "Name the one with the labels: --label COLUMN." + hint
         )
     if len(places) > 1:
         raise ExgradError(
@@ -66,6 +93,31 @@ def find_label(names: Sequence[str], wanted: str, path: Path) -> int:
             "Rename all but one."
         )
     return places[0]
+
+
+class Header(NamedTuple):
+    cells: list[str]
+    label_place: int
+    data_start: int  # among the rows that are not blank
+
+
+def read_header(head: Sequence[Sequence[str]], options: ReadOptions, path: Path) -> Header:
+    """From the first rows that are not blank, in a format that does not mark its header."""
+    if len(head) < 2:
+        raise no_rows(path)
+    if not options.header:
+        width = max(place + 1 for row in head for place, cell in enumerate(row) if cell.strip())
+        names = [str(place + 1) for place in range(width)]
+        return Header(names, find_label(names, options.label or names[-1], path), 0)
+    start = find_header(head, options.label_column)
+    cells = list(head[start])
+    if _is_data(cells, head[start + 1 :]):
+        raise ExgradError(
+            f"{path} has no header: its first row ({some(cells, 4)}) is data. Pass --no-header. The columns "
+            "are then named 1, 2, ..., and the last holds the labels unless --label names another."
+        )
+    hint = " If that row is data, pass --no-header."
+    return Header(cells, find_label(cells, options.label_column, path, hint), start + 1)
 
 
 def find_header(head: Sequence[Sequence[str]], label: str) -> int:
@@ -76,6 +128,25 @@ def find_header(head: Sequence[Sequence[str]], label: str) -> int:
     named = [place for place, row in enumerate(head) if fold(label) in map(fold, row) and filled[place] >= 2]
     full = [place for place in named if filled[place] >= usual]
     return (full or named or wide)[0]
+
+
+def _is_data(cells: list[str], rows: Sequence[Sequence[str]]) -> bool:
+    """Whether every cell is like those below it: one of them, a number above numbers, or a sentence."""
+    if len(cells) < 2 or "label" in map(fold, cells):
+        return False
+    others = [row for row in rows if list(row) != cells]
+    columns = [{row[place].strip() for row in others if place < len(row)} for place in range(len(cells))]
+    cells = [cell.strip() for cell in cells]
+    if cells in ([str(first + place) for place in range(len(cells))] for first in (0, 1)):
+        return False  # pandas names columns so
+    recurs = [cell in column for cell, column in zip(cells, columns, strict=True)]
+    alike = [
+        any(kind.fullmatch(cell) and any(map(kind.fullmatch, column)) for kind in (_NUMBER, _SENTENCE))
+        for cell, column in zip(cells, columns, strict=True)
+    ]
+    # Wavelengths, years and a survey's questions make headers of numbers or sentences, but do not recur.
+    telling = any(cell for cell in compress(cells, recurs)) or all(map(_NUMBER.fullmatch, cells))
+    return telling and all(map(max, recurs, alike))
 
 
 def column_names(header: Sequence[str]) -> list[str]:

@@ -17,11 +17,10 @@ from exgrad.cli.readers.table import (
     TableFile,
     column_names,
     find_header,
-    find_label,
     fold,
-    label_text,
-    no_rows,
+    read_header,
     repeats_header,
+    split_off_labels,
 )
 from exgrad.data import require
 from exgrad.errors import ExgradError
@@ -36,16 +35,13 @@ def read_workbook(path: Path, options: ReadOptions) -> TableFile:
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
             title = _choose_sheet(book, options, path)
             numbered = list(_rows(book[title]))
-    if len(numbered) < 2:
-        raise no_rows(path)
+    cells, place, start = read_header([_texts(row) for _, row in numbered[:HEAD_ROWS]], options, path)
     width = max(len(row) for _, row in numbered)
-    rows = [[*row, *[None] * (width - len(row))] for _, row in numbered]
-    start = find_header([_texts(row) for row in rows[:HEAD_ROWS]], options.label_column)
-    header, lines = _texts(rows[start]), [line for line, _ in numbered[start + 1 :]]
-    place = find_label(header, options.label_column, path)
-    rows = [[None] * width if repeats_header(row, header, place) else row for row in rows[start + 1 :]]
+    header, lines = cells + [""] * (width - len(cells)), [line for line, _ in numbered[start:]]
+    rows = [[*row, *[None] * (width - len(row))] for _, row in numbered[start:]]
+    rows = [[None] * width if options.header and repeats_header(row, header, place) else row for row in rows]
     table = pd.DataFrame(rows, columns=column_names(header), dtype=object)
-    values = table.pop(table.columns[place]).tolist()
+    values = table.iloc[:, place].tolist()
 
     def write_copy(target: Path, changes: Mapping[int, int]) -> None:
         with _reading(path):
@@ -59,7 +55,7 @@ def read_workbook(path: Path, options: ReadOptions) -> TableFile:
                 cell.data_type = "s"  # or text that begins with = would be saved as a formula
         whole.save(target)
 
-    return TableFile(table, [label_text(value) for value in values], [], write_copy)
+    return split_off_labels("workbook", table, place, [], lines=lines, sheet=title, write_copy=write_copy)
 
 
 @contextmanager

@@ -1,33 +1,43 @@
 """From examples and labels to findings: choose a model, train it once on all rows, and track that run."""
 
 import math
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from exgrad.checks import require_count
 from exgrad.data import Group, Ranks, progress_bar
 from exgrad.errors import ExgradError
+from exgrad.mislabel.duplicates import group_duplicates
 from exgrad.mislabel.examples import Examples
 from exgrad.mislabel.findings import Findings
 from exgrad.mislabel.labels import Labels
-from exgrad.mislabel.learner import Learner
+from exgrad.mislabel.learner import Learner, robust_losses
+from exgrad.mislabel.objections import find_objections
 from exgrad.mislabel.pilot import Plan, make_plan, steps_per_epoch
 from exgrad.mislabel.pretrained import Encoder
-from exgrad.mislabel.saved_run import SavedRun, embeddings_file, fingerprint, load_run, save_run
-from exgrad.mislabel.tracker import Tracker, require_count
+from exgrad.mislabel.saved_run import SavedRun, embeddings_file, fingerprint, load_run, restoring, save_run
+from exgrad.mislabel.targets import Targets
+from exgrad.mislabel.tracker import MAX_SEED, Tracker
 
 CHECKPOINTS = 10
 _PLAIN_CHECKPOINTS = 2  # the noise can only be estimated, and allowed for, once the model knows something
 _CHUNK_SIZE = 1024
+_EXPLAINED = 5000  # suspects, at least, for which we find what speaks against the label
+_TOO_LITTLE_EXPLAINED = 0.05
 _IMPLAUSIBLE_RATE = 0.25  # from a model that cannot beat guessing
 
 
-def audit(
+def examine(
     examples: Examples,
     labels: Labels,
     *,
     seed: int,
+    probabilities: Any = None,
     checkpoints: int = CHECKPOINTS,
+    explained: int = 0,
     encoder: str | None = None,
     device: str | torch.device = "cpu",
     state_file: Path | None = None,
@@ -35,23 +45,25 @@ def audit(
     group: Group = None,
 ) -> Findings:
     """All ranks pass the same data. They share the embedding, the pilot runs and the measuring."""
-    require_count("seed", seed, least=0)
-    require_count("checkpoints", checkpoints, least=2)
+    require_count(seed, "seed", least=0, most=MAX_SEED)
+    require_count(checkpoints, "checkpoints", least=2)
     ranks = Ranks(group)
     progress = progress and ranks.rank == 0
     with ranks.together(), torch.inference_mode(False):
         where = _usable_device(device)
+        targets = Targets.of(labels)
+        opinions = {} if probabilities is None else {"user": targets.read_predictions(probabilities)}
         cache = embeddings_file(state_file) if state_file else None
         features = examples.features(
             Encoder(encoder, where, ranks, progress, cache) if encoder else None, seed
         )
-        codes = torch.from_numpy(labels.codes)
+        codes = targets.values
         if len(set(ranks.gather_objects(fingerprint(features[:, :0], codes, seed, checkpoints)))) > 1:
             raise ExgradError("The ranks were given different data or settings. Pass the same on every rank.")
         if ranks.size > 1:  # machines round differently, and rank 0's version counts
             features = ranks.gather_objects(features if ranks.rank == 0 else features[:0].clone())[0]
         key = fingerprint(features, codes, seed, checkpoints)
-        features, codes = features.to(where), codes.to(where)
+        plain, features, codes = features, features.to(where), codes.to(where)
         own_file = state_file if ranks.rank == 0 else None
         saved = ranks.gather_objects(load_run(own_file, key) if own_file else None)[0]
         plan = saved.plan if saved else None
@@ -59,22 +71,25 @@ def audit(
             features, codes, weigh_columns=examples.has_own_columns, seed=seed, ranks=ranks, progress=progress
         )
 
-        features *= plan.column_weights.to(features)
-        learner = Learner(plan.design, features, codes, len(labels.classes), seed)
-        tracker = Tracker(
-            learner.model,
-            (features, codes),
-            class_names=labels.names,
-            chunk_size=_CHUNK_SIZE,
-            seed=seed,
-            group=group,
-        )
-        done = 0
-        if saved and saved.learner:
-            learner.load(saved.learner)
-            tracker.load_state_dict(saved.tracker)
-            done = len(tracker._recorded())
-        elif own_file:
+        with restoring(own_file) if saved else nullcontext():
+            features = features * plan.column_weights.to(features)
+            learner = Learner(plan.design, features, codes, len(labels.classes) or 1, seed)
+            tracker = Tracker(
+                learner.model,
+                (features, codes),
+                task=labels.task,
+                loss=robust_losses if labels.task == "regression" else None,
+                class_names=labels.names,
+                chunk_size=_CHUNK_SIZE,
+                seed=seed,
+                group=group,
+            )
+            done = 0
+            if saved and saved.learner:
+                learner.load(saved.learner)
+                tracker.load_state_dict(saved.tracker)
+                done = len(tracker._recorded())
+        if own_file and not done:
             save_run(own_file, key, SavedRun(plan, {}, tracker.state_dict()))
         del saved
 
@@ -82,7 +97,11 @@ def audit(
         with progress_bar(title, checkpoints, enabled=progress) as advance:
             advance(done)
             for checkpoint in range(done, checkpoints):
-                noise = tracker._recorded().noise() if checkpoint >= _PLAIN_CHECKPOINTS else None
+                noise = (
+                    tracker._recorded().noise()
+                    if checkpoint >= _PLAIN_CHECKPOINTS and codes.ndim == 1
+                    else None
+                )
                 pace = _pace(checkpoint, checkpoints, plan.epochs * steps_per_epoch(len(codes)))
                 rate = learner.train(pace, noise.transitions if noise else None)
                 if ranks.size > 1:
@@ -92,10 +111,17 @@ def audit(
                     save_run(own_file, key, SavedRun(plan, learner.state(), tracker.state_dict()))
                 advance()
 
-    findings = tracker._findings()
+    findings = tracker._findings(opinions)
     findings.model = f"{plan.design}, trained for {plan.epochs} epochs"
     findings.notes += labels.notes + examples.notes
+    targets.restore(findings)
     _weigh_accuracy(findings, plan)
+    near = examples.nearly_equal(plain.numpy(), findings.neighbours)
+    findings.duplicates = group_duplicates(examples.contents(), findings.neighbours, near)
+    slopes = tracker._recorded().loss_slope_mean * plan.column_weights
+    findings.against = find_objections(
+        findings, examples, plain.numpy(), slopes.numpy(), max(explained, _EXPLAINED)
+    )
     return findings
 
 
@@ -107,18 +133,28 @@ def _pace(checkpoint: int, checkpoints: int, steps: int) -> list[float]:
 
 
 def _weigh_accuracy(findings: Findings, plan: Plan) -> None:
-    findings.held_out_accuracy, findings.held_out_rows = plan.accuracy, plan.held_out_rows
+    findings.held_out_rows = plan.held_out_rows
+    if findings.task == "regression":
+        findings.held_out_r2 = plan.accuracy
+        if plan.accuracy < _TOO_LITTLE_EXPLAINED:
+            findings.notes.insert(
+                0,
+                f"On {plan.held_out_rows:,} held-out rows the model explains little of the labels (R² of "
+                f"{plan.accuracy:.2f}). The suspects may be no more than unusual values.",
+            )
+        return
+    findings.held_out_accuracy = plan.accuracy
     error = math.sqrt(plan.majority_share * (1 - plan.majority_share) / plan.held_out_rows)
     if plan.accuracy > plan.majority_share + 2 * error:
         return
     advice = "Treat the suspects and the noise rate with doubt."
-    if findings.noise_rate > _IMPLAUSIBLE_RATE:
+    if (findings.noise_rate or 0) > _IMPLAUSIBLE_RATE:
         findings.flagged[:], findings.suggested = False, findings.labels
         advice = "The noise rate measures only that the features say little, so no row is flagged."
     findings.notes.insert(
         0,
         f"On {plan.held_out_rows:,} held-out rows the model ({plan.accuracy:.0%} right) does not clearly "
-        f"beat always naming the largest class ({plan.majority_share:.0%}). {advice}",
+        f"beat always naming the commonest label ({plan.majority_share:.0%}). {advice}",
     )
 
 

@@ -1,0 +1,82 @@
+"""Groups of equal or nearly equal examples. Only neighbours are compared, so no step is N x N."""
+
+import math
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from sklearn.feature_extraction.text import HashingVectorizer
+
+from exgrad.mislabel.findings import Findings, some
+
+_CLOSE = 0.2  # of the distance to the farthest neighbour
+_PAIRS_BY_CHANCE = 0.05  # in the whole data set
+_SHARED_PHRASES = 0.75
+_TEXTS_COMPARED = 3  # of each row's neighbours
+
+
+def group_duplicates(contents: NDArray[Any], neighbours: NDArray[Any], near: NDArray[Any]) -> NDArray[Any]:
+    """A number per group, in the order of the rows, and -1 for a row that is in none.
+
+    Rows are joined if their `contents` are equal, and with the `neighbours` that `near` marks.
+    """
+    size = len(contents)
+    _, firsts, kinds = np.unique(contents, return_index=True, return_inverse=True)
+    ends = np.r_[np.arange(size), near.nonzero()[0]], np.r_[firsts[kinds], neighbours[near]]
+    _, parts = connected_components(
+        sparse.coo_array((np.ones(len(ends[0])), ends), (size, size)), directed=False
+    )
+    shared = np.bincount(parts) > 1
+    return np.asarray(np.where(shared, shared.cumsum() - 1, -1)[parts])
+
+
+def distances(points: NDArray[Any], neighbours: NDArray[Any]) -> NDArray[Any]:
+    return np.column_stack([np.linalg.norm(points - points[others], axis=1) for others in neighbours.T])
+
+
+def far_closer_than_chance(points: NDArray[Any], neighbours: NDArray[Any]) -> NDArray[Any]:
+    """In d dimensions, a neighbour lies within a share r of the farthest one's distance with chance r^d."""
+    apart = distances(points, neighbours)
+    middle, farthest = np.median(apart, axis=1), apart.max(1)
+    growth = np.median(np.log(farthest[middle > 0] / middle[middle > 0])) if middle.any() else 0
+    share = min(_CLOSE, (_PAIRS_BY_CHANCE / apart.size) ** (growth / math.log(2)))  # the exponent is 1 / d
+    near: NDArray[Any] = apart < share * farthest[:, None]
+    return near
+
+
+def share_their_wording(texts: Sequence[str], neighbours: NDArray[Any]) -> NDArray[Any]:
+    """By the overlap of their words and pairs of words, regardless of case and punctuation."""
+    phrases = HashingVectorizer(analyzer=_phrases, binary=True, norm=None, n_features=2**24, dtype=np.float32)
+    marks = phrases.transform(texts)
+    counts, near = marks.getnnz(1), np.zeros(neighbours.shape, bool)
+    for place, others in enumerate(neighbours.T[:_TEXTS_COMPARED]):
+        shared = marks.multiply(marks[others]).getnnz(1)
+        near[:, place] = (shared > 0) & (shared >= _SHARED_PHRASES * (counts + counts[others] - shared))
+    return near
+
+
+def _phrases(text: str) -> list[str]:
+    # In scripts without spaces, each character counts as a word.
+    words = re.findall(
+        r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+",
+        text.casefold(),
+    )
+    return words + [" ".join(pair) for pair in pairwise(words)]
+
+
+def duplicate_notes(findings: Findings) -> list[str]:
+    kinds = {
+        "Groups of equal or nearly equal rows": findings.duplicate_groups(),
+        "Groups of duplicates with conflicting labels": findings.conflicts(),
+        "Groups of duplicates that lie in more than one split": findings.across_splits(),
+    }
+    return [
+        f"{title}: {len(groups):,}, such as rows {some([findings.rows[group[:4]].tolist() for group in groups], 10)}."
+        for title, groups in kinds.items()
+        if groups
+    ]
