@@ -1,74 +1,134 @@
-"""`--apply`: a copy of a table in which only the relabelled cells differ."""
+"""`--apply`: a copy of the data in which only the decided rows differ."""
 
+import glob
+import os
+import re
+import shlex
 from pathlib import Path
 
+from exgrad.cli.copies.arrays import write_npz
+from exgrad.cli.copies.edits import Edits, speller
+from exgrad.cli.copies.folder import write_folder
+from exgrad.cli.copies.parquet import write_parquet
+from exgrad.cli.copies.text import corrected_text
+from exgrad.cli.copies.workbook import write_workbook
+from exgrad.cli.decisions import DataLabels, edits_for
 from exgrad.cli.readers import open_table
-from exgrad.cli.readers.delimited import read_delimited
+from exgrad.cli.readers.arrays import read_npz
+from exgrad.cli.readers.contents import folder_fingerprints, table_fingerprints
+from exgrad.cli.readers.folder import list_images
+from exgrad.cli.readers.image_table import image_files
 from exgrad.cli.readers.options import ReadOptions
-from exgrad.cli.readers.table import fold, tidy
 from exgrad.errors import ExgradError
-from exgrad.mislabel.findings import some
-from exgrad.mislabel.results import as_cell
+from exgrad.mislabel import fingerprints
 from exgrad.mislabel.storage import replacing
 
-_COLUMNS = ["row", "label", "decision", "new_label"]
+
+def apply_command(path: Path, options: ReadOptions, out: Path, *, has_pictures: bool) -> str:
+    """The command that corrects `path`, to be run wherever decisions.csv is."""
+    path, out = Path(os.path.abspath(path)), out.resolve()
+    # A table's paths count from its own folder, and a folder cannot hold its own copy.
+    if out.is_relative_to(path.resolve()) or (has_pictures and path.is_file()):
+        out = path.parent
+    words = ["exgrad", "mislabels", str(path)]
+    for name, value in options._asdict().items():
+        if name != "ignore" and value != ReadOptions._field_defaults[name]:
+            words += [f"--no-{name}"] if value is False else [f"--{name}", "tab" if value == "\t" else value]
+    return " ".join(map(_quoted, [*words, "--apply", "decisions.csv", "--out", str(out)]))
 
 
-def write_corrected_copy(path: Path, options: ReadOptions, decisions: Path, out: Path) -> tuple[Path, int]:
-    """Returns the copy's path, and how many labels changed. `out` is a folder, or a file of `path`'s type."""
-    table = open_table(path, options)
-    ending = "".join(path.suffixes[-2:]) if path.suffix.lower() == ".gz" else path.suffix
-    copy = out / f"{path.name.removesuffix(ending)}.corrected{ending}"
-    if out.name.lower().endswith(ending.lower()) and not out.is_dir():
-        copy = out
-    if not decisions.is_file():
-        raise ExgradError(f"{decisions} does not exist. Download decisions.csv from the report first.")
-    if copy.resolve().exists() and any(copy.resolve().samefile(source) for source in (path, decisions)):
-        raise ExgradError(f"The corrected copy would overwrite {copy}. Choose another name with --out.")
-    changes = _changes(decisions, [tidy(label) for label in table.labels])
-    with replacing(copy) as (draft,):
-        table.write_copy(draft, changes)
-    return copy, len(changes)
+def _quoted(word: str) -> str:
+    if os.name != "nt":
+        return shlex.quote(word)
+    return word if re.fullmatch(r"[\w.:\\/-]+", word) else '"' + word.replace('"', '""') + '"'
 
 
-def _changes(path: Path, labels: list[str]) -> dict[int, int]:
-    """For each row to relabel, a row that has the new label: copying its cell keeps type and spelling."""
-    file = read_delimited(path, ReadOptions(label="label"), as_text=True)
-    columns = file.features.rename(columns=lambda name: fold(name).replace(" ", "_")).assign(
-        label=file.labels
+def write_corrected_copy(path: Path, options: ReadOptions, decisions: Path, out: Path) -> list[str]:
+    """Returns what to tell the user. `out` is a folder, or a file of `path`'s type."""
+    if not path.exists():
+        raise ExgradError(f"{path} does not exist. Check the path.")
+    copy = _place_of_copy(path, out, decisions)
+    correct = (
+        _correct_folder
+        if path.is_dir()
+        else _correct_npz
+        if path.suffix.lower() == ".npz"
+        else _correct_table
     )
-    if missing := [name for name in _COLUMNS if name not in columns]:
-        raise ExgradError(
-            f"{path} has no column {some(missing)}, so it is not a list of decisions. Download decisions.csv "
-            f"from the report, or write one with the columns {', '.join(_COLUMNS)}."
+    edits, notes = correct(path, options, decisions, copy)
+    dropped = f", dropped {_counted(len(edits.dropped), 'row')}" if edits.dropped else ""
+    return [
+        f"Changed {_counted(len(edits.labels), 'label')}{dropped}, and wrote {copy}",
+        *(f"Note: {note}" for note in notes + _later_downloads(decisions)),
+    ]
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _place_of_copy(path: Path, out: Path, decisions: Path) -> Path:
+    if path.is_dir():
+        copy = out / f"{Path(os.path.abspath(path)).name}.corrected"
+        if copy.resolve().is_relative_to(path.resolve()):
+            raise ExgradError(
+                f"The corrected copy would lie inside {path}. Choose another folder with --out."
+            )
+        return copy
+    ending = "".join(path.suffixes[-2:]) if path.suffix.lower() == ".gz" else path.suffix
+    names_file = out.name.lower().endswith(ending.lower()) and not out.is_dir()
+    copy = out if names_file else out / f"{path.name.removesuffix(ending)}.corrected{ending}"
+    sources = [source for source in (path, decisions) if source.exists()]
+    if copy.resolve().exists() and any(map(copy.resolve().samefile, sources)):
+        raise ExgradError(f"The corrected copy would overwrite {copy}. Choose another name with --out.")
+    return copy
+
+
+def _correct_folder(path: Path, options: ReadOptions, decisions: Path, copy: Path) -> tuple[Edits, list[str]]:
+    if options.task != "classification":
+        raise ExgradError(f"The labels in {path} are its subfolders, which are classes. Leave out --task.")
+    files = list_images(path)
+    edits, notes = edits_for(
+        decisions, DataLabels(files.labels, options), lambda: folder_fingerprints(path, files)
+    )
+    write_folder(path, copy, files, edits)
+    return edits, notes
+
+
+def _correct_npz(path: Path, options: ReadOptions, decisions: Path, copy: Path) -> tuple[Edits, list[str]]:
+    inputs, cells = read_npz(path, options)
+    edits, notes = edits_for(decisions, DataLabels(cells, options), lambda: fingerprints.of_inputs(inputs))
+    with replacing(copy) as (draft,):
+        write_npz(path, draft, options, edits)
+    return edits, notes
+
+
+def _correct_table(path: Path, options: ReadOptions, decisions: Path, copy: Path) -> tuple[Edits, list[str]]:
+    table = open_table(path, options)
+    labels = DataLabels(table.labels, options, table.delimiter)
+    edits, notes = edits_for(decisions, labels, lambda: table_fingerprints(table, path))
+    spell = speller(table.label_values, options.task, options.decimal)
+    edits = edits._replace(labels={row: spell(label) for row, label in edits.labels.items()})
+    with replacing(copy) as (draft,):
+        if table.format == "parquet":
+            write_parquet(path, draft, table, edits)
+        elif table.format == "workbook":
+            notes += write_workbook(path, draft, table, edits)
+        else:
+            draft.write_bytes(corrected_text(table, edits))
+    if (pictures := image_files(table, path)) and image_files(table, copy).keys() != pictures.keys():
+        notes.append(
+            f"The copy's paths still count from {path.resolve().parent}. Move it there before using it."
         )
-    holders = {label: row for row, label in reversed(list(enumerate(labels))) if label}
-    names = {label: label for label in holders} | {as_cell(label): label for label in holders}
-    chosen: dict[int, str] = {}
-    for number, given, decision, new in columns[_COLUMNS].map(tidy).itertuples(index=False):
-        digits = number.removesuffix(".0")
-        if not digits.isdecimal() or int(digits) >= len(labels):
-            raise ExgradError(
-                f"{path} names row {number!r}, but the data has rows 0 to {len(labels) - 1}. "
-                "Apply decisions to the file that they were made for."
-            )
-        row = int(digits)
-        if names.get(given, given) != labels[row]:
-            raise ExgradError(
-                f"{path} says that row {row} is labelled {given!r}, but it is labelled {labels[row]!r}: the "
-                "data has changed, or a spreadsheet rewrote the label. Apply decisions to the file they "
-                "were made for."
-            )
-        if fold(decision) not in ("keep", "relabel", ""):
-            raise ExgradError(
-                f"{path} has the decision {decision!r} for row {row}. Write 'keep' or 'relabel'."
-            )
-        if fold(decision) == "relabel" and new not in names:
-            raise ExgradError(
-                f"{path} relabels row {row} as {new!r}, which is not a class of the data. "
-                f"Choose one of {some(sorted(holders), 30)}."
-            )
-        label = names[new] if fold(decision) == "relabel" else labels[row]
-        if chosen.setdefault(row, label) != label:
-            raise ExgradError(f"{path} has two different decisions for row {row}. Delete one of them.")
-    return {row: holders[label] for row, label in chosen.items() if label != labels[row]}
+    return edits, notes
+
+
+def _later_downloads(decisions: Path) -> list[str]:
+    """Browsers save a second download as "decisions (1).csv", which is easily overlooked."""
+    others = decisions.parent.glob(f"{glob.escape(decisions.stem)}*([0-9]*){decisions.suffix}")
+    newest = max([decisions, *others], key=lambda file: file.stat().st_mtime)
+    return (
+        []
+        if newest == decisions
+        else [f"{newest} is newer than {decisions}. If you meant it, pass it to --apply."]
+    )

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from exgrad.checks import require_count
-from exgrad.cli.corrections import write_corrected_copy
+from exgrad.cli.corrections import apply_command, write_corrected_copy
 from exgrad.cli.launch import printable
 from exgrad.cli.readers import read_data
 from exgrad.cli.readers.options import ReadOptions
@@ -13,7 +13,7 @@ from exgrad.data import Ranks
 from exgrad.errors import ExgradError
 from exgrad.mislabel.duplicates import duplicate_notes
 from exgrad.mislabel.labels import DETECTOR_TASKS, require_task
-from exgrad.mislabel.report import shown_examples, write_report
+from exgrad.mislabel.report import make_cards, write_report
 from exgrad.mislabel.results import RESULT_FILES
 from exgrad.mislabel.run import examine
 from exgrad.mislabel.saved_run import embeddings_file
@@ -63,8 +63,9 @@ def find(
     findings.rows, findings.unlabelled_rows, findings.paths = data.rows, data.unlabelled_rows, data.paths
     findings.splits, findings.lines = data.splits, data.lines
     findings.notes += data.notes + duplicate_notes(findings)
-    cards = {example: data.examples.card(example) for example in shown_examples(findings, shown)}
-    write_report(out, findings, cards, shown)
+    findings.fingerprints = data.fingerprints
+    findings.apply_command = apply_command(path, options, out, has_pictures=data.paths is not None)
+    write_report(out, findings, make_cards(findings, data.examples, shown), shown)
     for leftover in (out / STATE_FILE, embeddings_file(out / STATE_FILE)):
         discard(leftover)
     if not quiet:
@@ -72,6 +73,7 @@ def find(
 
 
 def apply(path: Path, options: ReadOptions, decisions: Path, out: Path, *, quiet: bool) -> None:
-    copy, changed = write_corrected_copy(path, options, decisions, out)
+    lines = write_corrected_copy(path, options, decisions, out)
     if not quiet:
-        say(f"Changed {changed:,} label{'' if changed == 1 else 's'}, and wrote {copy}")
+        for line in lines:
+            say(line)

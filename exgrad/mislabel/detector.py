@@ -13,11 +13,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from exgrad.checks import require_count
 from exgrad.data import Group, Ranks
-from exgrad.mislabel import spot_check
+from exgrad.mislabel import fingerprints, spot_check
 from exgrad.mislabel.duplicates import duplicate_notes
 from exgrad.mislabel.examples import as_examples
 from exgrad.mislabel.labels import as_labels
-from exgrad.mislabel.report import MAX_SUSPECTS, shown_examples, write_report
+from exgrad.mislabel.report import MAX_SUSPECTS, make_cards, write_report
 from exgrad.mislabel.run import CHECKPOINTS, examine
 from exgrad.mislabel.tracker import MAX_SEED
 
@@ -104,8 +104,9 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         self.__dict__.pop("feature_names_in_", None)
         if isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns):
             self.feature_names_in_ = X.columns.to_numpy(object)
+        findings.fingerprints = fingerprints.of_inputs(X)
         self._findings = findings
-        self._cards = {row: examples.card(row) for row in shown_examples(findings, MAX_SUSPECTS)}
+        self._cards = make_cards(findings, examples, MAX_SUSPECTS)
         return self
 
     def audit_rows(self, size: int = spot_check.AUDIT_SIZE, *, seed: int | None = None) -> NDArray[Any]:

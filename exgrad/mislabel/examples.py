@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from sklearn.preprocessing import normalize
 from torch import Tensor
 
 from exgrad.errors import ExgradError
-from exgrad.mislabel.cards import MAX_FIELDS, Card, record_card, to_array
+from exgrad.mislabel.cards import MAX_FIELDS, Card, record_card, table_cards, to_array
 from exgrad.mislabel.columns import compress, encode_table, useful_columns
 from exgrad.mislabel.duplicates import distances, far_closer_than_chance, share_their_wording
 from exgrad.mislabel.findings import some
@@ -45,7 +45,8 @@ class Examples(ABC):
         return None not in self.feature_columns
 
     @abstractmethod
-    def card(self, row: int) -> Card: ...
+    def cards(self, rows: list[int], marked: Iterable[str] = ()) -> dict[int, Card]:
+        """`marked` names the columns that matter most, if there are too many to show."""
 
     @abstractmethod
     def _encode(self, encoder: Encoder | None, seed: int) -> NDArray[Any]: ...
@@ -83,8 +84,8 @@ class Table(Examples):
         super().__init__(notes)
         self.shown, self._used = shown, used
 
-    def card(self, row: int) -> Card:
-        return record_card(self.shown.iloc[[row]].astype(object).iloc[0].items())
+    def cards(self, rows: list[int], marked: Iterable[str] = ()) -> dict[int, Card]:
+        return table_cards(self.shown, rows, marked)
 
     def _encode(self, encoder: Encoder | None, seed: int) -> NDArray[Any]:
         matrix, self.feature_columns, names, self.texts = encode_table(
@@ -117,7 +118,10 @@ class SparseRows(Examples):
         self._matrix = sparse.csr_matrix(matrix, dtype=np.float32)
         _require_finite(self._matrix.data, "The sparse matrix holds")
 
-    def card(self, row: int) -> Card:
+    def cards(self, rows: list[int], marked: Iterable[str] = ()) -> dict[int, Card]:
+        return {row: self._card(row) for row in rows}
+
+    def _card(self, row: int) -> Card:
         entries = self._matrix[row]
         card = record_card(zip(entries.indices[:MAX_FIELDS], entries.data, strict=False))
         return card._replace(hidden_fields=max(0, entries.nnz - MAX_FIELDS))
@@ -150,8 +154,10 @@ class Pictures(Examples):
         extent = float(pixels.min()), float(pixels.max())
         self._original = original or (lambda row: as_image(pixels[row], extent))
 
-    def card(self, row: int) -> Card:
-        return Card(thumbnail(self._original(row)), self._names[row] if self._names else "")
+    def cards(self, rows: list[int], marked: Iterable[str] = ()) -> dict[int, Card]:
+        return {
+            row: Card(thumbnail(self._original(row)), self._names[row] if self._names else "") for row in rows
+        }
 
     def _encode(self, encoder: Encoder | None, seed: int) -> NDArray[Any]:
         if encoder:
@@ -172,9 +178,14 @@ class PicturesWithColumns(Examples):
         super().__init__(table.notes)
         self._pictures, self._table = pictures, table
 
-    def card(self, row: int) -> Card:
-        picture = self._pictures.card(row)
-        return self._table.card(row)._replace(picture=picture.picture, text=picture.text)
+    def cards(self, rows: list[int], marked: Iterable[str] = ()) -> dict[int, Card]:
+        pictures = self._pictures.cards(rows)
+        return {
+            row: card._replace(
+                picture=pictures[row].picture, text=f"{pictures[row].text}\n{card.text}".strip()
+            )
+            for row, card in self._table.cards(rows, marked).items()
+        }
 
     def _encode(self, encoder: Encoder | None, seed: int) -> NDArray[Any]:
         pictures, columns = self._pictures.features(encoder, seed).numpy(), self._table._encode(None, seed)

@@ -1,7 +1,6 @@
-"""report.html."""
+"""report.html: one file with the overview, the data of the review, and the script that shows it."""
 
-import hashlib
-import json
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,30 +9,16 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from exgrad.mislabel.cards import Card
-from exgrad.mislabel.findings import Findings
-from exgrad.mislabel.results import as_cell, summarise, write_results
+from exgrad.mislabel.examples import Examples
+from exgrad.mislabel.findings import Against, Findings
+from exgrad.mislabel.page_data import Selection, page_data
+from exgrad.mislabel.results import summarise, write_results
 
 MAX_SUSPECTS = 500
-_MIN_SUSPECTS = 30
-_SHOWN_NEIGHBOURS = 5
+_MAX_CONFUSIONS = 50
 
 
 def write_report(folder: Path, findings: Findings, cards: Mapping[int, Card], max_suspects: int) -> None:
-    write_results(folder, findings, _page(findings, summarise(findings), cards, max_suspects))
-
-
-def shown_examples(findings: Findings, max_suspects: int) -> list[int]:
-    """The examples that the page needs cards for."""
-    suspects = _suspects(findings, max_suspects)
-    return sorted({*suspects.tolist(), *findings.neighbours[suspects, :_SHOWN_NEIGHBOURS].ravel().tolist()})
-
-
-def _suspects(findings: Findings, limit: int) -> Any:
-    ranking = findings.ranking
-    return ranking[findings.flagged[ranking] | (np.arange(len(ranking)) < _MIN_SUSPECTS)][:limit]
-
-
-def _page(findings: Findings, summary: dict[str, Any], cards: Mapping[int, Card], max_suspects: int) -> str:
     environment = Environment(
         loader=PackageLoader("exgrad.mislabel", "page"),
         autoescape=True,
@@ -41,54 +26,56 @@ def _page(findings: Findings, summary: dict[str, Any], cards: Mapping[int, Card]
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["count"] = "{:,}".format
-    environment.filters["percent"] = "{:.1%}".format
-    suspects = _suspects(findings, max_suspects)
-    return environment.get_template("report.html").render(
-        found=findings,
-        summary=summary,
-        cards=cards,
-        suspects=suspects.tolist(),
-        shown_neighbours=_SHOWN_NEIGHBOURS,
+    environment.filters |= {"count": "{:,}".format, "percent": "{:.1%}".format}
+    environment.policies["json.dumps_kwargs"] = {
+        "separators": (",", ":"),
+        "allow_nan": False,
+        "ensure_ascii": False,
+    }
+    page = environment.get_template("report.html").render(
+        summary=summarise(findings),
+        command=findings.apply_command,
         histogram=_histogram(findings),
-        trajectories=_trajectories(findings, suspects),
-        script_data={
-            "classes": findings.classes,
-            "cells": [as_cell(name) for name in findings.classes],
-            # Decisions that the browser has kept apply to the same data only.
-            "key": hashlib.sha256(
-                json.dumps([findings.source, findings.classes]).encode()
-                + findings.rows.tobytes()
-                + findings.labels.tobytes()
-            ).hexdigest(),
-        },
+        confusions=_confusions(findings),
+        conflict_count=len(findings.conflicts()),
+        data=page_data(findings, Selection.of(findings, max_suspects), cards),
     )
+    write_results(folder, findings, page)
 
 
-def _histogram(findings: Findings, bins: int = 48) -> dict[str, Any]:
+def shown_examples(findings: Findings, max_suspects: int) -> list[int]:
+    """The examples that the page needs cards for."""
+    return Selection.of(findings, max_suspects).examples
+
+
+def make_cards(findings: Findings, examples: Examples, max_suspects: int) -> dict[int, Card]:
+    wanted = shown_examples(findings, max_suspects)
+    marked = [name for example in wanted for name in findings.against.get(example, Against()).columns]
+    return examples.cards(wanted, marked)
+
+
+def _histogram(findings: Findings, bins: int = 48) -> list[tuple[Any, ...]]:
     """Bars on a square-root scale, on which a thin tail of suspects still shows."""
     counts, edges = np.histogram(findings.scores, bins)
     flagged, _ = np.histogram(findings.scores[findings.flagged], edges)
     heights = np.sqrt(counts / counts.max())
-    bars = zip(counts, flagged, heights, heights * flagged / np.maximum(counts, 1), strict=True)
-    return {"bars": list(bars), "low": edges[0], "high": edges[-1]}
+    return list(zip(counts, flagged, heights, heights * flagged / np.maximum(counts, 1), strict=True))
 
 
-def _trajectories(findings: Findings, suspects: Any) -> dict[int, dict[str, Any]]:
-    """Each suspect's margin, its class's median and zero, as heights between 0 (top) and 100."""
-    typical = {
-        label: np.median(findings.margins[findings.labels == label], axis=0)
-        for label in np.unique(findings.labels[suspects])
-    }
-    drawn = {}
-    for example in suspects.tolist():
-        curves = np.stack([findings.margins[example], typical[findings.labels[example]]])
-        curves = np.repeat(curves, 2, axis=1) if curves.shape[1] == 1 else curves
-        top, bottom = max(curves.max(), 0.1), min(curves.min(), -0.1)
-        across = np.linspace(0, 100, curves.shape[1])
-        own, others = (
-            " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(across, curve, strict=True))
-            for curve in 100 * (top - curves) / (top - bottom)
-        )
-        drawn[example] = {"own": own, "typical": others, "zero": f"{100 * top / (top - bottom):.1f}"}
-    return drawn
+def _confusions(findings: Findings) -> list[dict[str, Any]]:
+    """The commonest corrections among the flagged rows, with the values of the two filters that find them."""
+    names, given, suggested = (
+        findings.classes,
+        findings.labels[findings.flagged],
+        findings.suggested[findings.flagged],
+    )
+    pairs: Counter[tuple[Any, Any, str]] = Counter()
+    if findings.task == "classification":
+        pairs.update((a, b, f"{names[a]} → {names[b]}") for a, b in zip(given, suggested, strict=True))
+    elif findings.task == "multilabel":
+        pairs.update((a, f"-{a}", f"{names[a]} does not belong") for a in np.nonzero(given & ~suggested)[1])
+        pairs.update((f"-{b}", b, f"{names[b]} is missing") for b in np.nonzero(suggested & ~given)[1])
+    return [
+        {"label": label, "suggested": suggestion, "text": text, "rows": rows}
+        for (label, suggestion, text), rows in pairs.most_common(_MAX_CONFUSIONS)
+    ]

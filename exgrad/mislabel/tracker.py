@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from exgrad.checks import require_count, require_format_version
 from exgrad.data import Data, Group, Loss, Stream
 from exgrad.errors import ExgradError
-from exgrad.mislabel.cards import Card, batch_card, cards_of
 from exgrad.mislabel.checkpoint import Resolution, measure
 from exgrad.mislabel.findings import Findings
 from exgrad.mislabel.history import History
 from exgrad.mislabel.labels import require_task
 from exgrad.mislabel.neighbours import nearest_neighbours
-from exgrad.mislabel.report import MAX_SUSPECTS, shown_examples, write_report
+from exgrad.mislabel.report import MAX_SUSPECTS, write_report
 from exgrad.mislabel.tasks import TASKS
+from exgrad.mislabel.tracked_cards import tracked_cards
 from exgrad.mislabel.verdicts import Opinions, judge
 
 STATE_VERSION = 1
@@ -161,9 +161,9 @@ class Tracker:
         """
         require_count(max_suspects, "max_suspects")
         findings, ranks = self._findings(), self._stream.ranks
-        wanted = shown_examples(findings, max_suspects)
+        slopes = self._recorded().loss_slope_mean
         with ranks.together():
-            cards = self._cards(wanted) if examples is None else cards_of(examples, self._stream.size, wanted)
+            cards = tracked_cards(self._stream, findings, slopes, examples, max_suspects)
             if ranks.rank == 0:
                 write_report(Path(folder), findings, cards, max_suspects)
         return Path(folder) / "report.html"
@@ -219,15 +219,6 @@ class Tracker:
         names = self._class_names or [str(label) for label in range(int(count or 0))]
         model = type(self._stream.model).__name__
         return judge(history, task, names, opinions or {}, seed=self._resolution.seed, model=model)
-
-    def _cards(self, wanted: list[int]) -> dict[int, Card]:
-        cards: dict[int, Card] = {}
-        for batch in self._stream:
-            places = torch.isin(batch.rows, torch.tensor(wanted)).nonzero()[:, 0].tolist()
-            cards |= {int(batch.rows[place]): batch_card(batch.inputs, place) for place in places}
-        return {
-            row: card for share in self._stream.ranks.gather_objects(cards) for row, card in share.items()
-        }
 
 
 def _as_points(features: Any, size: int) -> Tensor:

@@ -68,7 +68,7 @@ def test_a_folder_of_images_is_scored_with_its_paths(exgrad, tmp_path):
     result = exgrad("mislabels", tmp_path / "images", "--out", tmp_path, "--quiet")
     assert result.output == ""
     assert read_scores(tmp_path).loc[0, ["path", "suggested_label"]].tolist() == ["down/3.jpg", "level"]
-    assert 'src="data:image/jpeg' in (tmp_path / "report.html").read_text()
+    assert '"picture":"data:image/jpeg' in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_every_form_gives_the_tables_own_values(name, table, tmp_path):
     assert data.rows.tolist() == labelled.index.tolist() and data.unlabelled_rows == [5]
     expected = as_examples(labelled.drop(columns="label"), data.labels.codes)
     assert torch.equal(data.examples.features(None, 0), expected.features(None, 0))
-    assert set(expected.card(0).fields) <= set(data.examples.card(0).fields)
+    assert set(expected.cards([0])[0].fields) <= set(data.examples.cards([0])[0].fields)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_whole_numbers_with_a_gap_stay_whole_labels(table, tmp_path):
 
 def test_ignored_columns_are_gone(table, tmp_path):
     data = read(tmp_path, "a.csv", csv(table), ignore=("CITY, count",))
-    assert [name for name, _ in data.examples.card(0).fields] == ["price", "depth"]
+    assert [name for name, _ in data.examples.cards([0])[0].fields] == ["price", "depth"]
 
 
 def test_a_nested_label_is_named_with_a_dot(tmp_path):
@@ -209,7 +209,7 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
 def test_an_npz_may_hold_pictures_and_one_hot_labels(tmp_path):
     pixels, labels = stripes()
     data = read(tmp_path, "a.npz", npz(x=pixels, y=np.eye(2)[labels]))
-    assert data.labels.codes.tolist() == labels.tolist() and data.examples.card(0).picture
+    assert data.labels.codes.tolist() == labels.tolist() and data.examples.cards([0])[0].picture
 
 
 @pytest.fixture
@@ -256,4 +256,4 @@ def test_splits_are_not_taken_for_classes(images):
 
 def test_half_a_character_in_json_does_not_stop_the_reading(tmp_path):
     lines = "".join(f'{{"text": "cut \\ud83d", "x": {n / 7}, "label": {n % 2}}}\n' for n in range(12))
-    assert read(tmp_path, "a.jsonl", lines).examples.card(0).fields[0] == ("text", "cut ?")
+    assert read(tmp_path, "a.jsonl", lines).examples.cards([0])[0].fields[0] == ("text", "cut ?")

@@ -147,7 +147,7 @@ def test_the_report_shows_inputs_or_what_it_is_given(tmp_path):
     assert scores.set_index("row").loc[3, ["label", "suggested_label"]].tolist() == ["bee", "ant"]
     assert json.loads((tmp_path / "summary.json").read_text())["held_out_accuracy"] is None
     assert (
-        "text 40<" in tracker.write_report(tmp_path, examples=[f"text {n}" for n in range(120)]).read_text()
+        '"text 40"' in tracker.write_report(tmp_path, examples=[f"text {n}" for n in range(120)]).read_text()
     )
 
 
@@ -156,7 +156,7 @@ def test_a_convolutional_model_gets_pictures_in_its_report(tmp_path):
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(200, 2))
     tracker = Tracker(model, (pixels[:, None] / 255, labels))
     tracker.record()
-    assert tracker.write_report(tmp_path).read_text().count('src="data:image/png') == 20 * 6
+    assert tracker.write_report(tmp_path).read_text().count('"picture":"data:image/png') == 20
 
 
 def test_neighbours_beyond_the_exact_size_are_nearly_all_the_true_ones():

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from exgrad.cli.readers.arrays import read_npz
 from exgrad.cli.readers.cells import interpret
+from exgrad.cli.readers.contents import folder_fingerprints, table_fingerprints
 from exgrad.cli.readers.delimited import read_delimited
 from exgrad.cli.readers.folder import list_images
 from exgrad.cli.readers.image_table import take_pictures
@@ -22,6 +23,7 @@ from exgrad.cli.readers.targets import read_labels
 from exgrad.cli.readers.weka import read_arff
 from exgrad.cli.readers.workbook import read_workbook
 from exgrad.errors import ExgradError
+from exgrad.mislabel import fingerprints
 from exgrad.mislabel.examples import Examples, as_examples, with_columns
 from exgrad.mislabel.findings import some
 from exgrad.mislabel.labels import Labels
@@ -40,6 +42,7 @@ class LabelledData(NamedTuple):
     examples: Examples
     labels: Labels
     rows: NDArray[Any]  # among all rows of the file
+    fingerprints: NDArray[Any]
     size: int
     notes: list[str]
     paths: list[str] | None = None  # of images, as the folder or the table names them
@@ -61,17 +64,12 @@ def read_data(path: Path, options: ReadOptions) -> LabelledData:
     values, cells = read_npz(path, options)
     rows, labels, notes = read_labels(cells, options)
     examples = as_examples(values[rows] if len(rows) < len(cells) else values, labels)
-    return LabelledData(examples, labels, rows, len(cells), notes)
+    return LabelledData(examples, labels, rows, fingerprints.of_inputs(values)[rows], len(cells), notes)
 
 
 def open_table(path: Path, options: ReadOptions) -> TableFile:
     if not path.exists():
         raise ExgradError(f"{path} does not exist. Check the path.")
-    if path.is_dir() or path.suffix.lower() == ".npz":
-        raise ExgradError(
-            f"{path} is not a table, and only tables can be corrected. decisions.csv names each row by its "
-            "number, and scores.csv gives an image's path."
-        )
     ending = Path(path.name.lower().removesuffix(".gz")).suffix
     reader = _TEXT_READERS.get(ending) or _BINARY_READERS.get(path.suffix.lower())
     if reader is None:
@@ -88,8 +86,11 @@ def _from_folder(folder: Path, options: ReadOptions) -> LabelledData:
     rows, labels, notes = read_labels(files.labels, options)
     names = [encodable(files.paths[row]) for row in rows]
     examples = load_images([folder / files.paths[row] for row in rows], names)
+    contents = folder_fingerprints(folder, files)[rows]
     splits = files.splits and [encodable(files.splits[row]) for row in rows]
-    return LabelledData(examples, labels, rows, len(files.paths), files.notes + notes, names, splits)
+    return LabelledData(
+        examples, labels, rows, contents, len(files.paths), files.notes + notes, names, splits
+    )
 
 
 def _from_table(table: TableFile, path: Path, options: ReadOptions) -> LabelledData:
@@ -116,8 +117,9 @@ def _from_table(table: TableFile, path: Path, options: ReadOptions) -> LabelledD
             )
         names = [pictures.names[row] for row in rows]
         examples = with_columns(load_images(sources, names), values, labels)
+    contents = table_fingerprints(table, path)[rows]
     lines = None if table.lines is None else np.array(table.lines)[rows]
-    return LabelledData(examples, labels, rows, len(table.labels), notes, names, splits, lines)
+    return LabelledData(examples, labels, rows, contents, len(table.labels), notes, names, splits, lines)
 
 
 def _without(table: TableFile, options: ReadOptions, path: Path) -> pd.DataFrame:

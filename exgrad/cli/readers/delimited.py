@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import accumulate, islice
 from pathlib import Path
@@ -90,22 +90,8 @@ def read_delimited(path: Path, options: ReadOptions, *, as_text: bool = False) -
             "is data, it was left out: pass --no-header."
         )
 
-    def write_copy(target: Path, changes: Mapping[int, int]) -> None:
-        text = file.text
-        for row, holder in sorted(changes.items(), reverse=True):
-            begin, end = spans[row]
-            old = text[begin:end]
-            cells = next(_records(list(io.StringIO(old, newline="")), delimiter, quoted)).cells
-            cells += [""] * (label_place + 1 - len(cells))
-            cells[label_place] = labels[holder].strip()
-            new = io.StringIO()
-            csv.writer(new, delimiter=delimiter).writerow(cells)
-            line = new.getvalue().removesuffix("\r\n") if quoted else delimiter.join(cells)
-            text = text[:begin] + line + text[begin + len(old.rstrip("\r\n")) :]
-        target.write_bytes(file.encode(text))
-
     layout = {"lines": numbers, "file": file, "spans": spans, "delimiter": delimiter, "quoted": quoted}
-    return split_off_labels("delimited", table, label_place, notes, write_copy=write_copy, **layout)
+    return split_off_labels("delimited", table, label_place, notes, **layout)
 
 
 def _is_plain(row: list[str], place: int, delimiter: str) -> bool:

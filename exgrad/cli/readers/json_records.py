@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,25 +40,9 @@ def read_json(path: Path, options: ReadOptions) -> TableFile:
         raise ExgradError(f"{path} holds a single JSON object, not one per row. {_AS_RECORDS}")
     table = pd.DataFrame(rows, dtype=object)
     place = find_label(list(table.columns), options.label_column, path)
-    name, values = table.columns[place], table.iloc[:, place].tolist()
-
-    def write_copy(target: Path, changes: Mapping[int, int]) -> None:
-        text = file.text
-        for row, holder in sorted(changes.items(), reverse=True):
-            begin, end = spans[row]
-            old = text[begin:end].rstrip("\r\n")
-            record = json.loads(old, strict=False)
-            if not _assign(record, name, values[holder]):
-                record[name] = values[holder]
-            plain = old.isascii() or not file.encoding.startswith("utf")
-            new = json.dumps(record, ensure_ascii=plain).encode(errors="backslashreplace").decode()
-            text = text[:begin] + new + text[begin + len(old) :]
-        target.write_bytes(file.encode(text))
 
     kind = "json_array" if opening else "json_lines"
-    return split_off_labels(
-        kind, table, place, file.notes, lines=lines, file=file, spans=spans, write_copy=write_copy
-    )
+    return split_off_labels(kind, table, place, file.notes, lines=lines, file=file, spans=spans)
 
 
 def _objects(text: str, start: int, path: Path) -> Iterator[tuple[dict[str, Any], int, Span]]:
@@ -98,15 +82,3 @@ def _flatten(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[encodable(prefix + key)] = encodable(value) if isinstance(value, str) else value
     return flat
-
-
-def _assign(record: dict[str, Any], name: str, new: Any, prefix: str = "") -> bool:
-    """Set the entry whose flattened key is `name`, and say whether there is one."""
-    for key in sorted(record, key=lambda key: prefix + key != name):
-        if isinstance(record[key], dict):
-            if _assign(record[key], name, new, f"{prefix}{key}."):
-                return True
-        elif fold(prefix + key) == fold(name):
-            record[key] = new
-            return True
-    return False

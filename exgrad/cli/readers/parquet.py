@@ -4,8 +4,6 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
 from exgrad.cli.readers.options import MAX_ARRAY_BYTES, ReadOptions, require_size
 from exgrad.cli.readers.table import TableFile, column_names, find_label, label_text, no_rows
 from exgrad.data import require
@@ -34,15 +32,10 @@ def read_parquet(path: Path, options: ReadOptions) -> TableFile:
         ignore_metadata=True, date_as_object=False
     )
 
-    def write_copy(target: Path, changes: Mapping[int, int]) -> None:
-        sources = np.arange(table.num_rows)
-        sources[list(changes)] = list(changes.values())
-        parquet.write_table(table.set_column(place, table.field(place), labels.take(sources)), target)
-
     name, values = table.column_names[place], labels.to_pylist()
     notes = _class_names(table.schema.metadata or {}, name)
     texts = list(map(label_text, values))
-    return TableFile("parquet", features, values, texts, name, place, notes, write_copy=write_copy)
+    return TableFile("parquet", features, values, texts, name, place, notes)
 
 
 def _class_names(metadata: Mapping[bytes, bytes], label: str) -> list[str]:

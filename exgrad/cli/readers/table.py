@@ -38,7 +38,6 @@ class TableFile(NamedTuple):
     delimiter: str | None = None
     quoted: bool = True
     sheet: str | None = None
-    write_copy: Any = None
 
 
 def split_off_labels(

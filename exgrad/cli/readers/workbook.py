@@ -2,9 +2,8 @@
 
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from copy import copy
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -41,21 +40,8 @@ def read_workbook(path: Path, options: ReadOptions) -> TableFile:
     rows = [[*row, *[None] * (width - len(row))] for _, row in numbered[start:]]
     rows = [[None] * width if options.header and repeats_header(row, header, place) else row for row in rows]
     table = pd.DataFrame(rows, columns=column_names(header), dtype=object)
-    values = table.iloc[:, place].tolist()
 
-    def write_copy(target: Path, changes: Mapping[int, int]) -> None:
-        with _reading(path):
-            whole = openpyxl.load_workbook(path, rich_text=True)
-        sheet = whole[title]
-        for row, holder in changes.items():
-            cell = sheet.cell(lines[row], place + 1)
-            cell.value = values[holder]
-            cell.number_format = copy(sheet.cell(lines[holder], place + 1).number_format)
-            if isinstance(values[holder], str):
-                cell.data_type = "s"  # or text that begins with = would be saved as a formula
-        whole.save(target)
-
-    return split_off_labels("workbook", table, place, [], lines=lines, sheet=title, write_copy=write_copy)
+    return split_off_labels("workbook", table, place, [], lines=lines, sheet=title)
 
 
 @contextmanager

@@ -1,0 +1,107 @@
+// The toolbar and the status, and the start of the page.
+
+function showStatus() {
+  const decided = decisions.byExample.size;
+  const pending = notDownloaded().length;
+  byId("status").textContent = `${withCommas(list.items.length)} shown, ${withCommas(decided)} decided`;
+  byId("saved").textContent = pending ? `${counted(pending, "change")} not downloaded` : decided ? "All downloaded" : "";
+  byId("saved").classList.toggle("given", pending > 0);
+  byId("download").disabled = !decided && !pending;
+  byId("undo").disabled = !undoSteps.length;
+  byId("storage-warning").hidden = !storage.isBroken;
+  showAuditResult();
+}
+
+function showView() {
+  document.body.dataset.view = filters.view;
+  for (const tab of document.querySelectorAll("#views button")) tab.ariaPressed = tab.value === filters.view;
+  list.rebuild();
+  showStatus();
+  notify("undone");
+  offerEarlierDecisions(filters.view === "decisions");
+  const explainsStrays = decisions.strays && (filters.view === "decisions" || !decisions.byExample.size);
+  const strays =
+    `This browser also holds ${counted(decisions.strays, "decision")} on rows of a file named ${report.source} ` +
+    "that are not in this data: it is another file, or those rows have changed or gone. They are not used here.";
+  notify("strays", ...(explainsStrays ? [strays] : []));
+}
+
+function changeFilters(changes) {
+  writeFilters(changes);
+  showView();
+  const listTop = byId("list").getBoundingClientRect().top - coveredHeight();
+  if (listTop < 0) scrollBy(0, listTop);
+}
+
+/** Begin a view from elsewhere on the page, without the filters of before. */
+function openView(changes) {
+  changeFilters({ ...DEFAULT_FILTERS, ...changes });
+  list.goTo(list.current);
+}
+
+function connectToolbar() {
+  for (const tab of document.querySelectorAll("#views button")) {
+    tab.onclick = () => changeFilters({ ...DEFAULT_FILTERS, view: tab.value });
+  }
+  for (const name of CONTROLS) {
+    const control = byId(name);
+    control.addEventListener(name === "search" ? "input" : "change", () => changeFilters({ [name]: control.value }));
+    if (name !== "search") afterMouseChoice(control, () => control.blur());
+  }
+  byId("undecided").onchange = ({ target }) => changeFilters({ undecided: target.checked ? "1" : "" });
+  for (const pair of document.querySelectorAll("#confusions [data-label]")) {
+    pair.onclick = () => openView({ filter: pair.dataset.label, suggested: pair.dataset.suggested });
+  }
+  byId("start-audit").onclick = () => openView({ view: "audit" });
+  byId("undo").onclick = () => list.undo();
+  byId("show-help").onclick = () => byId("help").showModal();
+  byId("close-help").onclick = () => byId("help").close();
+  byId("download").onclick = downloadDecisions;
+  byId("load").onclick = () => byId("file").click();
+  byId("file").onchange = ({ target }) => loadChosenFile(target);
+  // The second click of a double click would land on the next page.
+  byId("next-page").onclick = ({ detail }) => detail > 1 || list.goTo(list.start + PAGE_SIZE);
+  byId("previous-page").onclick = ({ detail }) => detail > 1 || list.goTo(list.start - PAGE_SIZE);
+  byId("cards").addEventListener("click", ignoreStrayClick, { capture: true });
+  addEventListener("click", ({ target, detail }) => detail === 1 && (lastClicked = target), { capture: true });
+  new ResizeObserver(() => {
+    document.documentElement.style.scrollPaddingTop = `${coveredHeight() + 8}px`;
+  }).observe(byId("toolbar"));
+}
+
+let lastClicked = null;
+
+/** The first click of a double click may scroll or redraw the list; the second must not decide what arrives. */
+function ignoreStrayClick(event) {
+  if (event.detail > 1 && event.target !== lastClicked && event.target.closest("button")) event.stopPropagation();
+}
+
+function connectWindow() {
+  let reloading;
+  const reloadSoon = () => {
+    clearTimeout(reloading);
+    reloading = setTimeout(reloadDecisions, 30); // a loaded file raises an event per decision
+  };
+  addEventListener("storage", reloadSoon);
+  addEventListener("focus", reloadSoon);
+  addEventListener("hashchange", () => {
+    readFilters();
+    showView();
+  });
+  addEventListener("pageshow", ({ persisted }) => persisted && reloadDecisions());
+  addEventListener("beforeunload", (event) => storage.isBroken && notDownloaded().length && event.preventDefault());
+  document.addEventListener("keydown", onKey);
+  document.addEventListener("decisions", () => {
+    for (const card of list.cards) card.refresh();
+    if (filters.view === "decisions") list.addNewDecisions();
+    showStatus();
+  });
+}
+
+history.scrollRestoration = "manual";
+connectToolbar();
+connectWindow();
+listClassKeys();
+readFilters();
+showView();
+if (list.current > 0 && !byId("notices").childElementCount) list.goTo(list.current);
