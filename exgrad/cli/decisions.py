@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from exgrad.mislabel.label_sets import split_labels
 from exgrad.mislabel.results import as_cell
 
 _COLUMNS = ["row", "label", "decision", "new_label"]
-_FINGERPRINT = re.compile(rf"([a-z]{{{LENGTH}}})(?:-([1-9]\d*)-of-(\d+))?")
+_FINGERPRINT = re.compile(rf"([a-z]{{{LENGTH}}})(?:-([1-9]\d*)-of-([1-9]\d*))?")
 
 
 class Decision(NamedTuple):
@@ -43,7 +44,7 @@ class DataLabels:
         self.values: list[Label]
         if self.task == "regression":
             numbers = read_numbers(cells, options.decimal, delimiter).tolist()
-            self.values = [_rounded(number) if math.isfinite(number) else "" for number in numbers]
+            self.values = [number if math.isfinite(number) else "" for number in numbers]
         elif self.task == "multilabel":
             self.values = [frozenset(split_labels(cell)) for cell in self.cells]
         else:
@@ -61,10 +62,11 @@ class DataLabels:
         except ValueError:
             return text
 
-    def read_given(self, text: str) -> Label:
-        """To be compared with `values`."""
-        label = self.read(text)
-        return _rounded(label) if isinstance(label, float) else label
+    def is_label_of(self, row: int, text: str) -> bool:
+        label, value = self.read(text), self.values[row]
+        if isinstance(label, float) and isinstance(value, float):
+            return math.isclose(label, value, rel_tol=1e-7)  # scores.csv and spreadsheets cut the last digits
+        return label == value
 
     def objection(self, label: Label) -> str | None:
         """Why the data cannot take this as a new label."""
@@ -77,11 +79,6 @@ class DataLabels:
             f"which is not a class of the data. Choose among {some(sorted(self.classes), 30)}, or pass the "
             "--task that the report was made with."
         )
-
-
-def _rounded(number: float) -> float:
-    """To the digits that survive scores.csv and a spreadsheet."""
-    return float(f"{number:.8g}")
 
 
 def _classes_in(label: Label) -> frozenset[str]:
@@ -165,7 +162,7 @@ def _row_by_number(path: Path, made: Decision, labels: DataLabels) -> int:
             "Apply decisions to the file that they were made for."
         )
     row = int(digits)
-    if made.label != labels.cells[row] and labels.read_given(made.label) != labels.values[row]:
+    if made.label != labels.cells[row] and not labels.is_label_of(row, made.label):
         raise _other_label(path, made, labels.cells[row])
     return row
 
@@ -176,15 +173,17 @@ def _rows_by_content(
     """A fingerprint ending in -2-of-3 means the second row with that content and label, among three with
     that content. Once one of them is gone, there is no telling which was meant."""
     parsed = [_FINGERPRINT.fullmatch(made.fingerprint.lower()) for made in decisions]
-    copies, holders, a_row = Counter[str](), defaultdict(list), {}
+    copies: dict[str, list[int]] = defaultdict(list)
     for row in np.flatnonzero(np.isin(fingerprints, [match[1] for match in parsed if match])).tolist():
         if labels.values[row] != "":
-            copies[fingerprints[row]] += 1
-            holders[fingerprints[row], labels.values[row]].append(row)
-            a_row[fingerprints[row]] = row
+            copies[fingerprints[row]].append(row)
 
     def is_present(match: re.Match[str] | None) -> bool:
-        return match is not None and copies[match[1]] >= int(match[3] or 1)
+        return match is not None and len(copies[match[1]]) >= int(match[3] or 1)
+
+    @cache
+    def holders(fingerprint: str, label: str) -> list[int]:
+        return [row for row in copies[fingerprint] if labels.is_label_of(row, label)]
 
     if absent := [made.row for made, match in zip(decisions, parsed, strict=True) if not is_present(match)]:
         raise ExgradError(
@@ -195,9 +194,9 @@ def _rows_by_content(
         )
     rows = []
     for made, match in zip(decisions, filter(None, parsed), strict=True):
-        candidates, copy = holders[match[1], labels.read_given(made.label)], int(match[2] or 1)
+        candidates, copy = holders(match[1], made.label), int(match[2] or 1)
         if copy > len(candidates):
-            raise _other_label(path, made, labels.cells[a_row[match[1]]])
+            raise _other_label(path, made, labels.cells[copies[match[1]][0]])
         rows.append(candidates[copy - 1])
     return rows
 

@@ -55,6 +55,8 @@ def of_inputs(inputs: Any) -> NDArray[Any]:
 
 def of_batch(inputs: Any, count: int) -> NDArray[Any]:
     """Padding depends on the batch, so zeros at the end and what an attention mask hides do not count."""
+    if isinstance(inputs, list | tuple) and [type(item) for item in inputs] == [str] * count:
+        return of_rows(inputs)
     tensors = [leaf for leaf in leaves(inputs) if isinstance(leaf, Tensor) and leaf.shape[:1] == (count,)]
     arrays = [to_array(tensor.to_dense()) for tensor in tensors]
     mask = inputs.get("attention_mask") if isinstance(inputs, dict) else None
@@ -86,7 +88,11 @@ def _cell_digests(column: pd.Series) -> NDArray[Any]:
     """Zero for an empty cell. A cell's digest does not depend on the type that its column was given."""
     if column.dtype.kind in "iuf":
         return _number_digests(column.to_numpy(np.float64, na_value=np.nan))
-    codes, texts = pd.factorize(np.fromiter(map(_cell_text, column.astype(object)), object, len(column)))
+    cells = column.to_numpy(object)
+    if pd.api.types.infer_dtype(cells) != "string":  # lists cannot be factorised, and True would pass for 1
+        cells = np.fromiter(map(_cell_text, cells), object, len(cells))
+    codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+    texts = np.fromiter(map(_cell_text, distinct), object, len(distinct))
     numbers = pd.to_numeric(pd.Series(texts, dtype=object), errors="coerce").to_numpy(np.float64)
     digests = _number_digests(numbers)
     words = np.isnan(numbers) & (texts != "")

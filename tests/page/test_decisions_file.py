@@ -18,7 +18,7 @@ HEADER = "row,label,decision,new_label\n"
 def paste(page, exgrad, monkeypatch):
     """Download the decisions, and run the command that the page shows."""
     lines = page.download()
-    program, *arguments = shlex.split(page.text("#command"), posix=os.name != "nt")
+    program, *arguments = shlex.split(page.one("#command").text, posix=os.name != "nt")
     monkeypatch.chdir(page.downloads)
     result = exgrad(*arguments)
     assert program == "exgrad" and result.exit_code == 0, result.output
@@ -45,14 +45,14 @@ def test_decisions_correct_the_table(page, folder, points, exgrad, monkeypatch):
 
 def test_the_command_works_as_pasted(reader, exgrad, monkeypatch, tmp_path):
     inputs, labels, truth = blobs()
-    table = pd.DataFrame(inputs.round(3), columns=list("abcd")).assign(**{"Tom's kind": labels})
+    table = pd.DataFrame(inputs.round(3), columns=list("abcd")).assign(**{"Tom's  kind": labels})
     (tmp_path / "my $data.xlsx").write_bytes(workbook({"old": table[:20], "May 2": table}))
     monkeypatch.chdir(tmp_path)
     exgrad(
         "mislabels",
         "my $data.xlsx",
         "--label",
-        "Tom's kind",
+        "Tom's  kind",
         "--sheet",
         "May 2",
         "--ignore",
@@ -64,7 +64,7 @@ def test_the_command_works_as_pasted(reader, exgrad, monkeypatch, tmp_path):
     assert "sheet row 5" in reader.text('[data-row="3"] h3')
     paste(reader, exgrad, monkeypatch)
     corrected = pd.read_excel(tmp_path / "o" / "my $data.corrected.xlsx", "May 2")
-    assert corrected["Tom's kind"].tolist() == truth.tolist()
+    assert corrected["Tom's  kind"].tolist() == truth.tolist()
 
 
 def test_a_downloaded_file_loads_as_a_spreadsheet_saves_it(page, folder, tmp_path):

@@ -74,6 +74,12 @@ def test_a_digit_gives_its_class(page):
     )
 
 
+def test_no_digit_stands_for_another_number(page):
+    classes = [["0", "1"], ["-1", "1"], ["a", "b"], list(map(str, range(12)))]
+    keys = page.run("return arguments[0].map(digitsForClasses)", classes)
+    assert keys == [[["0", "0"], ["1", "1"]], [], [["1", "a"], ["2", "b"]], []]
+
+
 def test_no_key_decides_a_row_that_was_not_seen(page):
     page.run(
         "document.body.dispatchEvent(new KeyboardEvent('keydown', {key: 'k', repeat: true, bubbles: true}))"
@@ -106,6 +112,15 @@ def test_a_double_click_is_one_decision(page):
     page.click("#undecided")
     page.click("#undecided")
     assert page.rows()[:-1] == rows[1:]
+
+
+def test_undo_brings_back_a_row_that_the_filter_hid(page):
+    first = page.rows()[0]
+    page.press("k")
+    page.click("#undecided")
+    assert first not in page.rows()
+    page.press("u")
+    assert page.current() == first and page.decided() == 0
 
 
 def test_no_button_moves_under_the_pointer(page):

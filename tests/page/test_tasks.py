@@ -3,9 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
+from torch import nn
 
-from exgrad.mislabel import MislabelDetector
+from exgrad.mislabel import MislabelDetector, Tracker
 from exgrad.mislabel.spot_check import stratified_rate
 from tests.mislabel.problems import blobs, sentences, stripes
 from tests.page.browsers import Keys
@@ -28,6 +30,12 @@ def test_a_value_is_accepted_or_typed(reader, report, exgrad, monkeypatch):
     assert corrected[first] == pytest.approx(truth[first], abs=5)
     assert corrected.drop([3, 40]).tolist() == table["label"].drop([3, 40]).tolist()
 
+    saved = pd.read_csv(page.downloads / "decisions.csv")
+    saved.assign(label=saved["label"] * (1 + 1e-9)).to_csv(folder / "rounded.csv", sep=";", decimal=",")
+    assert page.load(folder / "rounded.csv").strip() == "Loaded 2 decisions from rounded.csv."
+    arguments = ["--task", "regression", "--apply", folder / "rounded.csv", "--out", folder]
+    assert "Changed 2 labels" in exgrad("mislabels", folder / "train.csv", *arguments).stdout
+
 
 def test_a_set_of_labels_is_accepted_or_ticked(reader, report, exgrad, monkeypatch):
     rng, names = np.random.default_rng(0), np.array(["cat", "dog", "owl"])
@@ -47,6 +55,41 @@ def test_a_set_of_labels_is_accepted_or_ticked(reader, report, exgrad, monkeypat
     assert (folder / "train.corrected.csv").read_text() == table.to_csv(index=False)
     page.click("#confusions button")
     assert page.rows() == [3]
+
+
+def test_long_menus_are_whole_when_they_are_used(reader, tmp_path):
+    torch.manual_seed(0)
+    inputs, names = torch.randn(60, 4), [f"class {number}" for number in range(60)]
+    for task, targets in (("classification", torch.arange(60)), ("multilabel", torch.eye(60))):
+        tracker = Tracker(nn.Linear(4, 60), (inputs, targets), task=task, class_names=names)
+        tracker.record()
+        tracker.write_report(tmp_path)
+        reader.open(tmp_path).view("audit")
+        given = reader.text(".suspect .given")
+        assert len(reader.texts(".current option")) == 1
+        reader.run("arguments[0].focus()", reader.one(".current select"))
+        reader.press(Keys.END, Keys.ENTER)
+        expected = "class 59" if task == "classification" else ", ".join(sorted([given, "class 59"]))
+        assert reader.text(".outcome span") == f"Relabelled as {expected}"
+        reader.forget()
+
+
+@pytest.mark.parametrize("task", ["tokens", "loss", "regression"])
+def test_targets_that_cannot_be_edited_are_kept_or_dropped(task, reader, tmp_path):
+    torch.manual_seed(0)
+    if task == "tokens":
+        model, data, loss = nn.Embedding(9, 9), tuple(torch.randint(9, (2, 30, 5))), None
+    else:
+        model, data = nn.Linear(3, 3), tuple(torch.randn(2, 30, 3))
+        loss = lambda outputs, targets: (outputs - targets).square().sum(1)  # noqa: E731
+    tracker = Tracker(model, data, task=task, loss=loss)
+    tracker.record()
+    tracker.write_report(tmp_path)
+    reader.open(tmp_path).press("rakd")
+    lines = reader.download()
+    assert sorted(line[2] for line in lines) == ["drop", "keep"] and not reader.all("[value=relabel]")
+    reader.forget()
+    assert "Loaded 2 decisions" in reader.open(tmp_path).load(reader.downloads / "decisions.csv")
 
 
 def test_the_words_against_a_label_are_marked(reader, report):

@@ -23,6 +23,7 @@ class Card {
       judged && trajectoryView(this.lead),
     );
     this.node.dataset.row = rowNumbers[this.lead];
+    this.node.classList.toggle("group", this.isGroup);
     this.node.classList.toggle("pictures", Boolean(details?.picture));
     this.node.classList.toggle("tabular", Boolean(comparison) && !details.picture);
     this.refresh();
@@ -36,7 +37,7 @@ class Card {
     const labels = [...tally].map(([label, count], place) => [
       place ? ", " : "",
       labelTag(label, labelOf(this.lead), this.suggestion),
-      this.isGroup && ` ×${count}`,
+      this.isGroup && element("small", ` (${counted(count, "row")})`),
     ]);
     const suggested = this.suggestion !== null && labelTag(this.suggestion, null, this.suggestion);
     const twins = !this.isGroup && judged && details.duplicates;
@@ -113,13 +114,17 @@ class Card {
     return agree ? "relabel" : "mixed";
   }
 
+  /** What the editor shows while no new label is chosen. Boxes cannot be blank, so they show the given label. */
+  proposal(state) {
+    if (report.labelKind !== "set") return this.suggestion;
+    return (state === "keep" ? null : this.suggestion) ?? labelOf(this.lead);
+  }
+
   /** Nothing here changes the card's size, so no button moves under the pointer. */
   refresh() {
     const state = this.state();
     const newLabel = state === "relabel" ? decisions.get(this.lead).newLabel : null;
-    const isBlank = state === "keep" && report.labelKind === "set" && !this.isGroup;
-    const unchosen = this.isGroup && report.labelKind === "set" ? labelOf(this.lead) : null;
-    this.editor?.set(newLabel ?? (isBlank ? null : this.suggestion) ?? unchosen);
+    this.editor?.set(newLabel ?? this.proposal(state));
     for (const one of this.buttons) {
       one.ariaPressed = one.value === state;
       one.disabled = one.value === "relabel" && this.editor.get() === null;

@@ -56,6 +56,7 @@ const announceChange = () => document.dispatchEvent(new Event("decisions"));
 function decide(changes, editor = null) {
   const real = changes.filter(([example, decision]) => !areEqual(decisions.get(example), decision));
   if (!real.length) return;
+  indexContents(real.map(([example]) => fingerprintOf(example)));
   if (!editor || undoSteps.at(-1)?.editor !== editor) undoSteps.push({ editor, changes: new Map() });
   const step = undoSteps.at(-1).changes;
   for (const [example, after] of real) {

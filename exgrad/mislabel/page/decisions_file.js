@@ -42,7 +42,7 @@ function examplesOf(records) {
     if (identities[place].fingerprint) return found;
     const { row, label } = records[place];
     const example = /^\d+(\.0)?$/.test(row) ? exampleAtRow(Number(row)) : null;
-    if (example !== null && labelOf(example) === identities[place].label) return example;
+    if (example !== null && isSameLabel(identities[place].label, labelOf(example))) return example;
     throw new UnfitFile(
       `It says that row ${row} is labelled “${label}”, which is not so in this data. It was made for other ` +
         "data, or a spreadsheet rewrote its labels, or it was not saved as UTF-8.",
@@ -80,7 +80,6 @@ function readDecisions(text) {
 
 /** Add the decisions on undecided rows. Those that would replace one wait for a click. */
 function mergeDecisions(loaded, origin, remark = "") {
-  indexContents([...loaded.keys()].map(fingerprintOf));
   const differs = ([example, decision]) => decisions.get(example) && !areEqual(decisions.get(example), decision);
   const conflicts = [...loaded].filter(differs);
   decide([...loaded].filter((change) => !differs(change)));

@@ -35,10 +35,11 @@ function numberEditor(given, onEdit) {
   const node = element("input", { inputMode: "decimal", placeholder: "New value", ariaLabel: "New value" });
   const get = () => {
     const label = labelKind.normal(node.value.trim());
-    return labelKind.isValid(label) ? label : null;
+    const isAmbiguous = /^\s*[+-]?[1-9]\d{0,2},\d{3}\s*$/.test(node.value); // 1,234
+    return labelKind.isValid(label) && !isAmbiguous ? label : null;
   };
   node.addEventListener("input", () => {
-    node.setCustomValidity(node.value && get() === null ? "Enter a number, such as 12.5." : "");
+    node.setCustomValidity(node.value && get() === null ? "Enter a number, such as 1234.5." : "");
     onEdit();
   });
   const set = (label) => {
@@ -84,7 +85,7 @@ function setEditor(given, onEdit) {
   }
   const get = () => joinSet([...boxes.keys()].filter((name) => boxes.get(name).checked));
   const set = (label) => {
-    const names = splitSet(label ?? given ?? "");
+    const names = splitSet(label);
     names.forEach(boxFor);
     for (const [name, box] of boxes) box.checked = names.includes(name);
   };

@@ -98,7 +98,9 @@ function alignedTable(example, others, against, caption) {
     toggle.ariaExpanded = expanded;
   });
   Object.assign(toggle, { className: "link expand", ariaExpanded: false });
-  return element("div.neighbours", element("small", caption, " ", isCut && toggle), element("div.wide", table));
+  const { hidden } = detailsOf(example);
+  const heading = element("small", caption, hidden && `, without ${counted(hidden, "column")}`, " ", isCut && toggle);
+  return element("div.neighbours", heading, element("div.wide", table));
 }
 
 function pictureStrip(example, others, caption) {
@@ -108,6 +110,7 @@ function pictureStrip(example, others, caption) {
       { title: [`Row ${rowNumbers[other]}`, ...placeInFile(other), detailsOf(other).text].filter(Boolean).join(", ") },
       element("img", { src: detailsOf(other).picture ?? "data:,", alt: `Row ${rowNumbers[other]}` }),
       labelTag(labelOf(other), labelOf(example), suggestionFor(example)),
+      detailsOf(other).split && element("div.quiet", detailsOf(other).split),
     );
   return element("div.neighbours", element("small", caption), element("ul", others.map(entry)));
 }

@@ -1,13 +1,14 @@
 // One key a row.
 
-/** Digit -> class. Classes that are named by digits keep their own; a few others are numbered. */
-const classKeys = new Map(
-  report.labelKind !== "class"
-    ? []
-    : report.classes.every((name) => /^\d$/.test(name))
-      ? report.classes.map((name) => [name, name])
-      : report.classes.slice(0, 9).map((name, place) => [String(place + 1), name]),
-);
+/** [digit, class] for a few classes. The key 1 must never mean the class "0", nor be half of the class "12". */
+function digitsForClasses(names) {
+  if (report.labelKind !== "class") return [];
+  if (names.every((name) => /^\d$/.test(name))) return names.map((name) => [name, name]);
+  const canBeNumbered = names.length <= 9 && names.every((name) => Number.isNaN(Number(name)));
+  return canBeNumbered ? names.map((name, place) => [String(place + 1), name]) : [];
+}
+
+const classKeys = new Map(digitsForClasses(report.classes));
 
 /** Decide the current card and go on. A key that is held down would decide rows that nobody has read. */
 function deciding(action) {

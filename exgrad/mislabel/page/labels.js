@@ -26,7 +26,8 @@ const labelKind = {
     shown: (label) => label,
   },
   number: {
-    normal: (text) => (text === "" ? "" : String(Number(text.replace(",", ".")))),
+    normal: (text) => (text === "" ? "" : String(Number(Number(text.replace(",", ".")).toPrecision(15)))),
+    agree: (one, other) => one !== "" && Math.abs(one - other) <= 1e-7 * Math.abs(other),
     isValid: (label) => label !== "" && Number.isFinite(Number(label)),
     classesIn: () => [],
     shown: (label) => label,
@@ -45,3 +46,6 @@ const labelKind = {
     shown: (label) => label,
   },
 }[report.labelKind];
+
+/** Whether a label from a file is the given one. A spreadsheet may have cut a number's last digits. */
+const isSameLabel = labelKind.agree ?? ((one, other) => one === other);

@@ -97,9 +97,12 @@ const list = {
 
   undo() {
     const example = undo();
-    const index = this.items.findIndex((item) => item.includes(example));
-    if (index >= 0) this.goTo(index);
-    else if (example !== undefined) notify("undone", `The decision on row ${rowNumbers[example]} was taken back.`);
+    if (example === undefined) return;
+    const isIts = (item) => item.includes(example);
+    if (!this.items.some(isIts) && selectItems().some(isIts)) this.rebuild(); // it was hidden as decided
+    if (this.items.some(isIts)) return this.goTo(this.items.findIndex(isIts));
+    notify("undone", `The last decision, on row ${rowNumbers[example]}, was taken back.`);
+    byId("undone").scrollIntoView({ block: "nearest" });
   },
 };
 
