@@ -24,17 +24,24 @@ from exgrad.mislabel import fingerprints
 from exgrad.mislabel.storage import replacing
 
 
-def apply_command(path: Path, options: ReadOptions, out: Path, *, has_pictures: bool) -> str:
+def apply_command(path: Path, options: ReadOptions, out: Path, pictures: list[str] | None) -> str:
     """The command that corrects `path`, to be run wherever decisions.csv is."""
     path, out = Path(os.path.abspath(path)), out.resolve()
-    # A table's paths count from its own folder, and a folder cannot hold its own copy.
-    if out.is_relative_to(path.resolve()) or (has_pictures and path.is_file()):
+    # A folder cannot hold its own copy, and a table's paths count from where the table is.
+    if out.is_relative_to(path.resolve()) or (pictures and _lies_beside(pictures[0], path)):
         out = path.parent
     words = ["exgrad", "mislabels", str(path)]
     for name, value in options._asdict().items():
         if name != "ignore" and value != ReadOptions._field_defaults[name]:
             words += [f"--no-{name}"] if value is False else [f"--{name}", "tab" if value == "\t" else value]
     return " ".join(map(_quoted, [*words, "--apply", "decisions.csv", "--out", str(out)]))
+
+
+def _lies_beside(picture: str, table: Path) -> bool:
+    if table.is_dir() or os.path.isabs(picture) or not os.access(table.parent, os.W_OK):
+        return False
+    roots = (table.parent, *table.parent.iterdir())
+    return any(os.path.isfile(root / picture.replace("\\", "/")) for root in roots)
 
 
 def _quoted(word: str) -> str:

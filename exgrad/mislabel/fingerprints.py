@@ -4,6 +4,7 @@ Users store these names in browsers and in decisions.csv, so the way that they a
 """
 
 import hashlib
+import re
 import unicodedata
 from collections.abc import Iterable
 from typing import Any
@@ -19,11 +20,13 @@ from exgrad.mislabel.cards import to_array
 
 LENGTH = 12  # letters only, which no spreadsheet takes for a number or a date: 56 bits
 _NOISY_BITS = np.uint64(8)  # parsers round a number's last bits differently
+_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+")
+_DATE = re.compile(r"(\d{4}([-/.]\d\d?){2}|(\d\d?[-/.]){2}\d{4})([T ]\d\d?(:\d\d){1,2})?", re.ASCII)
 _ROW_COUNTER = "unnamed: 0"  # pandas' index, which is a position and not content
 
 
 def of_table(table: pd.DataFrame, label_name: str = "label") -> NDArray[Any]:
-    """Regardless of the columns' order, of empty cells, and of how a number is spelled (1.10 or 1.1).
+    """Regardless of the columns' order, of empty cells, and of how numbers and dates are spelled.
 
     The label's name counts, as the same texts may be labelled 0 or 1 for different questions.
     """
@@ -107,7 +110,17 @@ def _cell_text(cell: Any) -> str:
         return ""
     text = str(cell).strip().replace("\r\n", "\n")
     text = text if text.isascii() else unicodedata.normalize("NFC", text.encode(errors="replace").decode())
-    return text.lower() if len(text) < 6 and text.lower() in ("true", "false") else text
+    return _respelled(text) if len(text) <= 24 else text
+
+
+def _respelled(text: str) -> str:
+    """One spelling for those that a spreadsheet exchanges on saving. A cell does not tell day from month."""
+    if _DECIMAL_COMMA.fullmatch(text):
+        return text.replace(",", ".")
+    if _DATE.fullmatch(text):
+        numbers = [int(digits) for digits in re.findall(r"\d+", text)]
+        return repr((sorted(numbers[:3]), [*numbers[3:], 0, 0, 0][:3]))
+    return text.lower() if text.lower() in ("true", "false") else text
 
 
 def _number_digests(numbers: NDArray[Any]) -> NDArray[Any]:

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+from exgrad.cli.corrections import apply_command
 from exgrad.cli.readers import open_table, read_data
 from exgrad.cli.readers.options import ReadOptions
 from tests.cli.test_readers import FORMS, csv, npz, workbook
@@ -288,6 +289,10 @@ def test_a_table_of_paths_is_known_by_its_pictures(apply, tmp_path):
     decisions = downloaded(tmp_path / "a.csv", (0, "a", "relabel", "b"), (1, "b", "drop", ""))
     assert "Note" not in apply("a.csv", csv(table), decisions).stdout
     assert (tmp_path / "a.corrected.csv").read_text() == csv(table.drop(1)).replace("/0.png,a", "/0.png,b")
+    assert apply_command(tmp_path / "a.csv", ReadOptions(), tmp_path / "out", ["images/0.png"]).endswith(
+        tmp_path.name
+    )
+    assert apply_command(tmp_path / "a.csv", ReadOptions(), tmp_path / "out", ["row 0"]).endswith("out")
     assert "paths still count from" in apply("a.csv", csv(table), decisions, tmp_path / "out").stdout
     save_pictures(tmp_path, table["file"], start=20)
     assert "made for other data" in apply("a.csv", csv(table), decisions).stderr

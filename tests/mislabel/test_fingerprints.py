@@ -26,6 +26,17 @@ def test_a_row_keeps_its_fingerprint_however_the_table_is_saved():
     assert of_table(saved).tolist() == of_table(TABLE).tolist() == of_table(grown)[:0:-1].tolist()
 
 
+def test_a_spreadsheets_spelling_of_numbers_and_dates_does_not_count():
+    same = [
+        [-1.5, "-1,50", "-15e-1"],
+        [pd.Timestamp("2024-03-01"), "01.03.2024", "3/1/2024 0:00", "2024-03-01"],
+    ]
+    other = ["2024-03-02", "2024-03-01T00:00:01", "1,5"]
+    names = of_table(pd.DataFrame({"x": [*same[0], *same[1], *other]}, dtype=object))
+    assert pd.factorize(names)[0].tolist() == [0, 0, 0, 1, 1, 1, 1, 2, 3, 4]
+    assert names[3] == "hokcriykrbou"
+
+
 def test_other_content_has_another_fingerprint():
     pairs = pd.DataFrame([(a, b) for a in range(-150, 150) for b in range(300)], columns=["a", "b"])
     tables = [pairs, pairs + 1e-6, pairs.rename(columns={"b": "c"}), pairs[["a"]].drop_duplicates()]

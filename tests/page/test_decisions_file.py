@@ -84,6 +84,7 @@ def test_a_loaded_file_replaces_no_decision_unasked(page, tmp_path):
     page.view("decisions")
     assert "For 1 row you have decided otherwise" in page.load(tmp_path / "four.csv")
     assert page.texts(".outcome span") == ["Kept", "Dropped"]
+    assert page.text("#saved") == "2 changes not downloaded"
     page.click("#replace")
     assert page.texts(".outcome span") == ["Relabelled as plain", "Dropped"]
     page.click("#undo")

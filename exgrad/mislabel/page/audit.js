@@ -40,9 +40,12 @@ function auditResult() {
 function showAuditResult() {
   const { done, next, value, low, high } = auditResult();
   const progress = `${withCommas(done)} of ${withCommas(report.audit.examples.length)} checked`;
-  const rate = done ? `${percent(value)} wrong (95% interval ${percent(low)} to ${percent(high)})` : "No result yet";
+  const rate = done
+    ? `${percent(value)} wrong (95% interval ${percent(low)} to ${percent(high)})`
+    : "No result yet";
   byId("audit-rate").textContent = rate;
-  byId("audit-progress").textContent = next === undefined ? progress : `${progress}; row ${rowNumbers[next]} is next`;
+  byId("audit-progress").textContent =
+    next === undefined ? progress : `${progress}; row ${rowNumbers[next]} is next`;
   byId("measured-rate").textContent = done ? percent(value) : "?";
   byId("measured-interval").textContent = done ? `(${percent(low)} to ${percent(high)})` : "";
 }

@@ -9,9 +9,15 @@ class Card {
     const against = (this.suggestion !== null && details.against) || {};
     const judged = !blind && details?.score !== undefined;
 
-    const others = this.isGroup ? examples.slice(1, report.shownDuplicates).filter(detailsOf) : judged ? details.neighbours : [];
+    const others = this.isGroup
+      ? examples.slice(1, report.shownDuplicates).filter(detailsOf)
+      : judged
+        ? details.neighbours
+        : [];
     const unseen = this.isGroup ? examples.length - 1 - others.length : 0;
-    const caption = this.isGroup ? `Its duplicates${unseen ? ` (${unseen} more are not shown)` : ""}` : "Similar rows";
+    const caption = this.isGroup
+      ? `Its duplicates${unseen ? ` (${unseen} more are not shown)` : ""}`
+      : "Similar rows";
     const comparison = comparisonView(this.lead, others, against, caption);
     this.node = element(
       "article.panel.suspect",
@@ -26,6 +32,7 @@ class Card {
     this.node.classList.toggle("group", this.isGroup);
     this.node.classList.toggle("pictures", Boolean(details?.picture));
     this.node.classList.toggle("tabular", Boolean(comparison) && !details.picture);
+    this.node.classList.toggle("textless", !details?.text);
     this.refresh();
   }
 
@@ -76,7 +83,10 @@ class Card {
   }
 
   decideAll(decisionFor, editor) {
-    decide(this.examples.map((example) => [example, decisionFor(example)]), editor);
+    decide(
+      this.examples.map((example) => [example, decisionFor(example)]),
+      editor,
+    );
   }
 
   keep() {
@@ -129,12 +139,13 @@ class Card {
       one.ariaPressed = one.value === state;
       one.disabled = one.value === "relabel" && this.editor.get() === null;
     }
-    this.outcome.textContent = {
-      keep: "Kept",
-      drop: "Dropped",
-      relabel: `Relabelled as ${labelKind.shown(newLabel ?? "")}`,
-      mixed: "Decided one by one, or only in part",
-    }[state] ?? "";
+    this.outcome.textContent =
+      {
+        keep: "Kept",
+        drop: "Dropped",
+        relabel: `Relabelled as ${labelKind.shown(newLabel ?? "")}`,
+        mixed: "Decided one by one, or only in part",
+      }[state] ?? "";
     this.clearButton.hidden = !state;
     this.node.dataset.state = state ?? "";
   }

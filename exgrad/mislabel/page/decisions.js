@@ -82,6 +82,11 @@ function notDownloaded() {
   return [...examples].filter((example) => !areEqual(decisions.get(example), downloaded.get(example)));
 }
 
+function markAllDownloaded() {
+  for (const example of notDownloaded()) downloaded.set(example, decisions.get(example));
+  announceChange();
+}
+
 function reloadDecisions() {
   decisions.reload();
   downloaded.reload();

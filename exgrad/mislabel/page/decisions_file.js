@@ -15,8 +15,7 @@ function downloadDecisions() {
     });
   const file = new Blob([formatCsv([[...FILE_COLUMNS, report.fingerprintColumn], ...lines])], { type: "text/csv" });
   element("a", { href: URL.createObjectURL(file), download: "decisions.csv" }).click();
-  for (const example of notDownloaded()) downloaded.set(example, decisions.get(example));
-  announceChange();
+  markAllDownloaded();
 }
 
 /** The lines of a file as objects, by the names in its header. Spreadsheets may have changed the delimiter. */
@@ -91,7 +90,8 @@ function mergeDecisions(loaded, origin, remark = "") {
   notify(
     "loaded",
     message,
-    conflicts.length && ` For ${counted(conflicts.length, "row")} you have decided otherwise here, and that stands. `,
+    conflicts.length &&
+      ` For ${counted(conflicts.length, "row")} you have decided otherwise here, and that stands. `,
     conflicts.length && button("Replace mine", replace, { id: "replace" }),
   );
 }
@@ -99,12 +99,11 @@ function mergeDecisions(loaded, origin, remark = "") {
 function loadDecisions(name, text) {
   try {
     const { loaded, missing } = readDecisions(text);
-    const remark = missing ? `Left out: ${counted(missing, "decision")} on rows that this data does not have.` : "";
-    mergeDecisions(loaded, name, remark);
-    for (const [example, decision] of loaded) {
-      if (areEqual(decisions.get(example), decision)) downloaded.set(example, decision);
-    }
-    announceChange();
+    const leftOut = `Left out: ${counted(missing, "decision")} on rows that this data lacks, or labels otherwise.`;
+    mergeDecisions(loaded, name, missing ? leftOut : "");
+    // After a merge no one file holds the whole review, so it needs a download.
+    const isWhole = [...decisions.byExample].every(([example, made]) => areEqual(made, loaded.get(example)));
+    if (isWhole && !missing) markAllDownloaded();
   } catch (error) {
     if (!(error instanceof UnfitFile)) throw error;
     notify("loaded", `Nothing was loaded from ${name}. ${error.message}`);

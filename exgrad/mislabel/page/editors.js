@@ -26,7 +26,10 @@ function classMenu(names, prompt) {
 }
 
 function classEditor(given, onEdit) {
-  const menu = classMenu(report.classes.filter((name) => name !== given), "New label");
+  const menu = classMenu(
+    report.classes.filter((name) => name !== given),
+    "New label",
+  );
   menu.node.addEventListener("change", onEdit);
   return menu;
 }

@@ -9,7 +9,10 @@ function splitSet(text) {
   } catch {
     // A name that merely begins with a bracket.
   }
-  return text.split(/[;|,]/).map((name) => name.trim()).filter(Boolean);
+  return text
+    .split(/[;|,]/)
+    .map((name) => name.trim())
+    .filter(Boolean);
 }
 
 function joinSet(names) {

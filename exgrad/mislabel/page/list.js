@@ -12,7 +12,10 @@ const list = {
   /** Apply the filters, and begin at the first item that is still open. */
   rebuild() {
     this.items = selectItems();
-    this.current = Math.max(0, this.items.findIndex((item) => !isDecided(item)));
+    this.current = Math.max(
+      0,
+      this.items.findIndex((item) => !isDecided(item)),
+    );
     this.draw();
   },
 
@@ -26,7 +29,8 @@ const list = {
     });
     const nodes = this.cards.map((card) => card.node);
     const boundary = this.firstUnflagged() - this.start;
-    if (boundary >= 0 && boundary < nodes.length) nodes.splice(boundary, 0, byId("boundary").content.cloneNode(true));
+    if (boundary >= 0 && boundary < nodes.length)
+      nodes.splice(boundary, 0, byId("boundary").content.cloneNode(true));
     byId("cards").replaceChildren(...nodes);
     this.mark(this.current);
 

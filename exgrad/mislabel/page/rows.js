@@ -65,7 +65,9 @@ function findExamples(identities) {
   indexContents(identities.map(({ fingerprint }) => fingerprint));
   return identities.map(({ fingerprint, label, copy, copies }) => {
     const content = contents.get(fingerprint);
-    const given = content.byLabel.has(label) ? label : [...content.byLabel.keys()].find((one) => isSameLabel(label, one));
+    const given = content.byLabel.has(label)
+      ? label
+      : [...content.byLabel.keys()].find((one) => isSameLabel(label, one));
     return (content.copies >= copies ? content.byLabel.get(given)?.[copy - 1] : null) ?? null;
   });
 }

@@ -18,7 +18,9 @@ function readFilters() {
 }
 
 function writeFilters(changes) {
-  const wanted = Object.entries({ ...filters, ...changes }).filter(([name, value]) => value !== DEFAULT_FILTERS[name]);
+  const wanted = Object.entries({ ...filters, ...changes }).filter(
+    ([name, value]) => value !== DEFAULT_FILTERS[name],
+  );
   history.replaceState(null, "", `#${new URLSearchParams(wanted)}`);
   readFilters();
 }
@@ -92,5 +94,7 @@ function selectItems() {
     matchesClass(suggestionFor(example), filters.suggested) &&
     (!terms.length || matchesSearch(example, terms));
   const hidesDecided = filters.undecided && filters.view !== "decisions";
-  return items.filter((item) => item.some(matches) && !(hidesDecided && isDecided(item))).sort(ORDERS[filters.sort]);
+  return items
+    .filter((item) => item.some(matches) && !(hidesDecided && isDecided(item)))
+    .sort(ORDERS[filters.sort]);
 }

@@ -1,10 +1,14 @@
-// The toolbar and the status, and the start of the page.
+// The toolbar: its lists, filters and status.
 
 function showStatus() {
   const decided = decisions.byExample.size;
   const pending = notDownloaded().length;
   byId("status").textContent = `${withCommas(list.items.length)} shown, ${withCommas(decided)} decided`;
-  byId("saved").textContent = pending ? `${counted(pending, "change")} not downloaded` : decided ? "All downloaded" : "";
+  byId("saved").textContent = pending
+    ? `${counted(pending, "change")} not downloaded`
+    : decided
+      ? "All downloaded"
+      : "";
   byId("saved").classList.toggle("given", pending > 0);
   byId("download").disabled = !decided && !pending;
   byId("undo").disabled = !undoSteps.length;
@@ -45,7 +49,9 @@ function connectToolbar() {
   }
   for (const name of CONTROLS) {
     const control = byId(name);
-    control.addEventListener(name === "search" ? "input" : "change", () => changeFilters({ [name]: control.value }));
+    control.addEventListener(name === "search" ? "input" : "change", () =>
+      changeFilters({ [name]: control.value }),
+    );
     if (name !== "search") afterMouseChoice(control, () => control.blur());
   }
   byId("undecided").onchange = ({ target }) => changeFilters({ undecided: target.checked ? "1" : "" });
@@ -75,33 +81,3 @@ let lastClicked = null;
 function ignoreStrayClick(event) {
   if (event.detail > 1 && event.target !== lastClicked && event.target.closest("button")) event.stopPropagation();
 }
-
-function connectWindow() {
-  let reloading;
-  const reloadSoon = () => {
-    clearTimeout(reloading);
-    reloading = setTimeout(reloadDecisions, 30); // a loaded file raises an event per decision
-  };
-  addEventListener("storage", reloadSoon);
-  addEventListener("focus", reloadSoon);
-  addEventListener("hashchange", () => {
-    readFilters();
-    showView();
-  });
-  addEventListener("pageshow", ({ persisted }) => persisted && reloadDecisions());
-  addEventListener("beforeunload", (event) => storage.isBroken && notDownloaded().length && event.preventDefault());
-  document.addEventListener("keydown", onKey);
-  document.addEventListener("decisions", () => {
-    for (const card of list.cards) card.refresh();
-    if (filters.view === "decisions") list.addNewDecisions();
-    showStatus();
-  });
-}
-
-history.scrollRestoration = "manual";
-connectToolbar();
-connectWindow();
-listClassKeys();
-readFilters();
-showView();
-if (list.current > 0 && !byId("notices").childElementCount) list.goTo(list.current);
