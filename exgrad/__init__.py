@@ -5,14 +5,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from exgrad import einsum
-from exgrad.capture import register_rule
 from exgrad.curvature.curvature import Curvature
 from exgrad.curvature.entry import gauss_newton, hessians
-from exgrad.einsum.pages import empty_cache
+from exgrad.einsum.memory import empty_cache
 from exgrad.errors import ConvergenceWarning, ExgradError, SlowPathWarning
 from exgrad.first_order.check import check
 from exgrad.first_order.entry import grad, gradients, input_gradients
 from exgrad.first_order.gradients import Gradients
+from exgrad.ops.custom import register_rule
 
 __all__ = [
     "ConvergenceWarning",

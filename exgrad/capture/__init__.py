@@ -1,7 +1,6 @@
-"""Reads per-example gradients off the autograd graph, as unevaluated terms."""
+"""From losses to each parameter's per-example gradients, as unevaluated einsums."""
 
-from exgrad.capture.gathering import Captured, Options
-from exgrad.capture.rules.custom import register_rule
-from exgrad.capture.session import Capture
+from exgrad.capture.capture import Capture
+from exgrad.capture.collector import Captured, Options
 
-__all__ = ["Capture", "Captured", "Options", "register_rule"]
+__all__ = ["Capture", "Captured", "Options"]

@@ -9,65 +9,49 @@ from math import prod
 import torch
 from torch import Tensor
 
-from exgrad.capture import nodes
-from exgrad.capture.backward import Seeds, for_each_column, gradients_at
-from exgrad.capture.cut import Ownership
-from exgrad.capture.gathering import Gathering
-from exgrad.capture.graph import Link
-from exgrad.capture.nodes import Gradients
-from exgrad.capture.owners import Owners, spelled_out
-from exgrad.capture.rules.base import axis_names
-from exgrad.einsum.memory import require_room
-from exgrad.einsum.network import Network
+from exgrad.capture.boundary import Inputs
+from exgrad.capture.collector import TermCollector
+from exgrad.capture.uses import OwnedDeltas
+from exgrad.checks import require_memory
+from exgrad.einsum.expression import Einsum, axis_names
+from exgrad.graph.columns import for_each_column
+from exgrad.graph.nodes import Grads
+from exgrad.graph.passes import Seeds, gradients_at, through_node
+from exgrad.graph.topology import Link
+from exgrad.ownership.owners import Owners, spelled_out
 
 
-def loop_over_graph(state: Gathering, seeds: Seeds, owners: Sequence[Owners]) -> None:
-    graph = state.graph
-    targets = {link: mask & state.lost for link, mask in graph.targets_at.items() if mask & state.lost}
-    run = partial(gradients_at, graph, links=list(targets), create_graph=state.options.create_graph)
-    for mask, terms in zip(targets.values(), _loop(state, run, seeds, owners, list(targets)), strict=True):
-        state.deliver(mask, terms)
+def loop_over_graph(collector: TermCollector, seeds: Seeds, owners: Sequence[Owners]) -> None:
+    links = [link for link, mask in collector.topology.targets_at.items() if mask & collector.needs_loop]
+    run = partial(gradients_at, collector.graph, links=links)
+    for link, terms in zip(links, _loop(collector, run, seeds, owners, links), strict=True):
+        collector.deliver(collector.topology.targets_at[link], terms)
 
 
-def loop_over_node(
-    state: Gathering, vertex: int, inputs: list[tuple[int, Link]], deltas: Gradients, owners: Ownership
-) -> None:
-    graph = state.graph
-    node, links = graph.nodes[vertex], [link for _, link in inputs]
-
-    def run(seeds: Seeds) -> Gradients:
-        # δ has been through the hooks already, and only what this node returns counts.
-        given = {link.output: seed for link, seed in seeds}
-        returned: list[Tensor | None] = [None] * len(graph.inputs[vertex])
-
-        def replace(arriving: Gradients) -> Gradients:
-            return tuple(given.get(output) for output in range(len(arriving)))
-
-        with (
-            node.register_prehook(replace),
-            node.register_hook(lambda got, _: returned.__setitem__(slice(None), got)),
-        ):
-            gradients_at(graph, seeds, links, state.options.create_graph)
-        return tuple(g.to_dense() if (g := returned[slot]) is not None else None for slot, _ in inputs)
-
-    seeds = [(Link(vertex, output), delta) for output in owners if (delta := deltas[output]) is not None]
-    tables = [owners[link.output] for link, _ in seeds]
-    for link, terms in zip(links, _loop(state, run, seeds, tables, links), strict=True):
-        state.add(link, terms, f"loop over {nodes.name_of(node)}")
+def loop_over_node(collector: TermCollector, vertex: int, inputs: Inputs, owned: OwnedDeltas) -> None:
+    slots, links = zip(*inputs, strict=True)
+    run = partial(through_node, collector.graph, vertex, slots=slots)
+    seeds = [(Link(vertex, output), delta) for output, (delta, _) in owned.items()]
+    found = _loop(collector, run, seeds, [owners for _, owners in owned.values()], links)
+    for link, terms in zip(links, found, strict=True):
+        collector.add(link, terms, f"loop over {collector.graph.nodes[vertex].name}")
 
 
 def _loop(
-    state: Gathering,
-    run: Callable[[Seeds], Gradients],
+    collector: TermCollector,
+    run: Callable[[Seeds], Grads],
     seeds: Seeds,
     owners: Sequence[Owners],
-    links: list[Link],
-) -> list[list[Network]]:
+    links: Sequence[Link],
+) -> list[list[Einsum]]:
     """The results must outlive the graph, so they are kept whole."""
-    count, columns, first = state.count, len(state.columns), seeds[0][1]
-    size = sum(prod(state.graph.shape(link)) * state.dtype(link).itemsize for link in links)
-    remedy = "The slow path keeps every example's gradient. Use a smaller batch, or fewer parameters."
-    require_room(count * prod(first.shape[:columns]) * size, first.device, remedy)
+    count, columns, first = collector.count, len(collector.columns), seeds[0][1]
+    each = sum(prod(collector.graph.shape(link)) * collector.dtype(link).itemsize for link in links)
+    subject, remedy = (
+        "The slow path, which keeps every example's gradient,",
+        "Use a smaller batch, or fewer parameters.",
+    )
+    require_memory(count * prod(first.shape[:columns]) * each, first.device, subject, remedy)
     tables = [
         spelled_out(owner, seed.shape[columns:], count, seed.device)
         for owner, (_, seed) in zip(owners, seeds, strict=True)
@@ -79,7 +63,7 @@ def _loop(
         ]
         for found, gradient in zip(rows, for_each_column(run, own) if columns else run(own), strict=True):
             found.append(gradient)
-    results: list[list[Network]] = []
+    results: list[list[Einsum]] = []
     for found in rows:
         some = next((gradient for gradient in found if gradient is not None), None)
         if some is None:
@@ -87,5 +71,5 @@ def _loop(
             continue
         stacked = torch.stack([torch.zeros_like(some) if row is None else row for row in found], columns)
         found.clear()
-        results.append([Network.of(stacked, state.leading + axis_names(some.ndim - columns))])
+        results.append([Einsum.stored(stacked, collector.leading + axis_names(some.ndim - columns))])
     return results

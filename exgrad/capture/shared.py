@@ -1,145 +1,146 @@
-"""Below the cut: each example's gradient by a shared tensor, pulled back to the targets that it is made from."""
+"""Below the boundary: each example's gradient by a shared tensor, pulled back to the targets that it is made from."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from math import prod
 
 import torch
 from torch import Tensor
 
-from exgrad.capture import kinds, nodes
-from exgrad.capture.backward import for_each_column, gradients_at
-from exgrad.capture.cut import Cut
-from exgrad.capture.gathering import Gathering
-from exgrad.capture.graph import Link
-from exgrad.capture.rules import RULES, Rule
-from exgrad.capture.rules.base import axis_names
+from exgrad.capture.boundary import Boundary, parameter_views
+from exgrad.capture.collector import TermCollector
 from exgrad.capture.terms import merged
-from exgrad.capture.views import through_view
-from exgrad.einsum.memory import require_room
-from exgrad.einsum.network import Network
-from exgrad.einsum.operands import Operand, Shape
-from exgrad.einsum.total import Total, reshape
-from exgrad.recording import atomic
+from exgrad.checks import require_memory
+from exgrad.einsum.expression import Einsum, axis_names
+from exgrad.einsum.operands import Operand
+from exgrad.einsum.reshaping import reshape
+from exgrad.einsum.sums import EinsumSum
+from exgrad.graph.columns import for_each_column
+from exgrad.graph.nodes import CUSTOM, Grads
+from exgrad.graph.passes import Seeds, gradients_at, is_hooked
+from exgrad.graph.topology import Link
+from exgrad.ops.base import op_of
 
 _MOST_TERMS, _MOST_FACTORS = 4, 4  # beyond these, planning products of terms costs more than it saves
 
 
-def pull_back(state: Gathering, cut: Cut) -> None:
-    graph, leading = state.graph, len(state.leading)
-    for vertex in sorted(cut.shared, reverse=True):
-        for output in range(len(graph.shapes(vertex)) if graph.below[vertex] & ~state.lost else 0):
-            link = Link(vertex, output)
-            if not (terms := state.pending.get(link)):
-                continue
-            # A weight's transpose counts as the weight, which spares every linear layer this check.
-            internal = graph.kinds[vertex] == "T" and vertex in graph.parameter_views
-            if not internal and (graph.has_complex_input(vertex) or _is_hooked(state, link, terms[0])):
-                _by_autograd(state, link, _total(state, link, terms))
-            elif graph.kinds[vertex] in kinds.VIEWS:
-                for slot, source in graph.live_inputs(vertex):
-                    pulled = [through_view(graph, link, slot, term, leading) for term in terms]
-                    state.pending.setdefault(source, []).extend([term for term in pulled if term is not None])
-            elif not _by_rule(state, link, total := _total(state, link, terms)):
-                _by_autograd(state, link, total)
-    for link, targets in graph.targets_at.items():
-        state.deliver(targets, state.pending.get(link, ()))
+def pull_back(collector: TermCollector, boundary: Boundary) -> None:
+    graph, topology, pending = collector.graph, collector.topology, collector.pending
+    views, leading = parameter_views(topology), len(collector.leading)
+    for link in boundary.shared_links:
+        vertex = link.vertex
+        if not topology.below[vertex] & ~collector.needs_loop or not (terms := pending.get(link)):
+            continue
+        op_type = topology.op_types[vertex]
+        # A weight's transpose counts as the weight, which spares every linear layer these checks.
+        plain = op_type == "T" and vertex in views
+        if not plain and (
+            graph.has_complex_input(vertex) or is_hooked(graph, link, terms[0].tensors()[0].device)
+        ):
+            _by_autograd(collector, link, _added(collector, link, terms))
+        elif view := op_of(op_type).view:
+            for slot, below in topology.inputs[vertex]:
+                if 0 not in (use := collector.use(link, slot, below, (), ())).shape:
+                    pending[below] += [view(use, term, leading) for term in terms]
+        elif not _by_rule(collector, link, gradient := _added(collector, link, terms)):
+            _by_autograd(collector, link, gradient)
+    for link, targets in topology.targets_at.items():
+        collector.deliver(targets, pending.get(link, ()))
 
 
-def _is_hooked(state: Gathering, link: Link, term: Network) -> bool:
-    return _has_hooks(state.graph.edge(link), state.graph.shape(link), next(term.tensors()).device)
+def _added(collector: TermCollector, link: Link, terms: Sequence[Einsum]) -> EinsumSum:
+    shaped = [reshape(term, len(collector.leading), collector.graph.shape(link)) for term in terms]
+    return EinsumSum(merged(shaped, collector.dtype(link)))
 
 
-@atomic
-def _has_hooks(edge: nodes.Edge, shape: Shape, device: torch.device) -> bool:
-    """Only autograd can run hooks. A tensor's hooks show in that they replace a gradient sent through them."""
-    zero = torch.zeros((), dtype=nodes.output_dtype(*edge), device=device)
-    return nodes.replaces_gradients(edge, zero.expand(shape)) or nodes.has_hooks(edge[0])
-
-
-def _total(state: Gathering, link: Link, terms: Sequence[Network]) -> Total:
-    shape = state.graph.shape(link)
-    return Total(merged([reshape(term, len(state.leading), shape) for term in terms], state.dtype(link)))
-
-
-def _by_rule(state: Gathering, link: Link, total: Total) -> bool:
+def _by_rule(collector: TermCollector, link: Link, gradient: EinsumSum) -> bool:
     """The rules serve here too, with the example as one of δ's leading axes."""
-    graph, vertex = state.graph, link.vertex
-    rule = RULES.get(graph.kinds[vertex])
-    if rule is None or (link.output and graph.kinds[vertex] not in kinds.REDUCTIONS):
+    node = collector.graph.nodes[link.vertex]
+    op = op_of(node.op_type)
+    if op.rule is None or node.op_type == CUSTOM:  # a user's rule would take one example at a time
         return False
-    delta: Operand = total
-    if prod(total.shape) <= max(tensor.numel() for tensor in total.tensors()):
-        delta = (
-            total.stored
-            if total.stored is not None
-            else total.form(state.dtype(link), state.options.max_bytes)
-        )
-    elif not _stays_simple(rule, total):
+    delta: Operand = gradient
+    if gradient.stored is not None:
+        delta = gradient.stored
+    elif prod(gradient.shape) <= max(tensor.numel() for tensor in gradient.tensors()):
+        delta = gradient.dense(collector.dtype(link), collector.options.max_bytes)
+    elif not op.symbolic or not _is_simple(gradient):
         return False
-    deltas = [delta if output == link.output else None for output in range(len(graph.shapes(vertex)))]
-    inputs = [(slot, source) for slot, source in graph.live_inputs(vertex) if state.is_wanted(source)]
-    written = [rule.write(state.use(vertex, slot, source, deltas, state.leading)) for slot, source in inputs]
+    deltas = [delta if output == link.output else None for output in range(len(node.shapes))]
+    inputs = [
+        (slot, below) for slot, below in collector.topology.inputs[link.vertex] if collector.is_wanted(below)
+    ]
+    uses = [collector.use(Link(link.vertex, 0), *given, deltas, collector.leading) for given in inputs]
+    written = [op.rule(use) for use in uses]
     if None in written or not all(
-        _is_finite(term.network, delta) for terms in written for term in terms or ()
+        _is_finite(term.einsum, delta) for terms in written for term in terms or ()
     ):
         return False
-    for (_, source), terms in zip(inputs, written, strict=True):
-        networks = [network for term in terms or () for network in _inlined(term.network, delta)]
-        state.add(source, networks, rule.name)
+    for (_, below), terms in zip(inputs, written, strict=True):
+        collector.add(
+            below, [e for term in terms or () for e in _inlined(term.einsum, delta)], op.rule.__name__
+        )
     return True
 
 
-def _is_finite(network: Network, delta: Operand) -> bool:
+def _is_simple(gradient: EinsumSum) -> bool:
+    return len(gradient.terms) <= _MOST_TERMS and all(
+        len(t.operands) <= _MOST_FACTORS for t in gradient.terms
+    )
+
+
+def _is_finite(einsum: Einsum, delta: Operand) -> bool:
     """An infinite slope may be masked further down, which autograd does by selecting, where a product gives NaN."""
     return all(
-        part.isfinite().all() for part in network.operands if isinstance(part, Tensor) and part is not delta
+        part.isfinite().all() for part in einsum.operands if isinstance(part, Tensor) and part is not delta
     )
 
 
-def _stays_simple(rule: Rule, total: Total) -> bool:
-    factors = max(len(term.operands) for term in total.terms)
-    return rule.symbolic and len(total.terms) <= _MOST_TERMS and factors <= _MOST_FACTORS
-
-
-def _inlined(network: Network, delta: Operand) -> list[Network]:
+def _inlined(einsum: Einsum, delta: Operand) -> list[Einsum]:
     """δ's terms in δ's place. The other factors are copied, since a step or a forward pass may change them."""
-    others = [(operand, axes) for operand, axes in network.factors() if operand is not delta]
-    if not isinstance(delta, Total) or len(others) == len(network.operands):
-        return [network]
-    rest = Network(tuple(operand for operand, _ in others), tuple(axes for _, axes in others), ()).map(
+    others = [(operand, axes) for operand, axes in einsum.factors() if operand is not delta]
+    if not isinstance(delta, EinsumSum) or len(others) == len(einsum.operands):
+        return [einsum]
+    rest = Einsum(tuple(operand for operand, _ in others), tuple(axes for _, axes in others), ()).map(
         Tensor.clone
     )
-    (indices,) = [axes for operand, axes in network.factors() if operand is delta]
-    return [term.relabel(indices, tuple(network.sizes)).join(rest, network.output) for term in delta.terms]
+    (indices,) = [axes for operand, axes in einsum.factors() if operand is delta]
+    return [term.relabel(indices, einsum.indices).join(rest, einsum.output) for term in delta.terms]
 
 
-def _by_autograd(state: Gathering, link: Link, total: Total) -> None:
+def _by_autograd(collector: TermCollector, link: Link, gradient: EinsumSum) -> None:
     """In batched passes: one column for each example, or for each entry of the tensor if those are fewer."""
-    graph, options, leading = state.graph, state.options, state.leading
-    shape, lengths = graph.shape(link), total.shape[: len(leading)]
-    targets = {
-        end: mask for end, mask in graph.targets_at.items() if mask & graph.below[link.vertex] & ~state.lost
-    }
+    graph, topology, leading = collector.graph, collector.topology, collector.leading
+    shape, lengths, dtype = graph.shape(link), gradient.shape[: len(leading)], collector.dtype(link)
+    wanted = topology.below[link.vertex] & ~collector.needs_loop
+    targets = {end: mask for end, mask in topology.targets_at.items() if mask & wanted}
     entries = sum(prod(graph.shape(end)) for end in targets) + prod(shape)
-    dtype = state.dtype(link)
-    remedy = "It comes from an operation on parameters that has no rule. Use a smaller batch."
-    require_room(min(prod(lengths), prod(shape)) * entries * dtype.itemsize, total.device, remedy)
-    dense = total.form(dtype, options.max_bytes).reshape(*lengths, -1)
-    by_entry = prod(shape) < prod(lengths)
-    seeds = torch.eye(prod(shape), dtype=dtype, device=total.device) if by_entry else dense
-    run = partial(gradients_at, graph, links=list(targets), create_graph=options.create_graph)
-    seeds = seeds.view(-1, *shape).to(nodes.output_dtype(*graph.edge(link)))
-    gradients = for_each_column(run, [(link, seeds)])
-    for mask, gradient in zip(targets.values(), gradients, strict=True):
-        if gradient is None:
+    size = min(prod(lengths), prod(shape)) * entries * dtype.itemsize
+    subject = f"Carrying every example's gradient through {graph.nodes[link.vertex].name}, which has no rule,"
+    require_memory(size, gradient.device, subject, "Use a smaller batch.")
+    dense = gradient.dense(dtype, collector.options.max_bytes).reshape(*lengths, -1)
+    by_entry = prod(shape) < prod(lengths) and bool(
+        dense.isfinite().all()
+    )  # a product would spread a masked NaN
+    seeds = torch.eye(prod(shape), dtype=dtype, device=gradient.device) if by_entry else dense
+    # Zeros for the node's other outputs: group norm, for one, answers None unless it gets them all.
+    others = [other for other in topology.outputs(link.vertex) if other != link]
+    zeros = [
+        (other, dense.new_zeros((), dtype=graph.dtype(other)).expand(graph.shape(other))) for other in others
+    ]
+
+    def run(column: Seeds) -> Grads:
+        return gradients_at(graph, [*column, *zeros], list(targets))
+
+    results = for_each_column(run, [(link, seeds.view(-1, *shape).to(graph.dtype(link)))])
+    for mask, result in zip(targets.values(), results, strict=True):
+        if result is None:
             continue
-        axes = axis_names(gradient.ndim - 1)
+        axes = axis_names(result.ndim - 1)
         if by_entry:
-            term = Network((dense, gradient), ((*leading, "entry"), ("entry", *axes)), leading + axes)
+            term = Einsum.of(leading + axes, (dense, (*leading, "entry")), (result, ("entry", *axes)))
         else:
-            term = Network.of(gradient.unflatten(0, lengths), leading + axes)
-        state.deliver(mask, [term])
-        state.rules.append((mask, "batched autograd"))
+            term = Einsum.stored(result.unflatten(0, lengths), leading + axes)
+        collector.deliver(mask, [term])
+        collector.rules.append((mask, "batched autograd"))

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from exgrad import solvers
-from exgrad.capture.guards import Freshness
-from exgrad.checks import require_count
+from exgrad.checks import require_count, require_memory
 from exgrad.curvature.estimate import QUANTITIES, Estimate, estimate, stacked
 from exgrad.curvature.gauss_newton import GaussNewton
-from exgrad.curvature.matrices import Matrices, Totals, measuring
+from exgrad.curvature.matrices import BOTH, Matrices
 from exgrad.curvature.mean import MeanCurvature
-from exgrad.einsum.cost import DEFAULT_MAX_BYTES
-from exgrad.einsum.memory import allocate, require_room
+from exgrad.einsum.memory import allocate
 from exgrad.errors import ExgradError
 from exgrad.first_order.gradients import Gradients
-from exgrad.first_order.trees import Layout, Tree
+from exgrad.first_order.trees import Tree
+from exgrad.graph.calls import no_side_effects
+from exgrad.graph.freshness import Freshness
 
 _LANCZOS_VECTORS = 12  # the fewest that an iteration holds for each example
 
@@ -39,25 +39,26 @@ class Curvature:
     def __repr__(self) -> str:
         return f"Curvature({len(self)} examples, {self._layout.size} parameter entries)"
 
+    @no_side_effects
     def diagonal(self) -> Tree:
         """A tree of ``(N, *shape)``: each H_i's diagonal."""
         leaves, count = self._layout.leaves, len(self)
-        with measuring(self._freshness):
-            remedy = "Use a smaller batch, trace(), or mean().diagonal()."
-            require_room(count * self._layout.size * self._layout.working.itemsize, leaves[0].device, remedy)
-            results = [allocate((count, *leaf.shape), leaf.working, leaf.device).zero_() for leaf in leaves]
-            for rows, part in self._parts():
-                for piece in part.diagonal():
-                    piece.add_to(results[piece.position][rows], "both")
+        size, remedy = count * self._layout.size, "Use a smaller batch, trace(), or mean().diagonal()."
+        require_memory(size * self._layout.working.itemsize, leaves[0].device, "The dense result", remedy)
+        results = [allocate((count, *leaf.shape), leaf.working, leaf.device).zero_() for leaf in leaves]
+        for rows, matrices in self._groups():
+            for part in matrices.diagonal():
+                part.add_to(results[part.position][rows], BOTH)
         return self._layout.build(
             [result.to(leaf.dtype) for leaf, result in zip(leaves, results, strict=True)]
         )
 
+    @no_side_effects
     def trace(self) -> Tensor:
         """``(N,)``: each H_i's trace."""
-        with measuring(self._freshness):
-            return torch.cat([part.trace() for _, part in self._parts()])
+        return torch.cat([group.trace() for _, group in self._groups()])
 
+    @no_side_effects
     def norms(self, kind: Literal["fro", "spectral"] = "fro", *, per_parameter: bool = False) -> Any:
         """``(N,)`` norms of the whole P x P matrices, or a tree of those of each parameter's diagonal block.
 
@@ -67,46 +68,46 @@ class Curvature:
         if kind not in ("fro", "spectral"):
             raise ExgradError(f"kind is {kind!r}. Pass 'fro' or 'spectral'.")
         norm = _frobenius if kind == "fro" else _spectral
-        with measuring(self._freshness):
-            results = [
-                torch.cat([norm(part, position) for _, part in self._parts()])
-                for position in (range(len(self._layout.leaves)) if per_parameter else [None])
-            ]
+        results = [
+            torch.cat([norm(group, position) for _, group in self._groups()])
+            for position in (range(len(self._layout.leaves)) if per_parameter else [None])
+        ]
         return self._layout.build(results) if per_parameter else results[0]
 
+    @no_side_effects
     def matvec(self, v: Tree) -> Tree:
         """A tree of ``(N, *shape)``: H_i·v, where ``v`` is one tree for all, or has a leading N."""
         vectors = self._layout.parse(v, "v", (), (len(self),))
-        with measuring(self._freshness):
-            return self._layout.build(stacked(self._products(vectors), self._layout))
+        return self._layout.build(stacked(self._products(vectors), self._layout))
 
+    @no_side_effects
     def weighted_matvec(self, v: Tree) -> Tree:
         """The tree Σ_i H_i·v_i, for ``v`` with a leading N. No N x P result is written."""
         vectors = self._layout.parse(v, "v", (len(self),))
-        with measuring(self._freshness):
-            return self._added(
-                [part.summed_product([v[rows] for v in vectors]) for rows, part in self._parts()]
-            )
+        return self._added(
+            [group.summed_product([v[rows] for v in vectors]) for rows, group in self._groups()]
+        )
 
+    @no_side_effects
     def squared_matvec(self, v: Tree) -> Tree:
         """The tree Σ_i H_i·H_i·v, with H_i·v kept in factors. No N x P array is written."""
         vectors = self._layout.parse(v, "v")
-        with measuring(self._freshness):
-            return self._added([part.summed_product(part.products(vectors)) for _, part in self._parts()])
+        return self._added([group.summed_product(group.products(vectors)) for _, group in self._groups()])
 
+    @no_side_effects
     def estimate(self, what: Literal["diagonal", "trace", "fro"], *, probes: int, seed: int = 0) -> Estimate:
         """``.value`` and ``.stderr`` from ``probes`` products with random signs. One probe has an infinite error."""
         if what not in QUANTITIES:
             raise ExgradError(f"There is no estimate of {what!r}. Choose among {', '.join(QUANTITIES)}.")
         require_count(probes, "probes")
-        with measuring(self._freshness):
-            return estimate(what, self._products, self._layout, probes, seed)
+        return estimate(what, self._products, self._layout, probes, seed)
 
     def mean(self) -> MeanCurvature:
         """The batch's mean matrix, with ``matvec``, ``diagonal``, ``eigenvalues`` and ``to_scipy``."""
         self._freshness.require()
         return MeanCurvature(self._matrices, self._freshness)
 
+    @no_side_effects
     def columns(self) -> tuple[Gradients, Tensor]:
         """For Gauss-Newton, ``(u, signs)`` with H_i = Σ_c signs[i, c] · u[i·C + c] · u[i·C + c]ᵀ.
 
@@ -114,28 +115,25 @@ class Curvature:
         """
         if not isinstance(self._matrices, GaussNewton):
             raise ExgradError("A true Hessian has no low-rank columns. Use exgrad.gauss_newton, or matvec.")
-        with measuring(self._freshness):
-            totals, signs = self._matrices.columns()
-        return _as_gradients(self._layout, totals, signs.numel()), signs
+        self._freshness.require()
+        arrays, signs = self._matrices.columns()
+        return Gradients(self._layout, arrays, signs.numel()), signs
 
-    def _parts(self) -> Iterator[tuple[slice, Matrices]]:
+    def _groups(self) -> Iterator[tuple[slice, Matrices]]:
+        self._freshness.require()
         start = 0
-        for part in self._matrices.separated():
-            yield slice(start, start := start + part.count), part
+        for group in self._matrices.separated():
+            yield slice(start, start := start + group.count), group
 
     def _products(self, vectors: list[Tensor]) -> list[Gradients]:
         own = vectors[0].ndim > len(self._layout.leaves[0].shape)
         return [
-            _as_gradients(self._layout, part.products([v[rows] if own else v for v in vectors]), part.count)
-            for rows, part in self._parts()
+            Gradients(self._layout, group.products([v[rows] if own else v for v in vectors]), group.count)
+            for rows, group in self._groups()
         ]
 
     def _added(self, trees: list[list[Tensor]]) -> Tree:
         return self._layout.build([torch.stack(parts).sum(0) for parts in zip(*trees, strict=True)])
-
-
-def _as_gradients(layout: Layout, totals: Totals, count: int) -> Gradients:
-    return Gradients(layout, totals, count, DEFAULT_MAX_BYTES)
 
 
 def _frobenius(matrices: Matrices, position: int | None) -> Tensor:
@@ -153,13 +151,13 @@ def _spectral(matrices: Matrices, position: int | None) -> Tensor:
 
     def times(flat: Tensor) -> Tensor:
         parts = dict(zip(chosen, block.unflatten(flat), strict=True))
-        totals = matrices.products([parts.get(at) for at in range(len(layout.leaves))])
-        products: Tensor = _as_gradients(block, [totals[at] for at in chosen], matrices.count).flat()
+        arrays = matrices.products([parts.get(at) for at in range(len(layout.leaves))])
+        products: Tensor = Gradients(block, [arrays[at] for at in chosen], matrices.count).flat()
         return products
 
     size, device = matrices.count * block.size * block.working.itemsize, block.leaves[0].device
-    require_room(
-        _LANCZOS_VECTORS * size, device, "It holds several vectors for each example. Use a smaller batch."
+    require_memory(
+        _LANCZOS_VECTORS * size, device, "Iterating for every example at once", "Use a smaller batch."
     )
     operators = solvers.Operators(times, matrices.count, block.size, block.working, device)
     return solvers.spectral_norms(operators, solvers.Limits()).to(device, layout.working)

@@ -5,17 +5,20 @@ from __future__ import annotations
 from torch import Tensor
 
 from exgrad.capture import Capture
-from exgrad.capture.guards import Freshness
 from exgrad.checks import require_count
 from exgrad.curvature.curvature import Curvature
 from exgrad.curvature.gauss_newton import GaussNewton
-from exgrad.curvature.head import Head
 from exgrad.curvature.hessian import Hessians
-from exgrad.errors import ExgradError
-from exgrad.first_order.arguments import capture_of, count_examples
-from exgrad.first_order.trees import Wrt, resolve
+from exgrad.curvature.loss_hessian import LossHessian
+from exgrad.errors import ExgradError, warn
+from exgrad.first_order.arguments import capture_of, count_examples, listed
+from exgrad.first_order.trees import Layout, Wrt, resolve
+from exgrad.graph.calls import no_side_effects
+from exgrad.graph.freshness import Freshness
+from exgrad.graph.graph import Graph
 
 
+@no_side_effects
 def hessians(losses: Tensor, wrt: Wrt) -> Curvature:
     """The true Hessian H_i of each ``losses[i]`` by ``wrt``, for any twice-differentiable model and loss.
 
@@ -29,10 +32,11 @@ def hessians(losses: Tensor, wrt: Wrt) -> Curvature:
     layout, tensors = resolve(wrt)
     count_examples(losses)
     capture = capture_of(losses, tensors)
-    capture.require_intact()
-    return Curvature(Hessians(layout, tensors, losses, capture), Freshness(capture.graph, tensors))
+    freshness = Freshness(capture.graph, tensors)
+    return Curvature(Hessians(layout, tensors, losses, capture), freshness)
 
 
+@no_side_effects
 def gauss_newton(
     losses: Tensor, outputs: Tensor, wrt: Wrt, *, samples: int | None = None, seed: int = 0
 ) -> Curvature:
@@ -53,14 +57,24 @@ def gauss_newton(
         require_count(samples, "samples")
     layout, tensors = resolve(wrt)
     count = count_examples(losses)
-    whole = capture_of(losses, tensors)
-    whole.require_intact()
-    head = Head(losses, outputs)
-    model = Capture.of([outputs], [head.owners], count, tensors)
+    freshness, loss = Freshness(capture_of(losses, tensors).graph, tensors), LossHessian(losses, outputs)
+    model = Capture([outputs], [loss.owners], count, tensors)
     if model.is_empty:
         raise ExgradError(
             "outputs does not depend on anything in wrt. Pass outputs that come after the parameters."
         )
-    return Curvature(
-        GaussNewton(layout, tensors, head, model, samples, seed), Freshness(whole.graph, tensors)
-    )
+    _warn_of_bypass(Graph([losses], [*tensors, outputs]), layout)
+    return Curvature(GaussNewton(layout, tensors, loss, model, samples, seed), freshness)
+
+
+def _warn_of_bypass(graph: Graph, layout: Layout) -> None:
+    """The graph's last target is the outputs."""
+    (root,), (*parameters, outputs) = graph.topology.roots, graph.topology.targets
+    around = graph.topology.links_below([root] if root else [], barrier=outputs)
+    if names := [leaf.name for leaf, link in zip(layout.leaves, parameters, strict=True) if link in around]:
+        warn(
+            f"The losses also reach {listed(names)} around outputs, as a penalty or a second head does, and the "
+            "Gauss-Newton matrix leaves that part out. Compute the losses from one tensor that holds all of it, and "
+            "pass that as outputs; or use hessians.",
+            UserWarning,
+        )

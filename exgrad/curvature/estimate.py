@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from exgrad.first_order.gradients import Gradients
-from exgrad.first_order.quantities import random_signs
+from exgrad.first_order.sketch import random_signs
 from exgrad.first_order.trees import Layout, Tree
 
 QUANTITIES = "diagonal", "trace", "fro"

@@ -1,4 +1,4 @@
-"""Gauss-Newton matrices J_iᵀ·Z_i·J_i = Σ_c sign_ci · u_ci · u_ciᵀ, with u = Jᵀ·r for the columns r of Z's root."""
+"""J_iᵀ·Z_i·J_i = Σ_c sign_ci · u_ci · u_ciᵀ, with u = Jᵀ·r for the columns r of Z's square root."""
 
 from __future__ import annotations
 
@@ -10,17 +10,26 @@ import torch
 from torch import Tensor
 
 from exgrad.capture import Capture, Options
-from exgrad.capture.bends import require_twice_differentiable
-from exgrad.curvature.head import Head
-from exgrad.curvature.matrices import Matrices, Piece, Totals, Vectors, columns_per_pass, contract
-from exgrad.curvature.passes import Passes
-from exgrad.curvature.roots import Columns, eigh
-from exgrad.einsum.cost import DEFAULT_MAX_BYTES
-from exgrad.einsum.memory import require_room
-from exgrad.einsum.network import Network
-from exgrad.einsum.product import square, squared_norms
-from exgrad.einsum.total import Total, aligned
+from exgrad.checks import require_memory
+from exgrad.curvature.hessian_sqrt import Columns, eigh
+from exgrad.curvature.loss_hessian import LossHessian
+from exgrad.curvature.matrices import (
+    Arrays,
+    DiagonalPart,
+    Matrices,
+    Vectors,
+    columns_per_pass,
+    diagonal_of_columns,
+    product,
+)
+from exgrad.curvature.progress import Progress
+from exgrad.einsum.expression import Einsum
+from exgrad.einsum.norms import square, squared_norms
+from exgrad.einsum.reshaping import aligned, interleaved, with_common_shape
+from exgrad.einsum.sums import EinsumSum
+from exgrad.errors import ExgradError
 from exgrad.first_order.trees import Layout
+from exgrad.ops.custom import require_twice_differentiable
 
 _KEPT_BYTES = 2**30  # columns that take more are pushed back again for each use
 _LARGEST_GRAM = 1024  # with more columns, iterating is cheaper than the eigenvalues of their Gram matrix
@@ -29,7 +38,7 @@ _LARGEST_GRAM = 1024  # with more columns, iterating is cheaper than the eigenva
 class Block(NamedTuple):
     """Some columns u, as (column, example, *axes) for each parameter, and their signs (column, example)."""
 
-    totals: Totals
+    arrays: Arrays
     signs: Tensor
 
 
@@ -38,57 +47,53 @@ class GaussNewton(Matrices):
         self,
         layout: Layout,
         tensors: Sequence[Tensor],
-        head: Head,
+        loss: LossHessian,
         model: Capture,
         samples: int | None,
         seed: int,
     ) -> None:
-        super().__init__(layout, tensors, head.count)
-        self._head, self._model = head, model
+        super().__init__(layout, tensors, loss.count)
+        self._loss, self._model = loss, model
         self._samples, self._seed = samples, seed
         self._kept: dict[range, Block] = {}
-        self._column_bytes = (model.graph.entries() + head.outputs.numel()) * layout.working.itemsize
-        self._step = columns_per_pass(model, layout.working.itemsize, head.outputs.numel())
+        self._column_bytes = (model.graph.entries() + loss.outputs.numel()) * layout.working.itemsize
+        self._step = columns_per_pass(model, layout.working.itemsize, loss.outputs.numel())
 
     @cached_property
     def _columns(self) -> Columns:
-        return self._head.columns(self._samples, self._seed)
+        return self._loss.columns(self._samples, self._seed)
 
-    def products(self, vectors: Vectors) -> Totals:
-        if self._samples is None and self._head.entries.width > self._step:
-            return self._products_without_columns(vectors)
-        terms: list[list[Network]] = [[] for _ in self.tensors]
-        for totals, signs in self._blocks():
-            weights = signs * self.inner(totals, 2, vectors)
-            for found, total, leaf in zip(terms, totals, self.layout.leaves, strict=True):
-                found += (
-                    () if total is None else total.scaled(weights.to(leaf.device), (0, 1)).summed(0).terms
-                )
-        return [Total.sum(found, 1) for found in terms]
+    def products(self, vectors: Vectors) -> Arrays:
+        if self._samples is None and self._loss.entries.width > self._step and self._transposed:
+            return self._products_without_columns(vectors, *self._transposed)
+        terms: list[list[Einsum]] = [[] for _ in self.tensors]
+        for arrays, signs in self._blocks():
+            weights = signs * self.inner(arrays, 2, vectors)
+            for found, array in zip(terms, arrays, strict=True):
+                found += () if array is None else array.scaled(weights).keeping(slice(1, None)).terms
+        return [
+            EinsumSum(with_common_shape(found, 1, found[0].shape[1:])) if found else None for found in terms
+        ]
 
-    def diagonal(self) -> Iterator[Piece]:
-        for totals, signs in self._blocks():
-            yield from pieces_of(totals, signs)
+    def diagonal(self) -> Iterator[DiagonalPart]:
+        for block in self._blocks():
+            yield from diagonal_of_columns(*block)
 
     def trace(self) -> Tensor:
         trace = self.zeros()
-        for totals, signs in self._blocks():
-            pairs = zip(totals, self.layout.leaves, strict=True)
-            squares = [
-                square(total, leaf.working, (0, 1), DEFAULT_MAX_BYTES) for total, leaf in pairs if total
-            ]
-            for lengths, _ in squared_norms(squares):
+        for arrays, signs in self._blocks():
+            pairs = zip(arrays, self.layout.leaves, strict=True)
+            for lengths, _ in squared_norms(
+                [square(array, (0, 1), leaf.working) for array, leaf in pairs if array]
+            ):
                 trace += (signs * lengths.to(signs.device)).sum(0)
         return trace
 
     def squared_frobenius(self, position: int | None) -> Tensor:
         total = self.zeros()
         for (rows, first), (columns, second) in self._pairs():
-            signed = (
-                self._gram(first, second, position).square()
-                * first.signs.T[:, :, None]
-                * second.signs.T[:, None]
-            )
+            squares = self._gram(first, second, position).square()
+            signed = squares * first.signs.T[:, :, None] * second.signs.T[:, None]
             total += signed.sum((1, 2)) * (1 if rows == columns else 2)
         return total
 
@@ -97,10 +102,9 @@ class GaussNewton(Matrices):
         width = self._columns.width
         if width > _LARGEST_GRAM:
             return None
-        gram, signs = (
-            self.zeros().new_zeros(self.count, width, width),
-            self.zeros().new_zeros(self.count, width),
-        )
+        size, device = 3 * self.count * width**2 * self.layout.working.itemsize, self.layout.leaves[0].device
+        require_memory(size, device, "The columns' Gram matrices", "Use a smaller batch.")
+        gram, signs = self.zeros(width, width), self.zeros(width)
         for (rows, first), (columns, second) in self._pairs():
             block = self._gram(first, second, position)
             gram[:, rows.start : rows.stop, columns.start : columns.stop] = block
@@ -112,78 +116,70 @@ class GaussNewton(Matrices):
             values, _ = eigh(half.mT @ (signs[:, :, None] * half))
         return values.abs().amax(1)
 
-    def columns(self) -> tuple[Totals, Tensor]:
+    def columns(self) -> tuple[Arrays, Tensor]:
         """All columns at once, each example's in turn along one axis."""
         width = self._columns.width
-        require_room(
-            2 * width * self._column_bytes, self.layout.leaves[0].device, "Pass samples= to gauss_newton."
-        )
-        totals, signs = self._block(range(width))
-        return [total and total.interleaved() for total in totals], signs.T.contiguous()
+        size, device = 2 * width * self._column_bytes, self.layout.leaves[0].device
+        require_memory(size, device, "Holding all columns", "Pass samples= to gauss_newton.")
+        arrays, signs = self._block(range(width))
+        return [array and interleaved(array) for array in arrays], signs.T.contiguous()
 
     def _block(self, columns: range) -> Block:
         if columns in self._kept:
             return self._kept[columns]
         seeds, signs = self._columns.take(columns)
-        totals = self.capture(
-            self._model, [seeds.to(self._head.outputs.dtype)], range(len(self.tensors)), True
-        )
-        block = Block(totals, signs.to(self.layout.working))
+        arrays = self.capture(self._model, [seeds.to(self._loss.outputs.dtype)], self.everything, True)
+        block = Block(arrays, signs.to(self.layout.working))
         if self._columns.width * self._column_bytes <= _KEPT_BYTES:
             self._kept[columns] = block
         return block
 
     def _blocks(self) -> Iterator[Block]:
-        with Passes(self._columns.width) as passes:
-            yield from map(self._block, passes.over(self._columns.width, self._step))
+        with Progress(self._columns.width) as progress:
+            yield from map(self._block, progress.over(self._columns.width, self._step))
 
     def _pairs(self) -> Iterator[tuple[tuple[range, Block], tuple[range, Block]]]:
         """Each pair of blocks once."""
         width = self._columns.width
         chunks = [range(start, min(width, start + self._step)) for start in range(0, width, self._step)]
-        with Passes(sum(chunk.stop for chunk in chunks)) as passes:
+        with Progress(sum(chunk.stop for chunk in chunks)) as progress:
             for rows in chunks:
                 first = self._block(rows)
-                for columns in passes.over(rows.stop, self._step):
+                for columns in progress.over(rows.stop, self._step):
                     yield (rows, first), (columns, first if columns == rows else self._block(columns))
 
     def _gram(self, first: Block, second: Block, only: int | None) -> Tensor:
         """(example, column of the first, column of the second)."""
-        gram = self.zeros().new_zeros(self.count, len(first.signs), len(second.signs))
-        for position, (left, right) in enumerate(zip(first.totals, second.totals, strict=True)):
+        gram = self.zeros(len(first.signs), len(second.signs))
+        for position, (left, right) in enumerate(zip(first.arrays, second.arrays, strict=True)):
             if left is not None and right is not None and only in (None, position):
                 left, right = aligned(left, right, 2, 2)
                 column, example, *axes = left.indices
-                indices, output = ("other", example, *axes), (example, column, "other")
-                gram += contract(left, right, indices, output, self.layout.leaves[position]).to(gram.device)
+                equation = left.indices, ("other", example, *axes), (example, column, "other")
+                gram += (
+                    product(left, right, equation, self.layout.leaves[position].working).run().to(gram.device)
+                )
         return gram
 
-    def _products_without_columns(self, vectors: Vectors) -> Totals:
+    def _products_without_columns(self, vectors: Vectors, seed: Tensor, transposed: Arrays) -> Arrays:
         """Jᵀ·(Z·(J·v)), for outputs with many entries. J·v is the derivative of ⟨Jᵀ·r, v⟩ by r."""
-        seed, transposed = self._transposed
         with torch.enable_grad():
             linear = self.inner(transposed, 1, vectors)
-        (pushed,) = Capture.of([linear], [1], self.count, [seed]).summed([torch.ones_like(linear)])
+        (pushed,) = Capture([linear], [1], self.count, [seed]).summed([torch.ones_like(linear)])
         if pushed is None:
             return [None] * len(self.tensors)
-        return self.capture(
-            self._model, [self._head.times_hessian(pushed[None])[0]], range(len(self.tensors)), False
-        )
+        return self.capture(self._model, [self._loss.times(pushed[None])[0]], self.everything, False)
 
     @cached_property
-    def _transposed(self) -> tuple[Tensor, Totals]:
-        require_twice_differentiable(self._model.graph)
-        outputs = self._head.outputs
+    def _transposed(self) -> tuple[Tensor, Arrays] | None:
+        """Some r, and Jᵀ·r with its graph. None if the model cannot be differentiated twice."""
+        outputs = self._loss.outputs
         seed = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(0), device="cpu")
         seed = seed.to(outputs).requires_grad_()
-        totals, _, slow = self._model.run([seed], Options(create_graph=True))
+        try:
+            require_twice_differentiable(self._model.graph)
+            arrays, _, slow = self._model.run([seed], Options(create_graph=True))
+        except ExgradError:
+            return None
         self.report(slow)
-        return seed, list(totals)
-
-
-def pieces_of(totals: Totals, signs: Tensor) -> Iterator[Piece]:
-    """The diagonal of Σ_c sign_c · u_c · u_cᵀ."""
-    positive = bool((signs >= 0).all())
-    for position, total in enumerate(totals):
-        if total is not None:
-            yield Piece(position, total if positive else total.scaled(signs.to(total.device), (0, 1)), total)
+        return seed, arrays

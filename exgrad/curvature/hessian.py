@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from exgrad.capture import Capture, Captured, Options
-from exgrad.capture.bends import require_twice_differentiable
-from exgrad.curvature.bent import BentDiagonal
-from exgrad.curvature.matrices import Matrices, Piece, Totals, Vectors
-from exgrad.curvature.passes import Passes
-from exgrad.curvature.second_order import Rows
+from exgrad.curvature.closed_form_diagonal import ClosedFormDiagonal
+from exgrad.curvature.hessian_rows import HessianRows
+from exgrad.curvature.matrices import Arrays, DiagonalPart, Matrices, Vectors
+from exgrad.curvature.progress import Progress
 from exgrad.first_order.trees import Layout
+from exgrad.ops.custom import require_twice_differentiable
 
 
 class Hessians(Matrices):
@@ -22,15 +22,14 @@ class Hessians(Matrices):
         super().__init__(layout, tensors, len(losses))
         require_twice_differentiable(capture.graph)
         self._losses, self._ones, self._first = losses, torch.ones_like(losses), capture
-        self._everything = range(len(tensors))
 
     def separated(self) -> list[Matrices]:
         """Where examples mix, each is a batch of one, so that its second pass meets no other's graph."""
         return self._singles or [self]
 
-    def products(self, vectors: Vectors) -> Totals:
+    def products(self, vectors: Vectors) -> Arrays:
         slopes, second = self._slopes(vectors)
-        return self.capture(second, [torch.ones_like(slopes)], self._everything, columns=False)
+        return self.capture(second, [torch.ones_like(slopes)], self.everything, columns=False)
 
     def summed_product(self, vectors: Vectors) -> list[Tensor]:
         leaves = self.layout.leaves
@@ -49,42 +48,46 @@ class Hessians(Matrices):
             found = second.summed([torch.ones_like(slopes)])
         return [leaf.zeros() if part is None else part for leaf, part in zip(leaves, found, strict=True)]
 
-    def diagonal(self) -> Iterator[Piece]:
-        bent = BentDiagonal(self, self._first, self._ones)
+    def diagonal(self) -> Iterator[DiagonalPart]:
+        closed_form = ClosedFormDiagonal(self, self._first, self._ones)
         rows = [
-            Rows(self, position, gradient, [position])
-            for position in self._everything
-            if position not in bent.positions and (gradient := self._gradients.totals[position])
+            HessianRows(self, position, gradient, [position])
+            for position in self.everything
+            if position not in closed_form.positions and (gradient := self._gradients[position])
         ]
-        with Passes(bent.columns + sum(part.columns for part in rows)) as passes:
-            yield from bent.pieces(passes)
+        with Progress(closed_form.columns + sum(part.columns for part in rows)) as progress:
+            yield from closed_form.parts(progress)
             for part in rows:
-                yield from part.diagonal(passes)
+                yield from part.diagonal(progress)
 
     def squared_frobenius(self, position: int | None) -> Tensor:
-        positions = self._everything if position is None else [position]
+        positions = self.everything if position is None else [position]
         rows = [
-            Rows(self, at, gradient, positions)
+            HessianRows(self, at, gradient, positions)
             for at in positions
-            if (gradient := self._gradients.totals[at])
+            if (gradient := self._gradients[at])
         ]
-        with Passes(sum(part.columns for part in rows)) as passes:
-            return sum((part.squared_frobenius(passes) for part in rows), self.zeros())
+        with Progress(sum(part.columns for part in rows)) as progress:
+            return sum((part.squared_frobenius(progress) for part in rows), self.zeros())
 
     def _slopes(self, vectors: Vectors) -> tuple[Tensor, Capture]:
-        totals = list(self._gradients.totals)
+        """⟨g_i, v_i⟩, and a capture of it."""
+        gradients = self._gradients
         with torch.enable_grad():
-            slopes = self.inner(totals, 1, vectors)
-        return slopes, Capture.of([slopes], [1], self.count, self.tensors)
+            slopes = self.inner(gradients, 1, vectors)
+        return slopes, Capture([slopes], [1], self.count, self.tensors)
 
     @cached_property
     def _fast_gradients(self) -> Captured:
         return self._first.run([self._ones], Options(create_graph=True, strict=True))
 
     @cached_property
-    def _gradients(self) -> Captured:
-        fast = self._fast_gradients
-        return self._first.run([self._ones], Options(create_graph=True)) if fast.slow else fast
+    def _gradients(self) -> Arrays:
+        captured = self._fast_gradients
+        if captured.slow:
+            self.report(captured.slow)
+            captured = self._first.run([self._ones], Options(create_graph=True))
+        return captured.gradients
 
     @cached_property
     def _singles(self) -> list[Matrices]:
@@ -94,12 +97,11 @@ class Hessians(Matrices):
         with torch.enable_grad():
             singles = [self._losses[row : row + 1] for row in range(self.count)]
         return [
-            Hessians(self.layout, self.tensors, one, Capture.of([one], [1], 1, self.tensors))
-            for one in singles
+            Hessians(self.layout, self.tensors, one, Capture([one], [1], 1, self.tensors)) for one in singles
         ]
 
     @cached_property
     def _summed_gradient(self) -> tuple[list[int], Capture]:
         gradients = self._first.summed([self._ones], create_graph=True)
         varying = {at: part for at, part in enumerate(gradients) if part is not None and part.requires_grad}
-        return list(varying), Capture.of(list(varying.values()), [1] * len(varying), 1, self.tensors)
+        return list(varying), Capture(list(varying.values()), [1] * len(varying), 1, self.tensors)

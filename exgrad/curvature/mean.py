@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from exgrad import solvers
-from exgrad.capture.guards import Freshness
-from exgrad.curvature.matrices import Matrices, measuring
+from exgrad.curvature.matrices import ENTRIES, Matrices
 from exgrad.first_order.trees import Tree
+from exgrad.graph.calls import no_side_effects
+from exgrad.graph.freshness import Freshness
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -27,14 +28,15 @@ class MeanCurvature:
         """The tree H·v. The first call builds a graph that later ones reuse."""
         return self._layout.build(self._times(self._layout.parse(v, "v")))
 
+    @no_side_effects
     def diagonal(self) -> Tree:
         """The tree of H's diagonal."""
         leaves = self._layout.leaves
         sums = [leaf.zeros().to(leaf.working) for leaf in leaves]
-        with measuring(self._freshness):
-            for part in self._matrices.separated():
-                for piece in part.diagonal():
-                    piece.add_to(sums[piece.position], "entries")
+        self._freshness.require()
+        for matrices in self._matrices.separated():
+            for part in matrices.diagonal():
+                part.add_to(sums[part.position], ENTRIES)
         return self._layout.build(
             [leaf.shaped(s / self._matrices.count) for leaf, s in zip(leaves, sums, strict=True)]
         )
@@ -59,9 +61,10 @@ class MeanCurvature:
         dtype = np.float64 if self._layout.working == torch.float64 else np.float32
         return LinearOperator((self._layout.size,) * 2, matvec=times, rmatvec=times, dtype=dtype)
 
+    @no_side_effects
     def _times(self, vectors: list[Tensor]) -> list[Tensor]:
-        with measuring(self._freshness):
-            return [part / self._matrices.count for part in self._matrices.summed_product(vectors)]
+        self._freshness.require()
+        return [part / self._matrices.count for part in self._matrices.summed_product(vectors)]
 
     def _flat(self, vector: Tensor) -> Tensor:
         return self._layout.flatten(self._times(self._layout.unflatten(vector)))

@@ -1,4 +1,4 @@
-"""Tensor networks with named indices, and the planner that orders, slices and runs them."""
+"""Unevaluated einsums with named indices, and the planner that orders, slices and runs them."""
 
 from exgrad.einsum.public import Lazy, lazy
 

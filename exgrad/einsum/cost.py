@@ -1,12 +1,25 @@
-"""The planner's cost model."""
+"""What a plan may use, and the planner's cost model."""
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import NamedTuple
+
+import torch
 
 DEFAULT_MAX_BYTES = 2**28
 CACHE_BYTES = 2**23  # on a CPU, scratch arrays this small stay in cache and in the allocator's pool
+VECTOR_LANES = 16  # matrix and convolution kernels work on this many columns or channels at once
 _FLOPS_PER_BYTE = 6  # arithmetic that a processor does in the time that it moves one byte
+
+
+class Budget(NamedTuple):
+    """What a plan depends on besides its einsum."""
+
+    dtype: torch.dtype
+    device: torch.device
+    max_bytes: int = DEFAULT_MAX_BYTES
+    differentiable: bool = False  # a graph keeps every slice alive, so nothing is sliced or written in place
 
 
 class Cost(NamedTuple):
@@ -31,3 +44,14 @@ class Cost(NamedTuple):
 
 
 CALL = Cost(moved=2**17)  # starting a kernel and its threads takes as long as moving this much
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Sums of many products need at least single precision."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def full_precision() -> AbstractContextManager[object]:
+    """Suspends autocast, which would run our products in half precision inside the caller's region."""
+    guard: AbstractContextManager[object] = torch._C._DisableAutocast()
+    return guard

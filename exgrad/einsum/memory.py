@@ -1,59 +1,80 @@
-"""Allocation of large results."""
+"""Allocation of results. Large blocks of the CPU's memory are kept for reuse.
 
+Mapping fresh pages takes longer than filling them. An idle block is on loan: the system is told that its contents do
+not matter, and takes the pages back when it is short.
+"""
+
+import ctypes
+import mmap
+import sys
+import weakref
 from collections.abc import Sequence
+from functools import cache
 from math import prod
+from typing import TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from exgrad.einsum import pages
-from exgrad.errors import ExgradError
-from exgrad.recording import atomic
-
+Block: TypeAlias = NDArray[np.uint8]  # from 4 MiB on, NumPy asks Linux for huge pages
 _LARGE_BYTES = 2**22
-_UNCHECKED_BYTES = 2**27
-
-# glibc returns freed memory to the system, to fault it in again on the next call, until it has once seen a
-# block this large freed. That took a third of a small CNN's time. The block is never touched.
-torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+_MADV_FREE = 8
+_idle: dict[int, Block] = {}  # oldest first. A block may come back in any thread, at any time
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An uninitialised tensor. Filling a large one is bound by page faults, so it gets used or huge pages."""
+    """An uninitialised tensor."""
     size = prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _LARGE_BYTES:
+    if size < _LARGE_BYTES or device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
-    return _large(shape, dtype, size)
+    return torch.from_numpy(_take(size)).view(dtype).view(*shape)
 
 
-@atomic
-def _large(shape: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
-    return torch.from_numpy(pages.take(size)).view(dtype).view(*shape)
+def empty_cache() -> None:
+    """Give back now the memory that large results on the CPU have left for the next of their size.
+
+    Linux takes it by itself when it needs it, but until then counts it towards the process's resident size.
+
+    >>> empty_cache()
+    """
+    _idle.clear()
 
 
-def require_room(size: int, device: torch.device, remedy: str) -> None:
-    """Raise unless ``size`` bytes are free. Linux would promise them, and kill the process later."""
-    if size < _UNCHECKED_BYTES:
-        return
-    if device.type == "cpu":
-        import psutil
-
-        free = psutil.virtual_memory().available
-    elif device.type == "cuda":
-        pooled = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + pooled
-    else:
-        return
-    if size > free:
-        raise ExgradError(
-            f"The dense result needs {describe_bytes(size)}, but only {describe_bytes(free)} of memory is "
-            f"free on {device}. {remedy}"
-        )
+def _take(size: int) -> Block:
+    """So many bytes, from the start of a page. They come back when the last reference to them goes."""
+    block = _reused(size + mmap.PAGESIZE)
+    block = _fresh(size + mmap.PAGESIZE) if block is None else block
+    start = -block.ctypes.data % mmap.PAGESIZE
+    part = block[start : start + size]
+    if sys.platform == "linux":
+        weakref.finalize(part, _lend, block, block.ctypes.data + start, size).atexit = False
+    return part
 
 
-def describe_bytes(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} TB"
+def _reused(size: int) -> Block | None:
+    for key, block in reversed(_idle.copy().items()):
+        if len(block) == size and _idle.pop(key, None) is not None:
+            return block
+    return None
+
+
+def _fresh(size: int) -> Block:
+    """As much goes as comes, so that idle and used blocks together never exceed the most that was in use."""
+    dropped = 0
+    for key in [*_idle.copy()]:
+        if dropped < size:
+            dropped += len(_idle.pop(key, ()))
+    return np.empty(size, dtype=np.uint8)
+
+
+def _lend(block: Block, address: int, size: int) -> None:
+    whole_pages = ctypes.c_size_t(size - size % mmap.PAGESIZE)
+    if _libc().madvise(ctypes.c_void_p(address), whole_pages, _MADV_FREE) == 0:
+        _idle[id(block)] = block
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

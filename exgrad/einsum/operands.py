@@ -1,17 +1,21 @@
-"""The operands of a network: tensors, and arrays too large to store that are made a slice at a time."""
+"""The operands of an einsum: tensors, and arrays too large to store that are made a slice at a time.
+
+Plans are made for *rounded* sizes, so that a batch of a new size or length finds the plan of a similar one.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import prod
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from exgrad.einsum.cost import Cost
+from exgrad.einsum.cost import Budget, Cost
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -26,10 +30,14 @@ class Deferred(ABC):
     @property
     @abstractmethod
     def signature(self) -> Hashable:
-        """All that a plan depends on."""
+        """All that a plan depends on: what ``rounded`` keeps."""
 
     @abstractmethod
-    def tensors(self) -> Iterator[Tensor]:
+    def rounded(self) -> Deferred:
+        """A stand-in for planning, with rounded sizes and no values."""
+
+    @abstractmethod
+    def tensors(self) -> Sequence[Tensor]:
         """The tensors that it is made from."""
 
     @abstractmethod
@@ -49,180 +57,154 @@ class Deferred(ABC):
     def can_rearrange(self, dim: int) -> bool:
         """Whether ``index_select`` and ``unflatten`` work on this axis. ``narrow`` always does."""
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-
-class Formable(Deferred):
-    """A deferred array whose slices are computed as tensors."""
-
     @abstractmethod
-    def form(self, dtype: torch.dtype, max_bytes: int) -> Tensor: ...
+    def materialize(self, budget: Budget) -> Tensor: ...
 
-    @abstractmethod
-    def cost(self, dtype: torch.dtype, max_bytes: int) -> Cost:
-        """The cost of ``form``, its result counted as scratch."""
+    def cost(self, budget: Budget) -> Cost:
+        """The cost of ``materialize``, its result counted as scratch."""
+        return copying_cost(self.shape, budget)
 
-    @abstractmethod
     def slices_cheaply(self, dim: int) -> bool:
         """Whether a slice along this axis costs only its share."""
+        return True
 
-    def forms_directly(self, dtype: torch.dtype, max_bytes: int) -> bool:
-        """Whether ``form`` takes an array to fill as a third argument, and needs none in between."""
+    def fills_directly(self, budget: Budget) -> bool:
+        """Whether ``materialize`` takes an array to fill as a second argument, and needs none in between."""
         return False
 
     def stride(self) -> Shape:
-        """The layout of what ``form`` returns."""
+        """The layout of what ``materialize`` returns."""
         return row_major_strides(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
 
 Operand: TypeAlias = Tensor | Deferred
 
 
 @dataclass(frozen=True, eq=False)
-class OneHot(Deferred):
-    """``one_hot(ids - first, classes)``, with a row of zeros for an id out of range.
-
-    The planner gathers, compares or scatters by ``ids``, instead of forming the rows.
-    """
-
-    ids: Tensor
-    classes: int
-    first: int = 0
-
-    @property
-    def shape(self) -> Shape:
-        return (*self.ids.shape, self.classes)
-
-    @property
-    def signature(self) -> Hashable:
-        return "one-hot", self.ids.shape, self.classes
-
-    def tensors(self) -> Iterator[Tensor]:
-        yield self.ids
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> OneHot:
-        return replace(self, ids=change(self.ids))
-
-    def narrow(self, dim: int, start: int, length: int) -> OneHot:
-        if dim == self.ids.ndim:
-            return OneHot(self.ids, length, self.first + start)
-        return replace(self, ids=self.ids.narrow(dim, start, length))
-
-    def index_select(self, dim: int, index: Tensor) -> OneHot:
-        return replace(self, ids=self.ids.index_select(dim, index))
-
-    def unflatten(self, dim: int, sizes: Sequence[int]) -> OneHot:
-        return replace(self, ids=self.ids.unflatten(dim, sizes))
-
-    def can_rearrange(self, dim: int) -> bool:
-        return dim < self.ids.ndim
-
-    def form(self, dtype: torch.dtype, max_bytes: int) -> Tensor:
-        classes = torch.arange(self.first, self.first + self.classes, device=self.ids.device)
-        return (self.ids[..., None] == classes).to(dtype)
-
-    def resolve(self) -> tuple[Tensor, Tensor]:
-        """The ids clamped into range, and which of them were in range."""
-        ids = self.ids.long() - self.first
-        clamped = ids.clamp(0, self.classes - 1)
-        return clamped, clamped == ids
-
-
-@dataclass(frozen=True, eq=False)
-class Derived(Formable):
-    """A function of a source array that leaves its ``free`` leading axes alone.
+class Derived(Deferred):
+    """A function of a base array that leaves its ``free`` leading axes alone.
 
     Slices along those axes cost only their share. A slice along another is cut from the function's result.
     """
 
-    source: Tensor | Formable
+    base: Operand
     free: int
     trailing: Shape
     cuts: tuple[tuple[int, int, int], ...]  # (axis from the end, start, length)
 
     @abstractmethod
-    def derive(self, source: Tensor) -> Tensor: ...
+    def derive(self, base: Tensor) -> Tensor: ...
 
     @property
     def shape(self) -> Shape:
-        shape = [*self.source.shape[: self.free], *self.trailing]
+        shape = [*self.base.shape[: self.free], *self.trailing]
         for dim, _, length in self.cuts:
             shape[dim] = length
         return tuple(shape)
 
     @property
     def signature(self) -> Hashable:
-        return type(self), signature_of(self.source), self.shape, self.stride(), bool(self.cuts)
+        cuts = tuple([(dim, round_up(length)) for dim, _, length in self.cuts])
+        return type(self), signature_of(self.base), self.free, rounded_shape(self.trailing), cuts
 
-    def tensors(self) -> Iterator[Tensor]:
-        return tensors_of(self.source)
+    def rounded(self) -> Derived:
+        cuts = tuple((dim, 0, round_up(length)) for dim, _, length in self.cuts)
+        return replace(self, base=rounded(self.base), trailing=rounded_shape(self.trailing), cuts=cuts)
+
+    def tensors(self) -> Sequence[Tensor]:
+        return tensors_of(self.base)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Derived:
-        return self._from(map_operand(self.source, change))
+        return replace(self, base=map_operand(self.base, change))
 
     def narrow(self, dim: int, start: int, length: int) -> Derived:
         if dim < self.free:
-            return self._from(self.source.narrow(dim, start, length))
+            return replace(self, base=self.base.narrow(dim, start, length))
         return replace(self, cuts=(*self.cuts, (dim - self.ndim, start, length)))
 
     def index_select(self, dim: int, index: Tensor) -> Derived:
-        return self._from(self.source.index_select(dim, index))
+        return replace(self, base=self.base.index_select(dim, index))
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Derived:
-        return replace(self._from(self.source.unflatten(dim, sizes)), free=self.free + len(sizes) - 1)
+        return replace(self, base=self.base.unflatten(dim, sizes), free=self.free + len(sizes) - 1)
 
     def can_rearrange(self, dim: int) -> bool:
-        return dim < self.free and can_rearrange(self.source, dim)
+        return dim < self.free and (isinstance(self.base, Tensor) or self.base.can_rearrange(dim))
 
     def slices_cheaply(self, dim: int) -> bool:
         return dim < self.free
 
-    def form(self, dtype: torch.dtype, max_bytes: int) -> Tensor:
-        source = self.source
-        result = self.derive(
-            source.to(dtype) if isinstance(source, Tensor) else source.form(dtype, max_bytes)
-        )
+    def materialize(self, budget: Budget) -> Tensor:
+        result = self.derive(materialize(self.base, budget))
         for cut in self.cuts:
             result = result.narrow(*cut)
         return result
 
-    def cost(self, dtype: torch.dtype, max_bytes: int) -> Cost:
-        if isinstance(self.source, Formable):
-            return self.source.cost(dtype, max_bytes)
-        size = self.source.numel() * dtype.itemsize
-        return Cost(0, 2 * size, size)
-
-    def _from(self, source: Operand) -> Derived:
-        assert isinstance(source, Tensor | Formable)
-        return replace(self, source=source)
+    def cost(self, budget: Budget) -> Cost:
+        return (
+            self.base.cost(budget)
+            if isinstance(self.base, Deferred)
+            else copying_cost(self.base.shape, budget)
+        )
 
 
-class Reshaped(Derived):
-    """The source with other trailing axes, where splitting indices cannot give them."""
-
-    def derive(self, source: Tensor) -> Tensor:
-        return source.reshape(*source.shape[: self.free], *self.trailing)
+def materialize(operand: Operand, budget: Budget) -> Tensor:
+    return operand.materialize(budget) if isinstance(operand, Deferred) else operand.to(budget.dtype)
 
 
-def signature_of(operand: Operand) -> Hashable:
-    if isinstance(operand, Tensor):
-        return operand.shape, operand.stride(), operand.dtype
-    return operand.signature
+def copying_cost(shape: Iterable[int], budget: Budget) -> Cost:
+    size = prod(shape) * budget.dtype.itemsize
+    return Cost(0, 2 * size, size)
 
 
-def tensors_of(operand: Operand) -> Iterator[Tensor]:
-    return iter((operand,)) if isinstance(operand, Tensor) else operand.tensors()
+def tensors_of(operand: Operand) -> Sequence[Tensor]:
+    return (operand,) if isinstance(operand, Tensor) else operand.tensors()
 
 
 def map_operand(operand: Operand, change: Callable[[Tensor], Tensor]) -> Operand:
     return change(operand) if isinstance(operand, Tensor) else operand.map(change)
 
 
-def can_rearrange(operand: Operand, dim: int) -> bool:
-    return isinstance(operand, Tensor) or operand.can_rearrange(dim)
-
-
 def row_major_strides(shape: Sequence[int]) -> Shape:
     return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def signature_of(operand: Operand) -> Hashable:
+    if isinstance(operand, Tensor):
+        return _rounded_layout(operand.shape, operand.stride(), operand.dtype)
+    return operand.signature
+
+
+def rounded(operand: Operand) -> Operand:
+    if isinstance(operand, Deferred):
+        return operand.rounded()
+    shape, strides, dtype = _rounded_layout(operand.shape, operand.stride(), operand.dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
+def round_up(size: int) -> int:
+    """To one of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... Upwards, so that a plan's scratch memory is a bound."""
+    unit = 1 << max(0, size.bit_length() - 2)
+    return -(-size // unit) * unit
+
+
+@lru_cache(maxsize=4096)
+def rounded_shape(shape: Shape) -> Shape:
+    return tuple([round_up(size) for size in shape])
+
+
+@lru_cache(maxsize=4096)
+def _rounded_layout(shape: Shape, strides: Shape, dtype: torch.dtype) -> tuple[Shape, Shape, torch.dtype]:
+    """The strides keep their order, and whether each axis follows on the next without a gap."""
+    sizes, new_strides = rounded_shape(tuple(shape)), [0] * len(shape)
+    span = new_span = 1
+    for stride, dim in sorted([(strides[dim], dim) for dim, size in enumerate(shape) if size > 1]):
+        if stride:
+            new_strides[dim] = new_span if stride == span else 2 * new_span
+            span, new_span = stride * shape[dim], new_strides[dim] * sizes[dim]
+    outermost = [new_span if size <= 1 else stride for size, stride in zip(shape, new_strides, strict=True)]
+    return sizes, tuple(outermost), dtype

@@ -1,159 +1,167 @@
-"""A plan: a network's schedule, run in slices that keep its scratch memory small. Plans are cached."""
+"""A plan: an einsum's schedule, run in slices that keep its scratch memory small."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import product
 from math import ceil, prod
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from exgrad.einsum.cost import CACHE_BYTES, Cost
+from exgrad.cache import Cache
+from exgrad.einsum.cost import CACHE_BYTES, Budget, Cost
+from exgrad.einsum.expression import Einsum
 from exgrad.einsum.memory import allocate
-from exgrad.einsum.network import Network
-from exgrad.einsum.operands import Formable, Operand
+from exgrad.einsum.operands import Operand
 from exgrad.einsum.schedule import Schedule, Scratch
 
 _SLICE_OVERHEAD = Cost(flops=2e6)
 _WORTH_FITTING_THE_CACHE = 1.2  # how much more work slices may take on paper, and still be faster
-Value = TypeVar("Value")
 
 
-class Budget(NamedTuple):
-    """What a plan depends on besides its network."""
-
-    dtype: torch.dtype
-    device: torch.device
-    max_bytes: int
-    differentiable: bool = False  # a graph keeps every slice alive, so nothing is sliced or written in place
-
-
-class Cache(Generic[Value]):
-    """A bounded cache whose keys hold no tensors."""
-
-    def __init__(self, size: int = 4096) -> None:
-        self._entries: dict[Hashable, Value] = {}
-        self._size = size
-
-    def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
-        value = self._entries.get(key)
-        if value is None:
-            value = make()
-            if len(self._entries) >= self._size:
-                self._entries.pop(next(iter(self._entries)), None)
-            self._entries[key] = value
-        return value
+class _Slicing(NamedTuple):
+    longest: dict[str, int]  # for each sliced index
+    schedule: Schedule
+    cost: Cost
 
 
 class Plan:
-    """Built from shapes alone, and run on any operands of those shapes."""
+    """Built from rounded sizes alone, and run on any operands whose sizes round to those."""
 
-    def __init__(self, network: Network, budget: Budget) -> None:
-        self.budget, self.shape, self.equation = budget, network.shape, network.equation
-        self._inputs, self._output, self._sizes = network.inputs, network.output, network.sizes
-        self.slices: dict[str, int] = {}
-        self.schedule = Schedule(network, budget.dtype, budget.max_bytes)
+    def __init__(self, einsum: Einsum, budget: Budget) -> None:
+        einsum = einsum.rounded()
+        self.budget, self.inputs, self.output = budget, einsum.inputs, einsum.output
+        self._sizes, self.entries = einsum.sizes, prod(einsum.shape)
+        self.schedule = Schedule(einsum, budget)
         self.cost = self.schedule.cost
+        self.longest: dict[str, int] = {}
         if not budget.differentiable:
-            self._slice(network)
+            self._slice(einsum)
+        # Otherwise the result is put together in an array of ours, or is large enough for reused memory.
+        self.returns_result = budget.differentiable or (not self.longest and self.entries < CACHE_BYTES // 4)
 
-    def __str__(self) -> str:
+    def describe(self, operands: Sequence[Operand]) -> str:
         steps = "; ".join(self.schedule.descriptions) or "as stored"
-        slices = ", ".join(f"{length} {index}" for index, length in self.slices.items())
+        slices = ", ".join(f"{length} {index}" for index, length in self._lengths(self.on(operands)).items())
         return f"{steps} (in slices of {slices})" if slices else steps
 
-    def run(self, operands: Sequence[Operand]) -> Tensor:
-        """The result, which may be a view of an operand if ``schedule.is_view``."""
-        if not self.slices and (self.budget.differentiable or prod(self.shape) < CACHE_BYTES // 4):
-            return self.schedule.run(operands)
-        out = allocate(self.shape, self.budget.dtype, self.budget.device)
-        self.write(operands, out, add=False)
-        return out
+    def exact_cost(self, operands: Sequence[Operand]) -> Cost:
+        einsum = self.on(operands)
+        return self.cost if einsum.sizes == self._sizes else self._priced(einsum, self._lengths(einsum)).cost
+
+    def on(self, operands: Sequence[Operand]) -> Einsum:
+        return Einsum(tuple(operands), self.inputs, self.output)
 
     def write(self, operands: Sequence[Operand], out: Tensor, add: bool) -> None:
-        if not self.slices:
+        if not self.longest:
             return self.schedule.write(operands, out, add)
         # A fresh array for each slice would seldom be the one in cache, and would often need its pages mapped.
         scratch: Scratch = {}
         earlier = None
-        for part, window, first in self.parts(operands, out):
+        for part, (window,), first in self.slices(operands, [out]):
             shapes = [operand.shape for operand in part]
             if shapes != earlier:
                 scratch, earlier = {}, shapes
             self.schedule.write(part, window, add or not first, scratch)
 
-    def parts(
-        self, operands: Sequence[Operand], out: Tensor
-    ) -> Iterator[tuple[Sequence[Operand], Tensor, bool]]:
-        """Each slice's operands, its window of ``out``, and whether it is the first in that window."""
-        whole = Network(tuple(operands), self._inputs[: len(operands)], self._output)
-        for starts in product(*(range(0, self._sizes[index], step) for index, step in self.slices.items())):
-            network, window, first = whole, out, True
-            for (index, step), start in zip(self.slices.items(), starts, strict=True):
-                length = min(step, self._sizes[index] - start)
-                network = network.narrow(index, start, length)
-                if index in self._output:
-                    window = window.narrow(self._output.index(index), start, length)
+    def slices(
+        self, operands: Sequence[Operand], results: Sequence[Tensor]
+    ) -> Iterator[tuple[Sequence[Operand], Sequence[Tensor], bool]]:
+        """Each slice's operands, its windows of arrays shaped like the result, and whether it is the first there."""
+        whole = self.on(operands)
+        sizes, lengths = whole.sizes, self._lengths(whole)
+        for starts in product(*(range(0, sizes[index], step) for index, step in lengths.items())):
+            einsum, windows, first = whole, results, True
+            for (index, step), start in zip(lengths.items(), starts, strict=True):
+                length = min(step, sizes[index] - start)
+                einsum = einsum.narrow(index, start, length)
+                if index in self.output:
+                    windows = [window.narrow(self.output.index(index), start, length) for window in windows]
                 else:
                     first = first and start == 0
-            yield network.operands, window, first
+            yield einsum.operands, windows, first
 
-    def _slice(self, network: Network) -> None:
+    def _lengths(self, einsum: Einsum) -> dict[str, int]:
+        """The slices for the exact sizes: as few as the longest allow, and about equal."""
+        lengths = {}
+        for index, longest in self.longest.items():
+            if (size := einsum.size(index)) > longest:
+                unit = _unit(longest)
+                lengths[index] = ceil(size / ceil(size / longest) / unit) * unit
+        return lengths
+
+    def _slice(self, einsum: Einsum) -> None:
         """Shorten one index after another: down to the limit at any price, and to the cache where it pays."""
         limit = self.budget.max_bytes * 3 // 4  # libraries take some memory that the costs do not know of
         target = min(limit, CACHE_BYTES) if self.budget.device.type == "cpu" else limit
         affordable = self.cost.time * _WORTH_FITTING_THE_CACHE
-        # A slice of a kernel or of an image's positions has to be cut from the whole, which the costs understate.
-        awkward = {
-            index
-            for operand, axes in network.factors()
-            for dim, index in enumerate(axes)
-            if isinstance(operand, Formable) and not operand.slices_cheaply(dim)
-        }
         while self.cost.scratch > target:
-            goal = limit if self.cost.scratch > limit else target
+            forced = self.cost.scratch > limit
+            goal = limit if forced else target
             options = [
-                self._priced(network, {**self.slices, index: length})
+                self._priced(einsum, {**self.longest, index: length})
                 for index, size in self._sizes.items()
-                if self.cost.scratch > limit or index not in awkward
-                for length in _shorter(size, self.slices.get(index, size), self.cost.scratch / goal)
+                # A slice of an image's positions has to be cut from the whole, which the costs understate.
+                if forced or einsum.slices_cheaply(index)
+                for length in _shorter(size, self.longest.get(index, size), self.cost.scratch / goal)
             ]
-            options = [option for option in options if option[2].scratch < 0.95 * self.cost.scratch]
-            if self.cost.scratch <= limit:
-                options = [option for option in options if option[2].time <= affordable]
+            options = [
+                option
+                for option in options
+                if option.cost.scratch < 0.95 * self.cost.scratch
+                and (forced or option.cost.time <= affordable)
+            ]
             if not options:
                 return
-            self.slices, self.schedule, self.cost = min(
-                options, key=lambda option: option[2].time * max(1, option[2].scratch / goal) ** 0.25
+            self.longest, self.schedule, self.cost = min(
+                options, key=lambda option: option.cost.time * max(1, option.cost.scratch / goal) ** 0.25
             )
 
-    def _priced(self, network: Network, slices: dict[str, int]) -> tuple[dict[str, int], Schedule, Cost]:
-        for index, length in slices.items():
-            network = network.narrow(index, 0, length)
-        schedule = Schedule(network, self.budget.dtype, self.budget.max_bytes, self.schedule.order)
-        cost = schedule.cost.beside(_SLICE_OVERHEAD)
-        if any(index not in self._output for index in slices):  # the slices add up in the result
-            cost = cost.beside(Cost(0, prod(network.shape) * self.budget.dtype.itemsize))
-        return (
-            slices,
-            schedule,
-            cost.repeated(prod(self._sizes[index] / step for index, step in slices.items())),
-        )
+    def _priced(self, einsum: Einsum, lengths: dict[str, int]) -> _Slicing:
+        count = prod(einsum.size(index) / length for index, length in lengths.items())
+        for index, length in lengths.items():
+            einsum = einsum.narrow(index, 0, length)
+        schedule = Schedule(einsum, self.budget, self.schedule.order)
+        cost = schedule.cost.beside(_SLICE_OVERHEAD) if lengths else schedule.cost
+        if any(index not in self.output for index in lengths):  # the slices add up in the result
+            cost = cost.beside(Cost(0, schedule.bytes(self.output)))
+        return _Slicing(lengths, schedule, cost.repeated(count))
 
 
 def _shorter(size: int, length: int, excess: float) -> set[int]:
-    """Slice lengths to try for an index. Round ones split evenly between threads and vector lanes."""
-    if length == 1:
-        return set()
+    """Slice lengths to try for an index."""
     wanted = {max(1, int(length / excess)), ceil(length / 2)}
     balanced = {ceil(size / ceil(size / step)) for step in wanted}
-    return {step - step % next(unit for unit in (16, 2, 1) if unit <= step) for step in balanced} - {length}
+    return {step - step % _unit(step) for step in balanced} - {length}
 
 
-_plans: Cache[Plan] = Cache()
+def _unit(length: int) -> int:
+    """Slices of round lengths split evenly between threads and vector lanes."""
+    return 16 if length >= 16 else 2 if length >= 2 else 1
 
 
-def plan_for(network: Network, budget: Budget) -> Plan:
-    return _plans.get((network.signature, budget), lambda: Plan(network, budget))
+_plans: Cache[Plan] = Cache(size=4096)
+
+
+def plan_for(einsum: Einsum, budget: Budget) -> Plan:
+    return _plans.get((einsum.signature, budget), Plan, einsum, budget)
+
+
+def add_up(
+    parts: Sequence[tuple[Plan, Sequence[Operand]]], out: Tensor | None = None, add: bool = False
+) -> Tensor:
+    """Run plans with results of one shape, and sum these: in a new tensor, in ``out``, or with ``add`` onto ``out``."""
+    first, operands = parts[0]
+    if out is None and len(parts) == 1 and first.returns_result and first.schedule.writes_result:
+        return first.schedule.run(operands)
+    if first.budget.differentiable:
+        total = reduce(torch.add, [plan.schedule.run(operands) for plan, operands in parts])
+        return total if out is None else out.add_(total) if add else out.copy_(total)
+    if out is None:
+        out = allocate(first.on(operands).shape, first.budget.dtype, first.budget.device)
+    for number, (plan, operands) in enumerate(parts):
+        plan.write(operands, out, add=add or number > 0)
+    return out

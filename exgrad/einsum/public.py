@@ -8,69 +8,68 @@ from math import prod
 import torch
 from torch import Tensor
 
-from exgrad.einsum.cost import DEFAULT_MAX_BYTES
-from exgrad.einsum.memory import describe_bytes, require_room
-from exgrad.einsum.network import Indices, Network
-from exgrad.einsum.precision import full_precision, working_dtype
-from exgrad.einsum.product import root, square, squared_norms
-from exgrad.einsum.table import Explanation
-from exgrad.einsum.total import Total
+from exgrad.checks import describe_bytes, require_memory
+from exgrad.einsum.cost import DEFAULT_MAX_BYTES, full_precision, working_dtype
+from exgrad.einsum.explanation import Explanation, describe
+from exgrad.einsum.expression import Einsum, Indices
+from exgrad.einsum.norms import safe_sqrt, square, squared_norms
+from exgrad.einsum.product import Product
+from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
 
 
 class Lazy:
     """An unevaluated einsum, made by :func:`lazy`. It reads its operands when it is evaluated."""
 
-    def __init__(self, network: Network, max_bytes: int) -> None:
-        self._network, self._max_bytes = network, max_bytes
-        self._dtype = reduce(torch.promote_types, [tensor.dtype for tensor in network.tensors()])
+    def __init__(self, einsum: Einsum, max_bytes: int) -> None:
+        self._einsum, self._sum, self._max_bytes = einsum, EinsumSum([einsum]), max_bytes
+        self._dtype = reduce(torch.promote_types, [tensor.dtype for tensor in einsum.tensors()])
+        self._working = working_dtype(self._dtype)
 
     def __repr__(self) -> str:
-        return f"Lazy({self._network.equation!r}, shape={tuple(self.shape)})"
+        return f"Lazy({self._einsum.equation!r}, shape={tuple(self.shape)})"
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(self._network.shape)
+        return torch.Size(self._einsum.shape)
 
     def dense(self) -> Tensor:
         """The tensor itself."""
-        total, dtype = Total([self._network]), working_dtype(self._dtype)
-        require_room(prod(self.shape) * dtype.itemsize, total.device, "Use norm(), or slice the operands.")
+        size, device = prod(self.shape) * self._working.itemsize, self._sum.device
+        require_memory(size, device, "The dense result", "Use norm(), or slice the operands.")
         if self._is_empty():
-            return torch.zeros(self.shape, dtype=self._dtype, device=total.device)
+            return torch.zeros(self.shape, dtype=self._dtype, device=device)
         with full_precision():
-            return total.form(dtype, self._max_bytes).to(self._dtype)
+            return self._sum.dense(self._working, self._max_bytes).to(self._dtype)
 
     def norm(self, keep: str = "") -> Tensor:
         """The Frobenius norm over all output indices but those in ``keep``, which the result has in that order."""
-        total, kept = Total([self._network]), self._dims(keep)
+        shape, device = [self.shape[dim] for dim in self._dims(keep)], self._sum.device
+        require_memory(prod(shape) * self._working.itemsize, device, "The result", "Keep fewer indices.")
         if self._is_empty():
-            return torch.zeros([self.shape[dim] for dim in kept], dtype=self._dtype, device=total.device)
+            return torch.zeros(shape, dtype=self._dtype, device=device)
         with full_precision():
-            ((squares, _),) = squared_norms(
-                [square(total, working_dtype(self._dtype), kept, self._max_bytes)]
-            )
-            return root(squares).to(self._dtype)
+            (squares,) = squared_norms([self._square(keep)])
+            return safe_sqrt(squares.values).to(self._dtype)
 
     def explain(self, keep: str = "") -> str:
         """The plans that ``dense()`` and ``norm(keep)`` run, with their FLOPs and scratch bytes."""
-        total, dtype = Total([self._network]), working_dtype(self._dtype)
-        (plan,) = total.plans(dtype, self._max_bytes)
-        norm = square(total, dtype, self._dims(keep), self._max_bytes)
-        lines = [self._network.equation]
-        for name, order, cost in (
-            ("dense", str(plan), plan.cost),
-            ("norm", norm.describe(), norm.route.cost),
-        ):
+        lines, budget = [self._einsum.equation], self._sum.budget(self._working, self._max_bytes)
+        works: dict[str, Product | EinsumSum] = {"dense": self._sum, "norm": self._square(keep)}
+        for name, work in works.items():
+            steps, cost = describe(work, budget)
             lines.append(f"{name}: {cost.flops:.3g} FLOPs, {describe_bytes(cost.scratch)} of scratch memory")
-            lines += [f"    {step}" for step in order.split("; ")]
+            lines += [f"    {step}" for step in steps]
         return Explanation("\n".join(lines))
 
+    def _square(self, keep: str) -> Product:
+        return square(self._sum, self._dims(keep), self._working, self._max_bytes)
+
     def _is_empty(self) -> bool:
-        return any(tensor.numel() == 0 for tensor in self._network.tensors())
+        return any(tensor.numel() == 0 for tensor in self._einsum.tensors())
 
     def _dims(self, keep: str) -> list[int]:
-        output, letters = self._network.output, keep.replace(" ", "")
+        output, letters = self._einsum.output, keep.replace(" ", "")
         if len(set(letters) & set(output)) != len(letters):
             raise ExgradError(
                 f"keep={keep!r} is not a choice among the output indices {''.join(output)!r}. "
@@ -110,8 +109,7 @@ def lazy(equation: str, *operands: Tensor, max_bytes: int = DEFAULT_MAX_BYTES) -
                     "Axes are not broadcast: expand the operand, or use another letter."
                 )
     factors = [_diagonal(operand, indices) for operand, indices in zip(operands, inputs, strict=True)]
-    network = Network(tuple([part for part, _ in factors]), tuple([axes for _, axes in factors]), output)
-    return Lazy(network, max_bytes)
+    return Lazy(Einsum.of(output, *factors), max_bytes)
 
 
 @lru_cache(maxsize=256)
@@ -140,5 +138,5 @@ def _diagonal(operand: Tensor, indices: Indices) -> tuple[Tensor, Indices]:
     return operand, indices
 
 
-def network_of(tensor: Lazy) -> Network:
-    return tensor._network
+def einsum_of(tensor: Lazy) -> Einsum:
+    return tensor._einsum

@@ -1,32 +1,89 @@
-"""A growing list of kernels, with the indices and the layout of what each gives, and their price."""
+"""Kernels, and the growing list of them that the planner builds, with the layout and the price of what each gives.
+
+A kernel knows axes by position only. So two steps that differ just in their index names are equal, and run once, and
+one kernel serves arrays of any size.
+"""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from exgrad.einsum import kernels
-from exgrad.einsum.cost import Cost
-from exgrad.einsum.network import Indices, Network
-from exgrad.einsum.operands import Formable, Operand, Shape, row_major_strides
+from exgrad.einsum.cost import Budget, Cost
+from exgrad.einsum.expression import Einsum, Indices
+from exgrad.einsum.operands import Deferred, Operand, Shape, copying_cost, materialize, row_major_strides
 
-VECTOR_LANES = 16  # matrix and convolution kernels work on this many columns or channels at once
+
+class Kernel(ABC):
+    @abstractmethod
+    def __call__(self, *inputs: Any) -> Tensor: ...
+
+    def write(self, out: Tensor, add: bool, *inputs: Any) -> None:
+        """Put the result into ``out``, or add it; where the kernel can, with no array in between."""
+        (out.add_ if add else out.copy_)(self(*inputs))
+
+    @property
+    def writes_directly(self) -> bool:
+        """Whether ``write`` needs no array in between, so that one array can serve slice after slice."""
+        return False
+
+
+@dataclass(frozen=True)
+class Materialize(Kernel):
+    budget: Budget
+    directly: bool
+
+    def __call__(self, *inputs: Any) -> Tensor:
+        return materialize(inputs[0], self.budget)
+
+    def write(self, out: Tensor, add: bool, *inputs: Any) -> None:
+        if self.directly and not add:
+            inputs[0].materialize(self.budget, out)
+        else:
+            super().write(out, add, *inputs)
+
+    @property
+    def writes_directly(self) -> bool:
+        return self.directly
+
+
+class Alignment(NamedTuple):
+    """Reorders a tensor's axes and inserts axes of length one, for broadcasting."""
+
+    order: Shape | None
+    inserted: Shape
+
+    @classmethod
+    def of(cls, indices: Sequence[str], target: Sequence[str]) -> Alignment:
+        order = tuple(indices.index(index) for index in target if index in indices)
+        inserted = tuple(dim for dim, index in enumerate(target) if index not in indices)
+        return cls(None if list(order) == sorted(order) else order, inserted)
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if self.order is not None:
+            tensor = tensor.permute(*self.order)
+        for dim in self.inserted:
+            tensor = tensor.unsqueeze(dim)
+        return tensor
 
 
 class Step(NamedTuple):
-    kernel: kernels.Kernel
-    sources: Shape  # slots: the operands come first, then each step's result
+    kernel: Kernel
+    inputs: Shape  # registers: the operands come first, then each step's result
 
 
 class Value(NamedTuple):
-    slot: int
+    """What the planner knows of an operand, or of a step's result."""
+
+    register: int
     indices: Indices
     strides: Shape
-    unformed: Operand | None = None  # an operand that is not yet a tensor of the working dtype
+    pending: Operand | None = None  # an operand that is not yet a tensor of the working dtype
 
     def by_layout(self, indices: Collection[str]) -> Indices:
         """These of its indices, outermost in memory first."""
@@ -34,38 +91,31 @@ class Value(NamedTuple):
         return tuple(index for index, _ in ordered if index in indices)
 
     def dims(self, indices: Iterable[str]) -> Shape:
-        return tuple(self.indices.index(index) for index in indices)
+        return tuple(map(self.indices.index, indices))
 
 
 class Steps:
-    def __init__(self, network: Network, dtype: torch.dtype, max_bytes: int) -> None:
+    def __init__(self, einsum: Einsum, budget: Budget) -> None:
         self.steps: list[Step] = []
         self.descriptions: list[str] = []
         self.cost = Cost()
-        self.sizes, self.dtype, self.max_bytes = network.sizes, dtype, max_bytes
-        self.output, self.first_free_slot = network.output, len(network.operands)
+        self.sizes, self.output, self.budget = einsum.sizes, einsum.output, budget
+        self.first_free_register = len(einsum.operands)
         self.last_result_bytes = 0
-        self.on_cpu = all(tensor.is_cpu for tensor in network.tensors())
 
-    def operand(self, slot: int, operand: Operand, indices: Indices) -> Value:
-        strides = (
-            operand.stride() if isinstance(operand, Tensor | Formable) else row_major_strides(operand.shape)
-        )
-        ready = isinstance(operand, Tensor) and operand.dtype == self.dtype
-        return Value(slot, indices, strides, None if ready else operand)
+    def operand(self, register: int, operand: Operand, indices: Indices) -> Value:
+        ready = isinstance(operand, Tensor) and operand.dtype == self.budget.dtype
+        return Value(register, indices, operand.stride(), None if ready else operand)
 
-    def formed(self, value: Value) -> Value:
-        if value.unformed is None:
+    def materialized(self, value: Value) -> Value:
+        if (operand := value.pending) is None:
             return value
-        size = self.bytes(value.indices)
-        nested_bytes = self.max_bytes // 2
-        cost, directly = Cost(0, 2 * size, size), False
-        if isinstance(value.unformed, Formable):
-            cost = value.unformed.cost(self.dtype, nested_bytes)
-            directly = value.unformed.forms_directly(self.dtype, nested_bytes)
-        form = kernels.Form(self.dtype, nested_bytes, directly)
-        result = self.add(form, [value], value.indices, cost, result_counted=True)
-        return result._replace(strides=value.strides)
+        nested = self.budget._replace(max_bytes=self.budget.max_bytes // 2)
+        cost = operand.cost(nested) if isinstance(operand, Deferred) else copying_cost(operand.shape, nested)
+        kernel = Materialize(nested, isinstance(operand, Deferred) and operand.fills_directly(nested))
+        return self.add(kernel, [value], value.indices, cost, result_counted=True)._replace(
+            strides=value.strides
+        )
 
     def cheapest(self, *ways: Callable[[], Value]) -> Value:
         """Add the steps of whichever way costs least."""
@@ -79,34 +129,23 @@ class Steps:
         return ways[times.index(min(times))]()
 
     def add(
-        self,
-        kernel: kernels.Kernel,
-        sources: list[Value],
-        indices: Indices,
-        cost: Cost,
-        result_counted: bool = False,
+        self, kernel: Kernel, inputs: list[Value], indices: Indices, cost: Cost, result_counted: bool = False
     ) -> Value:
-        step = Step(kernel, tuple(source.slot for source in sources))
+        step = Step(kernel, tuple(value.register for value in inputs))
         if step not in self.steps:
             self.steps.append(step)
-            names = " × ".join(f"[{' '.join(source.indices)}]" for source in sources)
+            names = " × ".join(f"[{' '.join(value.indices)}]" for value in inputs)
             self.descriptions.append(f"{type(kernel).__name__.lower()} {names} → [{' '.join(indices)}]")
             self.last_result_bytes = 0 if result_counted else self.bytes(indices)
             self.cost = self.cost.beside(cost).beside(Cost(0, self.last_result_bytes, self.last_result_bytes))
         strides = row_major_strides([self.sizes[index] for index in indices])
-        return Value(self.first_free_slot + self.steps.index(step), indices, strides)
+        return Value(self.first_free_register + self.steps.index(step), indices, strides)
 
     def pass_over(self, *arrays: Indices) -> Cost:
-        return Cost(self.count(set().union(*arrays)), sum(self.bytes(indices) for indices in arrays))
+        return Cost(self.count(set().union(*arrays)), sum(map(self.bytes, arrays)))
 
     def count(self, indices: Iterable[str]) -> int:
-        return prod(self.sizes[index] for index in indices)
+        return prod([self.sizes[index] for index in indices])
 
     def bytes(self, indices: Iterable[str]) -> int:
-        return self.count(indices) * self.dtype.itemsize
-
-
-def alignment(indices: Sequence[str], target: Sequence[str]) -> kernels.Alignment:
-    order = tuple(indices.index(index) for index in target if index in indices)
-    inserted = tuple(dim for dim, index in enumerate(target) if index not in indices)
-    return kernels.Alignment(None if list(order) == sorted(order) else order, inserted)
+        return self.count(indices) * self.budget.dtype.itemsize

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from exgrad.capture import Capture, nodes
+from exgrad.capture import Capture, slow
+from exgrad.capture.slow import SlowReason
 from exgrad.errors import ExgradError, SlowPathWarning, warn
 from exgrad.first_order.trees import Layout
+from exgrad.ops.normalization import differentiates_fixed_statistics
 
 _MOST_NAMES = 6
 
@@ -43,25 +45,38 @@ def count_examples(losses: Tensor) -> int:
 
 
 def capture_of(losses: Tensor, tensors: Sequence[Tensor], split: bool = False) -> Capture:
-    capture = Capture([nodes.edge_of(losses)], [1], len(losses), tensors, split)
+    capture = Capture([losses], [1], losses.shape[0], tensors, split)
     if capture.is_empty:
         raise ExgradError(
             "Nothing in wrt is in the losses' graph: they came from another model or a copy, or a step in between "
             "detached them. Pass the very tensors that the forward pass used."
         )
+    if differentiates_fixed_statistics(capture.graph.topology):
+        warn(
+            "The result is not exact: the losses hold a second derivative through LayerNorm, InstanceNorm or "
+            "BatchNorm, which torch differentiates as if the mean and variance were fixed. backward() is as wrong. "
+            "Write the normalisation out, as (x - mean) / sqrt(var + eps), or use GroupNorm.",
+            UserWarning,
+        )
     return capture
 
 
-def report_slow(slow: Mapping[int, str], layout: Layout, strict: bool = False) -> None:
-    if not slow:
+def report_slow(
+    reasons: Mapping[int, SlowReason], layout: Layout, strict: bool = False, can_split: bool = False
+) -> None:
+    """``can_split`` says that the caller takes ``mixing=``."""
+    if not reasons:
         return
-    by_reason: dict[str, list[str]] = {}
-    for position in sorted(slow):
-        by_reason.setdefault(slow[position], []).append(repr(layout.leaves[position].name))
     findings = []
-    for reason, names in by_reason.items():
-        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-        findings.append(f"{', '.join(names[:_MOST_NAMES])}{more}: {reason}. {_remedy(reason)}")
+    for reason in dict.fromkeys(reasons[position] for position in sorted(reasons)):
+        names = [layout.leaves[position].name for position in sorted(reasons) if reasons[position] == reason]
+        findings.append(
+            f"{listed(names)}: {reason.cause}. {reason.remedy}, or leave these parameters out of wrt."
+        )
+        if can_split and reason is slow.BATCH_NORM:
+            findings.append(
+                "exgrad.gradients(..., mixing='split') gives each example's share of the sum instead."
+            )
     if strict:
         raise ExgradError(
             f"strict=True, but one backward pass per example is needed for {' '.join(findings)}"
@@ -72,9 +87,6 @@ def report_slow(slow: Mapping[int, str], layout: Layout, strict: bool = False) -
     )
 
 
-def _remedy(reason: str) -> str:
-    if "BatchNorm" in reason:
-        return "Call model.eval(), use GroupNorm, or pass mixing='split' for each example's share of the sum."
-    if "no rule" in reason:
-        return "Give an autograd.Function one with exgrad.register_rule, or use out-of-place, built-in operations."
-    return "Detach what the examples share, or leave these parameters out of wrt."
+def listed(names: Sequence[object]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(map(repr, names[:_MOST_NAMES])) + more

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from exgrad.capture import nodes
-from exgrad.errors import SlowPathWarning
-from exgrad.first_order.arguments import capture_of
-from exgrad.first_order.entry import gradients
+from exgrad.capture import Options
+from exgrad.einsum.cost import DEFAULT_MAX_BYTES
+from exgrad.first_order.arguments import capture_of, count_examples
+from exgrad.first_order.entry import as_gradients
 from exgrad.first_order.trees import Wrt, resolve
+from exgrad.graph.calls import no_side_effects
+from exgrad.graph.side_effects import shield
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_NEGLIGIBLE = (
-    1e-2  # a gradient this far below the largest may be zero but for rounding, so its scale is raised
-)
+# A gradient this far below the largest may be zero but for rounding, so its scale is raised.
+_NEGLIGIBLE = 1e-2
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class CheckResult:
         return "\n".join(lines)
 
 
+@no_side_effects
 def check(losses: Tensor, wrt: Wrt) -> CheckResult:
     """Compare exgrad's gradients and norms with one ``torch.autograd.grad`` per example.
 
@@ -56,18 +57,20 @@ def check(losses: Tensor, wrt: Wrt) -> CheckResult:
     True
     """
     layout, tensors = resolve(wrt)
-    with warnings.catch_warnings(action="ignore", category=SlowPathWarning):
-        fast = gradients(losses, tensors)
-    capture, norms = capture_of(losses, tensors), fast.norms(per_parameter=True)
-    used = [position for position, link in enumerate(capture.graph.targets) if link is not None]
-    sums = torch.zeros(
-        3, len(tensors), dtype=torch.float64, device="cpu"
-    )  # squares: the loop's, and two errors'
-    for row in range(len(losses)):
-        with capture.undisturbed(), torch.enable_grad():
-            looped = torch.autograd.grad(
-                losses[row].sum(), [tensors[at] for at in used], retain_graph=True, allow_unused=True
-            )
+    count, capture = count_examples(losses), capture_of(losses, tensors)
+    graph, captured = capture.graph, capture.run([torch.ones_like(losses)], Options())
+    fast = as_gradients(layout._replace(container="tuple"), capture, captured, DEFAULT_MAX_BYTES)
+    norms, used = (
+        fast.norms(per_parameter=True),
+        [at for at, link in enumerate(graph.topology.targets) if link],
+    )
+    shield(graph, list(graph.topology.targets_at))
+    # Sums of squares: of the loop's gradients, and of the errors of our gradients and our norms.
+    sums = torch.zeros(3, len(tensors), dtype=torch.float64, device="cpu")
+    for row in range(count):
+        with torch.enable_grad():
+            loss = losses[row].sum()
+        looped = torch.autograd.grad(loss, [tensors[at] for at in used], retain_graph=True, allow_unused=True)
         found = fast[row].stack()
         for position, expected in zip(used, looped, strict=True):
             actual = found[position][0].double()
@@ -77,9 +80,8 @@ def check(losses: Tensor, wrt: Wrt) -> CheckResult:
     sizes = sums.sqrt()
     scales = sizes[0].clamp_min(_NEGLIGIBLE * sizes[0].max()).clamp_min(torch.finfo(torch.float64).tiny)
     errors = (sizes[1:].amax(0) / scales).tolist()
-    dtypes = {nodes.output_dtype(node, 0) for node in capture.graph.nodes}
     return CheckResult(
         {leaf.name: error for leaf, error in zip(layout.leaves, errors, strict=True)},
-        max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes),
-        [layout.leaves[position].name for position in fast.slow_parameters],
+        max(_TOLERANCES.get(node.dtype(), 0.0) for node in graph.nodes),
+        fast.slow_parameters,
     )

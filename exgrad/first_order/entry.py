@@ -9,15 +9,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from exgrad.capture import Options
-from exgrad.capture.rows import own_rows
+from exgrad.capture import Capture, Captured, Options, slow
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.errors import ExgradError
 from exgrad.first_order.arguments import capture_of, count_examples, report_slow
+from exgrad.first_order.base import Provenance
 from exgrad.first_order.gradients import Gradients
-from exgrad.first_order.trees import Tree, Wrt, resolve
+from exgrad.first_order.trees import Layout, Tree, Wrt, resolve
+from exgrad.graph.calls import no_side_effects
+from exgrad.ownership.owners import has_rows_in_order
 
 
+@no_side_effects
 def gradients(
     losses: Tensor,
     wrt: Wrt,
@@ -48,21 +51,25 @@ def gradients(
     """
     if mixing not in ("exact", "split"):
         raise ExgradError(f"mixing is {mixing!r}. Pass 'exact' or 'split'.")
-    if not (isinstance(max_bytes, Real) and max_bytes >= 1):
+    if not (isinstance(max_bytes, (int, Real)) and max_bytes >= 1):
         raise ExgradError(f"max_bytes is {max_bytes!r}. Pass a positive number of bytes.")
     max_bytes = int(min(max_bytes, sys.maxsize))
     layout, tensors = resolve(wrt)
-    count = count_examples(losses)
+    count_examples(losses)
     capture = capture_of(losses, tensors, mixing == "split")
-    options = Options(create_graph=create_graph, strict=strict, max_bytes=max_bytes)
-    totals, rules, slow = capture.run([torch.ones_like(losses)], options)
-    report_slow(slow, layout, strict)
-    unused = [
-        leaf.name for leaf, link in zip(layout.leaves, capture.graph.targets, strict=True) if link is None
-    ]
-    return Gradients(
-        layout, totals, count, max_bytes, rules, [layout.leaves[at].name for at in sorted(slow)], unused
+    captured = capture.run(
+        [torch.ones_like(losses)], Options(create_graph, strict=strict, max_bytes=max_bytes)
     )
+    report_slow(captured.slow, layout, strict, can_split=True)
+    return as_gradients(layout, capture, captured, max_bytes)
+
+
+def as_gradients(layout: Layout, capture: Capture, captured: Captured, max_bytes: int) -> Gradients:
+    leaves, targets = layout.leaves, capture.graph.topology.targets
+    unused = [leaf.name for leaf, link in zip(leaves, targets, strict=True) if link is None]
+    mixing = slow.how_examples_mix(capture.graph, captured.slow.values()) if capture.count > 1 else None
+    provenance = Provenance(captured.rules, [leaves[at].name for at in sorted(captured.slow)], unused, mixing)
+    return Gradients(layout, captured.gradients, capture.count, max_bytes, provenance)
 
 
 def grad(losses: Tensor, wrt: Wrt, **options: Any) -> Tree:
@@ -76,6 +83,7 @@ def grad(losses: Tensor, wrt: Wrt, **options: Any) -> Tree:
     return gradients(losses, wrt, **options).stack()
 
 
+@no_side_effects
 def input_gradients(losses: Tensor, x: Tensor, *, create_graph: bool = False) -> Tensor:
     """Shaped like ``x``: row i is the derivative of ``losses[i]`` by ``x[i]``. Raises if examples mix.
 
@@ -94,10 +102,13 @@ def input_gradients(losses: Tensor, x: Tensor, *, create_graph: bool = False) ->
         raise ExgradError(
             f"x has shape {tuple(x.shape)}, but there are {count} losses. Put the examples first."
         )
-    gradient = own_rows(capture_of(losses, [x]), torch.ones_like(losses), create_graph)
-    if gradient is None:
+    capture, ones = capture_of(losses, [x]), torch.ones_like(losses)
+    owners = capture.owners_of_target(ones, create_graph)
+    if owners is None or not has_rows_in_order(owners, x.shape):
         raise ExgradError(
             "Some loss depends on other rows of x than its own: the examples mix, as in a batch norm in training "
             "mode, or x's first axis is not theirs. Call model.eval(), or take exgrad.grad(losses, x) for all rows."
         )
-    return gradient
+    (gradient,) = capture.summed([ones], create_graph)
+    with torch.set_grad_enabled(create_graph):
+        return torch.zeros_like(x) if gradient is None else gradient.contiguous()

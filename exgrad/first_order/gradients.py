@@ -1,268 +1,219 @@
-"""``Gradients``: a batch's per-example gradients, unevaluated, and the questions that can be asked of them."""
+"""``Gradients``, and the quantities that can be asked of it.
+
+Each quantity is declared by a function that gives its work for one parameter, unevaluated. The method checks its
+arguments, evaluates that work and puts the results together; ``explain`` prints the same work.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from numbers import Real
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from exgrad.capture.guards import CHANGED
-from exgrad.checks import require_count
-from exgrad.einsum.memory import require_room
-from exgrad.einsum.precision import full_precision
-from exgrad.einsum.template import scaled, tensors_in
-from exgrad.einsum.total import Total
-from exgrad.errors import ExgradError
-from exgrad.first_order import quantities
-from exgrad.first_order.evaluation import Evaluation
-from exgrad.first_order.explanation import explain
-from exgrad.first_order.trees import Layout, Tree
+from exgrad.checks import require_count, require_memory
+from exgrad.einsum.memory import allocate
+from exgrad.einsum.norms import margin, safe_sqrt
+from exgrad.einsum.product import Product
+from exgrad.einsum.sums import EinsumSum
+from exgrad.errors import ExgradError, warn
+from exgrad.first_order.base import GradientsBase, evaluate, quantity
+from exgrad.first_order.kronecker import factor_moments, factor_scales
+from exgrad.first_order.parameter import ParameterGradients, squares_of, sum_and_squares
+from exgrad.first_order.sketch import BLOCK, projection
+from exgrad.first_order.trees import Tree
 
-_SKETCH_BLOCK = 256  # directions drawn at once; changing it changes every seed's map
 _USE_CHUNKS = "Go through chunks(), or use a reduced quantity such as norms() or gram()."
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
-def _quantity(
-    method: Callable[Concatenate[Gradients, Arguments], Result],
-) -> Callable[Concatenate[Gradients, Arguments], Result]:
-    @functools.wraps(method)
-    def guarded(self: Gradients, /, *args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        self._require_unchanged()
-        with full_precision():
-            return method(self, *args, **keywords)
-
-    return guarded
+def _themselves(g: ParameterGradients) -> EinsumSum:
+    return g.array
 
 
-class Gradients:
+def _sum(g: ParameterGradients) -> EinsumSum:
+    return g.array.keeping(slice(1, None))
+
+
+def _squares(g: ParameterGradients) -> Product:
+    """Σ_i g_i², entry by entry."""
+    return g.times_itself((g.example, *g.axes), g.axes)
+
+
+def _gram(g: ParameterGradients, other: ParameterGradients | None = None) -> Product:
+    return g.inner_products(other or g)
+
+
+def _dot(g: ParameterGradients, vector: Tensor | None = None) -> Product:
+    vector = g.leaf.zeros() if vector is None else vector.to(g.leaf.device)
+    return g.times(EinsumSum.of(vector.reshape(g.array.shape[1:]), g.axes), g.axes, (g.example,))
+
+
+def _outer_moments(g: ParameterGradients, max_dim: int | None = None) -> list[Product]:
+    """Σ_i G_i G_iᵀ, with the rows of G_i along one side and then along the other."""
+    products = []
+    for side, shape in zip(g.sides, g.leaf.moment_shapes(max_dim), strict=True):
+        twins = {index: f"other {index}" for index in side if len(shape) == 2}
+        indices = tuple(twins.get(index, index) for index in g.array.indices)
+        products.append(g.times_itself(indices, (*side, *twins.values())))
+    return products
+
+
+class Gradients(GradientsBase):
     """The gradients g_i of N losses, kept as the factors that they are products of.
 
     Made by :func:`exgrad.gradients`. It stays valid after ``backward()`` and an optimizer's step. A *tree* is a
     result with the structure of ``wrt``.
     """
 
-    def __init__(
-        self,
-        layout: Layout,
-        totals: Sequence[Total | None],
-        count: int,
-        max_bytes: int,
-        rules: Sequence[tuple[int, str]] = (),
-        slow: Sequence[Any] = (),
-        unused: Sequence[Any] = (),
-    ) -> None:
-        self._layout, self._totals, self._count, self._max_bytes = layout, totals, count, max_bytes
-        self._rules, self._slow, self._unused = rules, slow, unused
-        held = tensors_in(totals)
-        self._versions = [(tensor, tensor._version) for tensor in held if not tensor.is_inference()]
-        self._evaluation = Evaluation(layout, totals, count, max_bytes)
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __repr__(self) -> str:
-        return f"Gradients({self._count} examples, {self._layout.size} parameter entries)"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._require_unchanged()
-        compact: dict[tuple[Any, ...], Tensor] = {}  # a view would bring its whole storage along
-
-        def copy(tensor: Tensor) -> Tensor:
-            key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-            return compact[key] if key in compact else compact.setdefault(key, tensor.detach().clone())
-
-        totals = [total and total.map(copy) for total in self._totals]
-        return Gradients, (
-            self._layout,
-            totals,
-            self._count,
-            self._max_bytes,
-            self._rules,
-            self._slow,
-            self._unused,
+    @quantity(ParameterGradients.squared_norms)
+    def norms(self, per_parameter: bool = False) -> Any:
+        """The 2-norms ``(N,)``, or a tree of each parameter's."""
+        squares = [found.values for found in squares_of(self._parameters)]
+        if not per_parameter:
+            return safe_sqrt(self._added(squares, self._count))
+        norms = {g.position: safe_sqrt(values) for g, values in zip(self._parameters, squares, strict=True)}
+        return self._layout.build(
+            [norms[at] if at in norms else self._added([], self._count) for at in range(len(self._arrays))]
         )
 
-    @property
-    def slow_parameters(self) -> list[Any]:
-        """The names (positions, for a tuple) that took a backward pass per example."""
-        return list(self._slow)
-
-    @property
-    def unused_parameters(self) -> list[Any]:
-        """The names (positions, for a tuple) that the losses' graph does not reach. Their gradients are zero."""
-        return list(self._unused)
-
-    @_quantity
-    def __getitem__(self, rows: Any) -> Gradients:
-        """Some examples' gradients, chosen by a slice, positions or a mask. One position gives a batch of one."""
-        chosen = torch.arange(self._count, device="cpu")[rows.cpu() if isinstance(rows, Tensor) else rows]
-        if chosen.ndim > 1 or not chosen.numel():
-            raise ExgradError(f"The index selects shape {tuple(chosen.shape)}. Choose one or more examples.")
-        chosen = chosen.reshape(-1)
-        if isinstance(rows, slice) and rows.step in (None, 1):
-            return self._derive(lambda total: total.narrow(0, int(chosen[0]), len(chosen)), len(chosen))
-        return self._derive(lambda total: total.index_select(0, chosen.to(total.device)), len(chosen))
-
-    @_quantity
-    def select(self, names: Iterable[Any]) -> Gradients:
-        """The gradients by some of the parameters, named by their keys (positions, for a tuple)."""
-        known, names = {leaf.name: at for at, leaf in enumerate(self._layout.leaves)}, list(names)
-        if not names or not known.keys() >= set(names):
-            raise ExgradError(
-                f"names is {names}, which is not a choice among {list(known)}. Pass one or more."
-            )
-        chosen = [known[name] for name in dict.fromkeys(names)]
-        layout = self._layout._replace(leaves=tuple(self._layout.leaves[at] for at in chosen))
-        rules = [
-            (sum((mask >> at & 1) << new for new, at in enumerate(chosen)), rule)
-            for mask, rule in self._rules
-        ]
-        slow, unused = ([name for name in listed if name in names] for listed in (self._slow, self._unused))
-        return Gradients(
-            layout, [self._totals[at] for at in chosen], self._count, self._max_bytes, rules, slow, unused
-        )
-
-    @_quantity
+    @quantity(ParameterGradients.squared_norms)
     def clip(self, max_norm: float) -> Gradients:
         """Each gradient scaled down, where needed, to the norm ``max_norm``."""
         if not (isinstance(max_norm, Real | Tensor) and max_norm >= 0):
             raise ExgradError(
                 f"max_norm is {max_norm!r}, but no norm is negative. Pass a number of at least 0."
             )
+        if self._provenance.mixing:
+            message = (
+                "Clipping bounds no example's influence here, since each changes the others' gradients: "
+            )
+            warn(message + self._provenance.mixing, UserWarning)
         norms = self.norms()
         over = norms > max_norm
         scales = torch.where(over, max_norm / norms.masked_fill(~over, 1), 1)
-        return self._with(scaled(self._totals, scales), self._count)
+        return self._derive(lambda array: array.scaled(scales), self._count)
 
-    @_quantity
+    @quantity(_themselves)
     def stack(self, out: Tree = None) -> Tree:
         """A tree of ``(N, *shape)``. Writing into ``out``, a tree like that, saves allocating it."""
-        leaves = self._layout.leaves
-        if out is None:
-            size = self._count * sum([leaf.size * leaf.dtype.itemsize for leaf in leaves])
-            require_room(size, leaves[0].device, _USE_CHUNKS)
-            return self._layout.build(self._evaluation.stacks())
-        buffers = self._layout.parse(out, "out", (self._count,))
-        for leaf, buffer in zip(leaves, buffers, strict=True):
-            if (buffer.dtype, buffer.device) != (leaf.dtype, leaf.device) or buffer.requires_grad:
-                raise ExgradError(
-                    f"out[{leaf.name!r}] is {buffer.dtype} on {buffer.device} with requires_grad="
-                    f"{buffer.requires_grad}. Pass plain {leaf.dtype} tensors on {leaf.device}."
-                )
-        self._evaluation.write(buffers)
-        return self._layout.build(buffers)
+        leaves, count = self._layout.leaves, self._count
+        if out is not None:
+            return self._layout.build(self._write(self._layout.parse_buffers(out, count)))
+        size = count * sum([leaf.size * leaf.dtype.itemsize for leaf in leaves])
+        require_memory(size, leaves[0].device, "The dense result", _USE_CHUNKS)
+        if self._is_differentiable:
+            return self._tree(lambda g: evaluate(g, _themselves(g)), count)
+        return self._layout.build(
+            self._write([allocate((count, *p.shape), p.dtype, p.device) for p in leaves])
+        )
 
-    @_quantity
+    @quantity(_themselves)
     def flat(self) -> Tensor:
         """``(N, P)``, with the parameters in the order of ``wrt``."""
-        leaves = self._layout.leaves
-        dtype = functools.reduce(torch.promote_types, [leaf.dtype for leaf in leaves])
-        require_room(self._count * self._layout.size * dtype.itemsize, leaves[0].device, _USE_CHUNKS)
-        return self._evaluation.flat(dtype)
+        layout, count = self._layout, self._count
+        dtype, device = (
+            reduce(torch.promote_types, [leaf.dtype for leaf in layout.leaves]),
+            layout.leaves[0].device,
+        )
+        require_memory(count * layout.size * dtype.itemsize, device, "The dense result", _USE_CHUNKS)
+        if self._is_differentiable:
+            return layout.flatten(self._each(lambda g: evaluate(g, _themselves(g)), count), count).to(dtype)
+        result = allocate((count, layout.size), dtype, device)
+        windows = zip(result.split([leaf.size for leaf in layout.leaves], 1), layout.leaves, strict=True)
+        self._write([window.view(count, *leaf.shape) for window, leaf in windows])
+        return result
 
     def chunks(self, size: int | None = None) -> Iterator[tuple[Tensor, Tree]]:
         """Yields ``(rows, tree)`` for ``size`` examples at a time: by default as many as fit in ``max_bytes``."""
         if size is None:
             size = max(1, self._max_bytes // max(1, self._layout.size * self._layout.working.itemsize))
-        require_count(size, "size")
-        rows = torch.arange(self._count, device=self._layout.leaves[0].device)
-        return (
-            (rows[start : start + size], self[start : start + size].stack())
-            for start in range(0, len(rows), size)
+        step, rows = (
+            require_count(size, "size"),
+            torch.arange(self._count, device=self._layout.leaves[0].device),
         )
+        return ((rows[at : at + step], self[at : at + step].stack()) for at in range(0, len(rows), step))
 
-    @_quantity
-    def norms(self, per_parameter: bool = False) -> Any:
-        """The 2-norms ``(N,)``, or a tree of each parameter's."""
-        if per_parameter:
-            return self._layout.build(self._evaluation.norms_by_parameter())
-        return self._evaluation.norms()
-
-    @_quantity
+    @quantity(_sum)
     def sum(self, weights: Any = None) -> Tree:
         """The tree Σ w_i g_i, with all weights 1 by default."""
         if weights is None:
-            return self._layout.build(self._evaluation.sums(False))
+            return self._tree(lambda g: evaluate(g, _sum(g)))
         weights = torch.as_tensor(weights, dtype=None if isinstance(weights, Tensor) else torch.float64)
         if weights.shape not in ((self._count,), (self._count, 1)):
             raise ExgradError(
                 f"weights has shape {tuple(weights.shape)}, expected ({self._count},): one per example."
             )
-        return self._with(scaled(self._totals, weights.reshape(-1)), self._count).sum()
+        weights = weights.reshape(-1)
+        return self._derive(lambda array: array.scaled(weights), self._count).sum()
 
-    @_quantity
+    @quantity(_sum)
     def mean(self) -> Tree:
         """The tree of the mean gradient."""
-        return self._layout.build(self._evaluation.sums(True))
+        return self._tree(lambda g: self._averaged(evaluate(g, _sum(g))))
 
-    @_quantity
+    @quantity(_squares)
     def second_moment(self) -> Tree:
         """The tree of the mean of g_i², entry by entry."""
-        return self._layout.build(self._evaluation.second_moments())
+        return self._tree(lambda g: self._averaged(_not_negative(_squares(g))))
 
-    @_quantity
+    @quantity(_squares)
     def moments(self) -> tuple[Tree, Tree]:
-        """``mean()`` and ``second_moment()``, for less than the two calls cost where gradients have to be formed."""
-        means, squares = self._evaluation.moments()
-        return self._layout.build(means), self._layout.build(squares)
+        """``mean()`` and ``second_moment()``, for less than both calls cost where gradients must be materialized."""
+        pairs = {g: self._moments(g) for g in self._parameters}
+        return self._tree(lambda g: pairs[g][0]), self._tree(lambda g: pairs[g][1])
 
-    @_quantity
+    @quantity(_squares)
     def variance(self) -> Tree:
         """The tree of the mean of (g_i − mean g)², entry by entry."""
-        return self._layout.build(self._evaluation.variances())
+        return self._tree(self._variance)
 
-    @_quantity
+    @quantity(_gram)
     def gram(self, other: Gradients | None = None) -> Tensor:
         """``(N, M)`` inner products with the gradients in ``other``, which may be another batch's, or with these."""
-        if other is None or other is self:
-            return self._evaluation.own_gram()
-        if not isinstance(other, Gradients) or _shapes(other._layout) != _shapes(self._layout):
+        other = self if other is None else other
+        if not isinstance(other, Gradients) or not self._layout.matches(other._layout):
             raise ExgradError(
                 f"other is {other!r:.80}, not a Gradients by parameters with the same names and shapes. "
                 "Pass exgrad.gradients(other_losses, wrt) with the same wrt."
             )
         other._require_unchanged()
-        return self._evaluation.gram(other._evaluation)
+        # The sum so far, and one parameter's part.
+        self._require_memory(
+            2 * len(self) * len(other), "The Gram matrix", "Take it in blocks: g[a:b].gram(g)."
+        )
+        result, theirs = self._added([], len(self), len(other)), {g.position: g for g in other._parameters}
+        for g in self._parameters:
+            if g.position in theirs:
+                result += _gram(g, theirs[g.position]).run().to(result.device)
+        return result
 
-    @_quantity
+    @quantity(_dot)
     def dot(self, v: Tree) -> Tensor:
         """``(N,)`` inner products with the tree ``v``."""
         vectors = self._layout.parse(v, "v")
-        return self._evaluation.added(
-            [quantities.dot(part, vectors[at]).run() for at, part in self._evaluation.parts.items()],
-            self._count,
-        )
+        return self._added([_dot(g, vectors[g.position]).run() for g in self._parameters], self._count)
 
-    @_quantity
+    @quantity(projection)
     def sketch(self, dim: int, *, seed: int = 0) -> Tensor:
         """An ``(N, dim)`` random projection that keeps inner products in expectation.
 
         The map depends on ``dim``, ``seed`` and the parameters' shapes alone, so batches can be compared.
         """
-        require_count(dim, "dim")
+        dim = require_count(dim, "dim")
+        self._require_memory(
+            2 * self._count * dim, "The sketch", "Pass a smaller dim, or take g[a:b] in turn."
+        )
         blocks = []
-        for start in range(0, dim, _SKETCH_BLOCK):
-            width, pieces = min(_SKETCH_BLOCK, dim - start), []
-            for position, part in self._evaluation.parts.items():
-                leaf = part.leaf
-                sides = [
-                    quantities.random_signs(
-                        (width, length), (seed, position, start, side), leaf.working, leaf.device
-                    )
-                    for side, length in enumerate(leaf.sides)
-                ]
-                pieces.append(quantities.projection(part, *sides).run())
-            blocks.append(self._evaluation.added(pieces, self._count, width))
-        sketch: Tensor = torch.cat(blocks, 1) / dim**0.5
-        return sketch
+        for start in range(0, dim, BLOCK):
+            width = min(BLOCK, dim - start)
+            pieces = [projection(g, seed, start, width).run() for g in self._parameters]
+            blocks.append(self._added(pieces, self._count, width))
+        return torch.cat(blocks, 1).div_(dim**0.5)
 
-    @_quantity
+    @quantity(_outer_moments)
     def outer_moments(self, max_dim: int | None = None) -> Tree:
         """For each parameter, seen as a matrix ``(shape[0], -1)``, the pair mean G_i G_iᵀ, mean G_iᵀ G_i.
 
@@ -270,47 +221,78 @@ class Gradients:
         """
         if max_dim is not None:
             require_count(max_dim, "max_dim", least=0)
-        pairs = []
-        for position, leaf in enumerate(self._layout.leaves):
-            pair = []
-            for side, length in enumerate(leaf.sides):
-                diagonal = max_dim is not None and length > max_dim
-                shaped = leaf._replace(shape=(length,) if diagonal else (length, length))
-                require_room(shaped.size * leaf.working.itemsize, leaf.device, "Pass a max_dim.")
-                if (part := self._evaluation.parts.get(position)) is None:
-                    pair.append(shaped.zeros())
-                    continue
-                moment = functools.partial(quantities.outer_moment, side=part.sides[side], diagonal=diagonal)
-                total = self._evaluation.safely(position, moment).run()
-                pair.append(shaped.shaped(self._evaluation.averaged(total)))
-            pairs.append(tuple(pair))
-        return self._layout.build(pairs)
+        sides = [
+            [leaf._replace(shape=s) for s in leaf.moment_shapes(max_dim)] for leaf in self._layout.leaves
+        ]
+        self._require_memory(
+            sum(side.size for pair in sides for side in pair), "The result", "Pass a max_dim."
+        )
+        found = {
+            g.position: tuple(
+                side.shaped(self._averaged(product.run()))
+                for side, product in zip(sides[g.position], _outer_moments(g, max_dim), strict=True)
+            )
+            for g in self._parameters
+        }
+        return self._layout.build(
+            [found.get(at) or tuple(s.zeros() for s in pair) for at, pair in enumerate(sides)]
+        )
 
-    @_quantity
+    @quantity(factor_moments)
     def kronecker_factors(self, max_dim: int | None = None) -> Tree:
         """For each parameter K-FAC's pair (L, R), or None if its gradient is not a product of two factors.
 
         With G_i = Σ_t l_it r_itᵀ, seen as a matrix ``(shape[0], -1)``, they are the second moments of l and r,
         scaled so that L ⊗ R approximates the mean of vec(G_i) vec(G_i)ᵀ. ``max_dim`` is as in ``outer_moments``.
         """
-        parts = [self._evaluation.parts.get(position) for position in range(len(self._totals))]
-        return self._layout.build([part and quantities.kronecker_factors(part, max_dim) for part in parts])
+        pairs: list[tuple[Tensor, ...] | None] = [None] * len(self._arrays)
+        for g in self._parameters:
+            if moments := factor_moments(g, max_dim):
+                sides = [g.leaf._replace(shape=shape) for shape in g.leaf.moment_shapes(max_dim)]
+                self._require_memory(sum(side.size for side in sides), "The result", "Pass a max_dim.")
+                parts = zip(sides, moments, factor_scales(g), strict=True)
+                pairs[g.position] = tuple(
+                    side.shaped(evaluate(g, work) / scale) for side, work, scale in parts
+                )
+        return self._layout.build(pairs)
 
-    def explain(self, quantity: str = "norms") -> str:
-        """A table of what that method runs: per parameter the rule, equation, order, FLOPs and scratch bytes."""
-        return explain(quantity, self._layout, self._evaluation.parts, self._rules)
+    @property
+    def _is_differentiable(self) -> bool:
+        return any(g.budget.differentiable for g in self._parameters)
 
-    def _require_unchanged(self) -> None:
-        for tensor, version in self._versions:
-            if tensor._version != version:
-                raise ExgradError(CHANGED)
+    def _require_memory(self, entries: int, subject: str, remedy: str) -> None:
+        require_memory(
+            entries * self._layout.working.itemsize, self._layout.leaves[0].device, subject, remedy
+        )
 
-    def _derive(self, change: Callable[[Total], Total], count: int) -> Gradients:
-        return self._with([total and change(total) for total in self._totals], count)
+    def _write(self, buffers: Sequence[Tensor]) -> Sequence[Tensor]:
+        for buffer, array in zip(buffers, self._arrays, strict=True):
+            if array is None:
+                buffer.zero_()
+        for g in self._parameters:
+            g.write(buffers[g.position])
+        return buffers
 
-    def _with(self, totals: Sequence[Total | None], count: int) -> Gradients:
-        return Gradients(self._layout, totals, count, self._max_bytes, self._rules, self._slow, self._unused)
+    def _moments(self, g: ParameterGradients) -> tuple[Tensor, Tensor]:
+        product = _squares(g)
+        if product.route.factored or g.array.requires_grad or g.array.stored is not None:
+            total, squares = evaluate(g, _sum(g)), _not_negative(product)
+        else:
+            total, squares = sum_and_squares(product)
+        return self._averaged(total), self._averaged(squares)
+
+    def _variance(self, g: ParameterGradients) -> Tensor:
+        mean, moment = self._moments(g)
+        variance = moment - mean.square()
+        if not (margin(variance, moment) < 0).any():
+            return variance
+        # Similar gradients: centre them before squaring. The derivative of the plain formula is still right.
+        constant = ParameterGradients(g.position, g.leaf, g.array.map(Tensor.detach), g.max_bytes)
+        product = constant.times(constant.array, g.array.indices, g.axes).materialized()
+        return self._averaged(sum_and_squares(product, mean.detach())[1]) + (variance - variance.detach())
 
 
-def _shapes(layout: Layout) -> list[tuple[Any, ...]]:
-    return [(leaf.name, leaf.shape) for leaf in layout.leaves]
+def _not_negative(squares: Product) -> Tensor:
+    result = squares.run()
+    may_be_negative = squares.route.factored and squares.left.can_cancel and not result.requires_grad
+    return result.clamp_min_(0) if may_be_negative else result

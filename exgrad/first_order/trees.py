@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from exgrad.capture.graph import sharded_error
-from exgrad.einsum.operands import Shape
-from exgrad.einsum.precision import working_dtype
+from exgrad.einsum.cost import working_dtype
 from exgrad.errors import ExgradError
+from exgrad.graph.graph import sharded_error
+from exgrad.graph.nodes import Shape
 
 Wrt: TypeAlias = nn.Module | Mapping[Any, Tensor] | Iterable[Tensor] | Tensor
 Tree: TypeAlias = Any  # which of the three it is depends on ``wrt``
@@ -38,11 +38,17 @@ class Leaf(NamedTuple):
     def working(self) -> torch.dtype:
         return working_dtype(self.dtype)
 
+    def moment_shapes(self, max_dim: int | None) -> list[Shape]:
+        """For each side a square, or only its diagonal if it is longer than ``max_dim``."""
+        return [(side,) if max_dim is not None and side > max_dim else (side, side) for side in self.sides]
+
     def zeros(self, *leading: int) -> Tensor:
         return torch.zeros((*leading, *self.shape), dtype=self.dtype, device=self.device)
 
     def shaped(self, values: Tensor, *leading: int) -> Tensor:
-        return values.reshape((*leading, *self.shape)).to(self.dtype)
+        shape = (*leading, *self.shape)
+        values = values if values.shape == shape else values.reshape(shape)
+        return values if values.dtype is self.dtype else values.to(self.dtype)
 
 
 class Layout(NamedTuple):
@@ -59,6 +65,9 @@ class Layout(NamedTuple):
     def working(self) -> torch.dtype:
         """The dtype of results that span the parameters."""
         return torch.float64 if any(leaf.dtype == torch.float64 for leaf in self.leaves) else torch.float32
+
+    def matches(self, other: Layout) -> bool:
+        return [leaf[:2] for leaf in self.leaves] == [leaf[:2] for leaf in other.leaves]  # names and shapes
 
     def build(self, values: Sequence[Any]) -> Tree:
         if self.container == "dict":
@@ -85,6 +94,16 @@ class Layout(NamedTuple):
             f"{argument}[{leaf.name!r}] {found}, expected a tensor of shape {expected}. "
             "Give every parameter a tensor of its own shape, all with the same leading axes."
         )
+
+    def parse_buffers(self, out: Tree, count: int) -> list[Tensor]:
+        buffers = self.parse(out, "out", (count,))
+        for leaf, buffer in zip(self.leaves, buffers, strict=True):
+            if (buffer.dtype, buffer.device) != (leaf.dtype, leaf.device) or buffer.requires_grad:
+                raise ExgradError(
+                    f"out[{leaf.name!r}] is {buffer.dtype} on {buffer.device} with requires_grad="
+                    f"{buffer.requires_grad}. Pass plain {leaf.dtype} tensors on {leaf.device}."
+                )
+        return buffers
 
     def flatten(self, values: Sequence[Tensor], *leading: int) -> Tensor:
         device = self.leaves[0].device
@@ -155,5 +174,5 @@ def resolve(wrt: Wrt) -> tuple[Layout, list[Tensor]]:
 
 
 def _refuse_sharded(item: object) -> None:
-    if any(base.__name__ in _SHARDING_CLASSES for base in type(item).__mro__):
+    if not _SHARDING_CLASSES.isdisjoint([base.__name__ for base in type(item).__mro__]):
         raise sharded_error("A parameter in wrt")

@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import exgrad
-from exgrad.capture.cut import ORDINARY_CALLS
 from tests import oracle
 from tests.oracle import assert_close, flatten, unflatten
 
@@ -35,13 +34,16 @@ def count_passes(tensor):
 class LargestTensor(TorchDispatchMode):
     """Records the size in bytes of the largest storage that any operation returns."""
 
-    bytes = 0
+    def __init__(self, ignoring=()):
+        super().__init__()
+        self.bytes, self.ignored = 0, {tensor.untyped_storage().data_ptr() for tensor in ignoring}
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         for leaf in tree_leaves(result):
             if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
-                self.bytes = max(self.bytes, leaf.untyped_storage().nbytes())
+                storage = leaf.untyped_storage()
+                self.bytes = max(self.bytes, 0 if storage.data_ptr() in self.ignored else storage.nbytes())
         return result
 
 
@@ -71,24 +73,21 @@ def check_gradients(g, expected, wrt, tolerance, scale=0.0):
     compare(g.dot(unflatten(vector, wrt)), flat @ vector, "dot", typical)
 
 
-RECORDED = "norms", "second_moment", "moments", "gram", "stack", "flat", "mean"
+QUANTITIES = "norms", "second_moment", "moments", "gram", "stack", "flat", "mean"
 
 
-def rehearse(losses, wrt):
-    """Enough calls for the capture and each quantity to be recorded."""
-    for _ in range(ORDINARY_CALLS):
-        exgrad.gradients(losses, wrt)
-    for quantity in RECORDED * 2:
+def warm_caches(losses, wrt):
+    for quantity in QUANTITIES:
         getattr(exgrad.gradients(losses, wrt), quantity)()
 
 
-def check_recorded_quantities(losses, wrt, tolerance, scale=0.0):
+def check_each_quantity_afresh(losses, wrt, tolerance, scale=0.0):
     expected = oracle.loop(losses, wrt)
     flat = flatten(expected)
     mean, square = unflatten(flat.mean(0), wrt), unflatten(flat.square().mean(0), wrt)
     wanted = flat.norm(dim=1), square, square, flat @ flat.T, expected, flat, mean
     small = max(scale, 0.03 * flat.norm(dim=1).mean().item())
-    for quantity, value in zip(RECORDED, wanted, strict=True):
+    for quantity, value in zip(QUANTITIES, wanted, strict=True):
         actual = getattr(exgrad.gradients(losses, wrt), quantity)()
         if quantity == "moments":
             assert_close(actual[0], mean, tolerance, "first of the moments", small)

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 
 import exgrad
 from tests import oracle
-from tests.core.checks import any_speed, check_gradients, check_recorded_quantities, noise, rehearse
+from tests.core.checks import any_speed, check_each_quantity_afresh, check_gradients, noise, warm_caches
 
 MAX_ELEMENTS = 200
 
@@ -307,11 +307,13 @@ def check_first_order(program):
     assert program.may_be_slow or not g.slow_parameters, f"right, but slow for {g.slow_parameters}"
 
 
-def check_rerun(program):
+def check_cached_plans(program):
     losses, parameters = program.losses, program.parameters
     with any_speed():
-        rehearse(losses * noise(losses, *losses.shape, seed=1), parameters)
-        check_recorded_quantities(losses * noise(losses, *losses.shape, seed=2), parameters, 1e-9, scale=1e-3)
+        warm_caches(losses * noise(losses, *losses.shape, seed=1), parameters)
+        check_each_quantity_afresh(
+            losses * noise(losses, *losses.shape, seed=2), parameters, 1e-9, scale=1e-3
+        )
 
 
 def check_hessian_diagonals(program):
@@ -339,7 +341,9 @@ def main():
     parser.add_argument("--first-order-only", action="store_true")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    checks = [check_first_order, check_rerun] + [check_hessian_diagonals] * (not options.first_order_only)
+    checks = [check_first_order, check_cached_plans] + [check_hessian_diagonals] * (
+        not options.first_order_only
+    )
     seeds, failed = range(*options.seeds), []
     for seed in seeds:
         if report := next(filter(None, (failure(seed, check, options.device) for check in checks)), None):

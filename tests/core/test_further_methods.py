@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import exgrad
-from exgrad.curvature import passes
+from exgrad.curvature import progress
 from tests import oracle
 from tests.core.checks import any_speed, curvature, dense_matrices, noise
 from tests.oracle import assert_close, unflatten
@@ -41,7 +41,7 @@ def test_the_plan_flips_from_factored_to_formed_as_sequences_grow():
 
 @pytest.mark.parametrize(("patience", "shown"), [(0.0, True), (1e9, False)])
 def test_a_long_exact_call_shows_progress_and_points_to_estimate(patience, shown, monkeypatch, capsys):
-    monkeypatch.setattr(passes, "PATIENCE_SECONDS", patience)
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", patience)
     monkeypatch.setenv("COLUMNS", "200")
     model, losses, _ = CASES["mlp_deep_tanh"].build(3)
     exgrad.hessians(losses, model).norms()

@@ -261,15 +261,17 @@ def test_input_gradients_refuse_examples_that_mix(k, mix):
         exgrad.input_gradients(mix(x).sin().sum(1), x)
 
 
-@pytest.mark.parametrize("move", [lambda x: x.T, lambda x: x.roll(1, 0)], ids=["time_major", "rolled"])
-def test_input_gradients_never_hand_a_row_to_the_wrong_loss(k, move):
+@pytest.mark.parametrize(
+    ("move", "undo"),
+    [(lambda x: x.T, lambda x: x.T), (lambda x: x.roll(1, 0), lambda x: x.roll(-1, 0))],
+    ids=["time_major", "rolled"],
+)
+def test_input_gradients_never_hand_a_row_to_the_wrong_loss(k, move, undo):
     x = k.randn(k.n, k.n).requires_grad_()
     losses = move(x).sin().sum(1)
-    try:
-        result = exgrad.input_gradients(losses, x)
-    except exgrad.ExgradError:
-        return
-    assert_close(result, oracle.loop(losses, x)[0][k.arange(k.n), k.arange(k.n)], EXACT)
+    with pytest.raises(exgrad.ExgradError, match="first axis is not theirs"):
+        exgrad.input_gradients(losses, x)
+    assert_close(exgrad.input_gradients(undo(move(x).sin()).sum(1), x), x.cos(), EXACT)
 
 
 @pytest.mark.parametrize("name", ["cnn", "self_attention_fused", "frozen_and_unused", "batch_norm_training"])
@@ -287,6 +289,6 @@ def test_check_notices_a_hook_that_breaks_the_rules(k):
     hidden = m[0](k.vectors())
     hidden.register_hook(lambda grad: grad / grad.norm())
     losses = k.cross_entropy(m[1](hidden))
-    with any_speed():
-        disagrees = (exgrad.grad(losses, m[0].bias) - oracle.loop(losses, m[0].bias)[0]).norm() > 1e-6
-        assert exgrad.check(losses, m).ok == (not disagrees)
+    result = exgrad.check(losses, m)
+    assert not result.ok and "DIFFERS" in str(result)
+    assert [name for name, error in result.errors.items() if error > 0.1] == ["0.weight", "0.bias"]

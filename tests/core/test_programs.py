@@ -3,14 +3,20 @@
 import pytest
 
 from tests import oracle
-from tests.core.programs import Program, check_first_order, check_hessian_diagonals, check_rerun, failure
+from tests.core.programs import (
+    Program,
+    check_cached_plans,
+    check_first_order,
+    check_hessian_diagonals,
+    failure,
+)
 
 
 @pytest.mark.parametrize(
     ("check", "start"),
     [(check_first_order, start) for start in range(0, 300, 50)]
     + [(check_hessian_diagonals, start) for start in (0, 50)]
-    + [(check_rerun, 300)],
+    + [(check_cached_plans, 300)],
 )
 def test_random_programs(device, check, start):
     reports = [report for seed in range(start, start + 50) if (report := failure(seed, check, device))]

@@ -1,33 +1,31 @@
-"""Once a graph has recurred often enough, recorded programs run. They must hold nothing of an earlier call."""
+"""Later calls reuse the analysis and the plans of earlier ones, at any size. They must hold nothing else of them."""
 
 import gc
 import weakref
 from contextlib import nullcontext
-from unittest.mock import patch
 
+import opt_einsum
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import exgrad
-from exgrad.capture import session
-from exgrad.capture.cut import ORDINARY_CALLS
-from exgrad.einsum import plan
 from tests import oracle
-from tests.core.checks import any_speed, check_gradients, check_recorded_quantities, rehearse
+from tests.core.checks import QUANTITIES, any_speed, check_each_quantity_afresh, check_gradients, warm_caches
 from tests.zoo import CASES, Path, select
 
 
 @pytest.mark.parametrize("name", select(lambda case: case.path in (Path.FAST, Path.ANY)))
-def test_new_values_in_a_recorded_graph(name, device):
+def test_new_values_and_sizes_in_a_known_graph(name, device):
+    """Five and six examples share their plans. In the earlier batch all sizes coincide, and in the later none."""
     case = CASES[name]
     dtype = case.dtypes[-1]
-    earlier, run = case.build(6, dtype, device), case.build(6, dtype, device, seed=1)
+    earlier, run = case.build(6, dtype, device, coincide=True), case.build(5, dtype, device, seed=1)
     with any_speed():
-        rehearse(earlier.losses, earlier.model)
+        warm_caches(earlier.losses, earlier.model)
         tolerance = oracle.FIRST_ORDER[torch.bfloat16 if case.rounds_to is torch.bfloat16 else dtype]
-        check_recorded_quantities(run.losses, run.model, tolerance)
+        check_each_quantity_afresh(run.losses, run.model, tolerance)
 
 
 def small_network(k):
@@ -42,29 +40,55 @@ def small_network(k):
     return k.chain(*layers, nn.Linear(32, k.c))
 
 
-@pytest.mark.parametrize("quantity", ["norms", "second_moment", "moments", "gram", "stack", "flat", "mean"])
-def test_a_rerun_neither_reads_rules_nor_plans_and_changes_no_digit(quantity, k):
-    model, inputs = small_network(k), k.sequences()
+@pytest.mark.parametrize("quantity", QUANTITIES)
+def test_no_digit_depends_on_the_calls_before(quantity, k):
+    model, inputs = small_network(k), k.randn(11, k.t, k.d)
 
-    def compute():
-        return getattr(
-            exgrad.gradients(model(inputs).square().sum(1), model, max_bytes=2**20 + len(quantity)), quantity
-        )()
+    def compute(rows, max_bytes):
+        g = exgrad.gradients(model(inputs[:rows]).square().sum(1), model, max_bytes=max_bytes)
+        return getattr(g, quantity)()
 
-    first, *_ = [compute() for _ in range(ORDINARY_CALLS + 2)]
-    with (
-        patch.object(session, "read_site", side_effect=AssertionError),
-        patch.object(plan.Schedule, "_evaluate", side_effect=AssertionError),
-    ):
-        torch.testing.assert_close(compute(), first, rtol=0, atol=0)
+    first = compute(11, 2**20 + 1)
+    compute(9, 2**20 + 2)  # under another budget, a batch of another size comes first
+    for later in [compute(11, max_bytes) for max_bytes in (2**20 + 1, 2**20 + 2) * 4]:
+        torch.testing.assert_close(later, first, rtol=0, atol=0)
+
+
+def test_a_batch_of_a_similar_size_and_length_needs_no_search_for_an_order(k, monkeypatch):
+    model, searches, search = (
+        k.chain(nn.Linear(k.d, 40), nn.Tanh(), nn.Linear(40, 40)),
+        [],
+        opt_einsum.contract_path,
+    )
+    monkeypatch.setattr(opt_einsum, "contract_path", lambda *a, **kw: searches.append(a) or search(*a, **kw))
+
+    def searches_for(count, length):
+        losses = model(k.randn(count, length, k.d)).sin().sum((1, 2))
+        searches.clear()
+        clipped = exgrad.gradients(losses, model, max_bytes=2**20 + 3).clip(1).sum()
+        flat = oracle.flatten(oracle.loop(losses, model))
+        torch.testing.assert_close(oracle.flatten(clipped, 0), (1 / flat.norm(dim=1)).clamp(max=1) @ flat)
+        return len(searches)
+
+    assert searches_for(13, 17) > 0
+    assert [searches_for(*sizes) for sizes in [(14, 18), (16, 24), (15, 23)]] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("shapes", [[(4, 1), (4, 4), (4, 3), (1, 4)], [(1, 4), (3, 4), (4, 4), (4, 1)]])
+def test_sizes_of_one_and_sizes_that_coincide_decide_anew(shapes, k):
+    """The same operations, while the parameter is by turns shared, a row per example, and broadcast along rows."""
+    for rows, columns in shapes:
+        weight, inputs = k.randn(rows, columns).requires_grad_(), k.randn(4 if rows == 1 else rows, 1)
+        losses = (inputs * weight).sin().sum(1)
+        check_each_quantity_afresh(losses, {"weight": weight}, 1e-9)
 
 
 def test_clipping_and_weights_at_every_step(k):
     model = small_network(k)
-    for step in range(ORDINARY_CALLS + 4):
+    for step in range(3):
         losses, weights = (
             k.cross_entropy(model(k.sequences())),
-            k.randn(k.n).requires_grad_(step == ORDINARY_CALLS + 3),
+            k.randn(k.n).requires_grad_(step == 2),
         )
         flat, g = oracle.flatten(oracle.loop(losses, model)), exgrad.gradients(losses, model)
         limit = flat.norm(dim=1).median().item()
@@ -99,8 +123,8 @@ def test_a_late_change_is_noticed(change, k):
     model = k.model(w=(4, 4), v=(4, 4), b=(4,))
     early, late = (CHANGES[change](model, k.vectors(), late).sin().sum(1) for late in (False, True))
     with any_speed():
-        rehearse(early, model)
-        check_recorded_quantities(late, model, 1e-5)
+        warm_caches(early, model)
+        check_each_quantity_afresh(late, model, 1e-5)
 
 
 @pytest.mark.parametrize("hooked", ["activation", "view of a weight"])
@@ -109,15 +133,15 @@ def test_a_late_hook_is_applied(hooked, k):
     weight = model.w.view(4, 4)
     hidden = k.vectors() @ weight
     losses = (hidden.tanh() @ model.v).square().sum(1)
-    rehearse(losses, model)
+    warm_caches(losses, model)
     (hidden if hooked == "activation" else weight).register_hook(lambda grad: transposed(3 * grad))
-    check_recorded_quantities(losses, model, 1e-9)
+    check_each_quantity_afresh(losses, model, 1e-9)
 
 
-def test_a_pass_that_is_started_again_gets_its_seed_back(k):
+def test_a_hook_may_overwrite_the_seed(k):
     model = k.model(b=(2,))
     early, late = (torch.add(k.randn(3, 2), model.b, alpha=alpha).sum(1) for alpha in (0.5, 0.25))
-    rehearse(early, model)
+    warm_caches(early, model)
     late.register_hook(lambda grad: grad.mul_(3))
     torch.testing.assert_close(exgrad.grad(late, model.b), torch.full_like(k.randn(3, 2), 0.75))
 
@@ -132,15 +156,15 @@ CONTEXTS = {
 
 
 @pytest.mark.parametrize("context", CONTEXTS)
-@pytest.mark.parametrize("step", range(ORDINARY_CALLS, ORDINARY_CALLS + 3))
+@pytest.mark.parametrize("step", range(2))
 def test_one_call_in_another_context(context, step, device):
     torch.manual_seed(0)
     layer = nn.Linear(512, 512, bias=False, device=device)  # its stack is large enough for reused memory
-    own_recording = 2**27 + 100 * step + list(CONTEXTS).index(context)
-    for now in range(ORDINARY_CALLS + 4):
+    own_plans = 2**27 + 100 * step + list(CONTEXTS).index(context)
+    for now in range(3):
         losses = layer(torch.randn(5, 512, device=device)).sin().sum(1)
         with CONTEXTS[context]() if now == step else nullcontext():
-            flat = exgrad.gradients(losses, layer, max_bytes=own_recording).flat()
+            flat = exgrad.gradients(losses, layer, max_bytes=own_plans).flat()
         oracle.assert_close(flat, oracle.flatten(oracle.loop(losses, layer)), 1e-5)
 
 
@@ -161,27 +185,27 @@ def test_odd_deltas(delta, k):
     model = k.chain(nn.Linear(k.d, 6), nn.LayerNorm(6), nn.Linear(6, 2))
     early, late = (ODD_DELTAS[delta](model(k.sequences())).sum((1, 2)) for _ in range(2))
     with any_speed():
-        rehearse(early, model)
-        check_recorded_quantities(late, model, 1e-9, scale=1e-6)
+        warm_caches(early, model)
+        check_each_quantity_afresh(late, model, 1e-9, scale=1e-6)
 
 
-def test_other_names_and_unused_parameters_on_a_recorded_graph(k):
+def test_other_names_and_unused_parameters_on_a_known_graph(k):
     model = k.chain(nn.Linear(k.d, k.c))
     losses, (weight, bias) = k.cross_entropy(model(k.vectors())), model.parameters()
-    rehearse(losses, {"w": weight, "b": bias, "spare": k.randn(2).requires_grad_()})
+    warm_caches(losses, {"w": weight, "b": bias, "spare": k.randn(2).requires_grad_()})
     spare = k.randn(3, 3).requires_grad_()
     for wrt in (
         {"x": weight, "y": bias, "z": spare},
         {"w": bias, "b": weight, "spare": spare},
         {0: weight, 1: weight},
     ):
-        check_recorded_quantities(losses, wrt, 1e-9)
+        check_each_quantity_afresh(losses, wrt, 1e-9)
 
 
 def test_shares_and_gradients_of_one_graph_are_kept_apart(k):
     model = k.chain(nn.Linear(k.d, 4), nn.BatchNorm1d(4), nn.Linear(4, k.c))
     losses = k.cross_entropy(model(k.vectors()))
-    first, *_, last = [exgrad.grad(losses, model, mixing="split") for _ in range(ORDINARY_CALLS + 3)]
+    first, *_, last = [exgrad.grad(losses, model, mixing="split") for _ in range(3)]
     torch.testing.assert_close(last, first, rtol=0, atol=0)
     with pytest.warns(exgrad.SlowPathWarning):
         oracle.assert_close(exgrad.grad(losses, model), oracle.loop(losses, model), 1e-9)
@@ -195,7 +219,7 @@ def test_gradients_that_cancel_only_later_keep_their_digits(device):
     def losses_of(x):
         return layer(x) @ target @ signs
 
-    rehearse(losses_of(x), layer)
+    warm_caches(losses_of(x), layer)
     x[1, 1] = x[1, 0] * 1.001
     expected = (x[:, 0].double() - x[:, 1].double()).norm(dim=1) * target.double().norm()
     torch.testing.assert_close(
@@ -205,13 +229,13 @@ def test_gradients_that_cancel_only_later_keep_their_digits(device):
 
 def test_results_outlive_later_calls_and_steps(k):
     model = small_network(k)
-    rehearse(k.cross_entropy(model(k.sequences())), model)
+    warm_caches(k.cross_entropy(model(k.sequences())), model)
     losses = k.cross_entropy(model(k.sequences()))
     expected, g = oracle.loop(losses, model), exgrad.gradients(losses, model)
     stack = g.stack()
     losses.mean().backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
-    rehearse(k.cross_entropy(model(k.sequences())), model)
+    warm_caches(k.cross_entropy(model(k.sequences())), model)
     oracle.assert_close(stack, expected, 1e-9)
     check_gradients(g, expected, model, 1e-9)
 
@@ -219,7 +243,7 @@ def test_results_outlive_later_calls_and_steps(k):
 def test_errors_are_explained_as_in_a_first_call(k):
     model, inputs = k.chain(nn.Linear(k.d, k.d), nn.Tanh(), nn.Linear(k.d, k.c)), k.vectors()
     losses = k.cross_entropy(model(inputs))
-    rehearse(losses, model)
+    warm_caches(losses, model)
     g = exgrad.gradients(losses, model)
     inputs += 1
     for call in (g.norms, lambda: exgrad.gradients(losses, model)):
@@ -231,9 +255,9 @@ def test_errors_are_explained_as_in_a_first_call(k):
         exgrad.gradients(losses, model)
 
 
-def test_a_recording_keeps_no_model_and_no_data(k):
+def test_the_caches_keep_no_model_and_no_data(k):
     model, inputs = k.chain(nn.Linear(k.d, 11), nn.LayerNorm(11), nn.Linear(11, k.c)), k.vectors()
-    rehearse(k.cross_entropy(model(inputs)), model)
+    warm_caches(k.cross_entropy(model(inputs)), model)
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in (inputs, *model.parameters())]
     del model, inputs
     gc.collect()

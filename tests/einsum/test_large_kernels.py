@@ -8,41 +8,41 @@ from hypothesis import strategies as st
 from torch import nn
 
 import exgrad
-from exgrad.capture.cut import ORDINARY_CALLS
-from exgrad.einsum import kernels
-from exgrad.einsum.patches import Geometry, Patches
-from exgrad.einsum.product import square
+from exgrad.einsum.matmul import DeepMatmul
+from exgrad.einsum.norms import square
+from exgrad.einsum.pairs import Accumulate
+from exgrad.einsum.patches import Patches, SumOverWindows, Window
 from exgrad.einsum.steps import Steps
-from exgrad.einsum.total import Total
+from exgrad.einsum.sums import EinsumSum
 from tests import oracle
-from tests.core.checks import check_every_quantity, check_recorded_quantities, noise, rehearse
-from tests.einsum.test_planner import network
+from tests.core.checks import check_each_quantity_afresh, check_every_quantity, noise, warm_caches
+from tests.einsum.test_planner import einsum
 
 DOUBLE = torch.zeros((), dtype=torch.float64)
 
 
 def kernels_of(total, max_bytes=2**28):
-    (plan,) = total.plans(torch.float64, max_bytes)
+    ((plan, _),) = total.plans(total.budget(torch.float64, max_bytes))
     return {type(step.kernel) for step in plan.schedule.steps}
 
 
 @pytest.mark.parametrize(
     ("equation", "shapes", "kernel"),
     [
-        ("nab,nab->ab", [(3, 200, 170)] * 2, kernels.Accumulate),
-        ("nab,bna->ba", [(3, 200, 170), (170, 3, 200)], kernels.Accumulate),
-        ("nk,mk->nm", [(3, 4104), (5, 4104)], kernels.DeepMatmul),
-        ("ukn,umk->mnu", [(1, 4099, 3), (1, 5, 4099)], kernels.DeepMatmul),
+        ("nab,nab->ab", [(3, 200, 170)] * 2, Accumulate),
+        ("nab,bna->ba", [(3, 200, 170), (170, 3, 200)], Accumulate),
+        ("nk,mk->nm", [(3, 4104), (5, 4104)], DeepMatmul),
+        ("ukn,umk->mnu", [(1, 4099, 3), (1, 5, 4099)], DeepMatmul),
     ],
 )
 def test_values_and_derivatives(equation, shapes, kernel):
     operands = [noise(DOUBLE, *shape, seed=seed) for seed, shape in enumerate(shapes)]
-    total = Total([network(equation, *operands)] * 2)
-    assert kernel in kernels_of(Total(total.terms[:1]))
-    torch.testing.assert_close(total.form(torch.float64, 2**28), 2 * torch.einsum(equation, *operands))
+    total = EinsumSum([einsum(equation, *operands)] * 2)
+    assert kernel in kernels_of(EinsumSum(total.terms[:1]))
+    torch.testing.assert_close(total.dense(torch.float64, 2**28), 2 * torch.einsum(equation, *operands))
     operands = [operand.requires_grad_() for operand in operands]
     results = (
-        Total([network(equation, *operands)]).form(torch.float64, 2**28),
+        EinsumSum([einsum(equation, *operands)]).dense(torch.float64, 2**28),
         torch.einsum(equation, *operands),
     )
     torch.testing.assert_close(*(torch.autograd.grad(result.sin().sum(), operands) for result in results))
@@ -72,13 +72,17 @@ def test_products_of_patches_from_products_of_pixels(height, width, equation):
     positions = tuple((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in (height, width))
     assume(min(positions) > 0)
     images = [noise(DOUBLE, 2, 3, *sizes, seed=seed).requires_grad_() for seed in (0, 1)]
-    patches = [Patches.of(image, Geometry(kernel, positions, stride, padding, dilation)) for image in images]
+    patches = [Patches.of(image, Window(kernel, stride, padding, dilation), positions) for image in images]
+    if (
+        equation.count("yx") == 2 and "vu" not in equation
+    ):  # equal positions occur only in a product with itself
+        images, patches = images[:1] * 2, patches[:1] * 2
     unfolded = [F.unfold(image, kernel, dilation, padding, stride).view(patches[0].shape) for image in images]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Steps, "cheapest", lambda self, *ways: ways[-1]())
-        total = Total([network(equation, *patches)])
-        assert kernels.SumOverWindows in kernels_of(total, 2**28 + 1)
-        results = total.form(torch.float64, 2**28 + 1), torch.einsum(equation, *unfolded)
+        total = EinsumSum([einsum(equation, *patches)])
+        assert SumOverWindows in kernels_of(total, 2**28 + 1)
+        results = total.dense(torch.float64, 2**28 + 1), torch.einsum(equation, *unfolded)
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(result.sin().sum(), images) for result in results))
 
@@ -102,8 +106,8 @@ def test_wide_convolutions_on_small_images(layer, shape, device):
     g = exgrad.gradients(losses, model)
     assert "sumoverwindows" in g.explain("norms")
     check_every_quantity(g, oracle.loop(losses, model), model, 1e-9)
-    rehearse(earlier, model)
-    check_recorded_quantities(losses, model, 1e-9)
+    warm_caches(earlier, model)
+    check_each_quantity_afresh(losses, model, 1e-9)
 
 
 @pytest.mark.parametrize("max_bytes", [2**21, 2**28])
@@ -112,7 +116,7 @@ def test_slices_of_unequal_size_share_their_scratch(max_bytes, device):
     model = nn.Linear(190, 210, device=device, dtype=torch.float64)
     losses = model(torch.randn(31, 110, 190).to(model.weight)).sin().flatten(1).sum(1)
     flat = oracle.flatten(oracle.loop(losses, model))
-    for _ in range(ORDINARY_CALLS + 3):
+    for _ in range(2):
         g = exgrad.gradients(losses, model, max_bytes=max_bytes)
         assert "in slices" in g.explain("second_moment")
         actual = [oracle.flatten(tree, 0) for tree in (*g.moments(), g.second_moment(), g.variance())]
@@ -123,9 +127,9 @@ def test_slices_of_unequal_size_share_their_scratch(max_bytes, device):
 
 def test_pairs_of_positions_give_the_square_and_its_margin_at_once():
     delta, inputs = noise(DOUBLE, 3, 2, 4, 80).float(), noise(DOUBLE, 3, 2, 4, 90, seed=1).float()
-    product = square(Total([network("nsto,nsti->noi", delta, inputs)]), torch.float32, [0], 2**28)
-    assert product.route.paired == 2
+    product = square(EinsumSum([einsum("nsto,nsti->noi", delta, inputs)]), [0], torch.float32, 2**28)
+    assert product.route.paired
     squares = torch.einsum("nsto,nsti->noi", delta, inputs).square().sum((1, 2))
     uncancelled = torch.einsum("nsto,nsti->n", delta.square(), inputs.square())
     torch.testing.assert_close(product.run(), squares)
-    torch.testing.assert_close(product.run_with_margin(), (squares, squares - uncancelled / 64))
+    torch.testing.assert_close(product.run_with_uncancelled(), (squares, uncancelled))

@@ -1,0 +1,138 @@
+"""The boundary in a graph: above it each example has rows of its own, and below it all share everything."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache
+from typing import TypeAlias
+
+from exgrad.capture import slow
+from exgrad.capture.slow import SlowReason
+from exgrad.graph.graph import Graph
+from exgrad.graph.nodes import LEAF
+from exgrad.graph.passes import Stops
+from exgrad.graph.topology import Link, Mask, Topology
+from exgrad.ops.base import MIXED, UNKNOWN, Unowned, op_of
+from exgrad.ownership.owners import Owners
+from exgrad.ownership.probe import Verdicts
+from exgrad.ownership.structure import State
+
+Inputs: TypeAlias = list[tuple[int, Link]]  # some of a vertex's, with their slots
+
+
+class Boundary:
+    """It follows from which vertices are owned, whatever their sizes. The targets in ``skipped`` play no part."""
+
+    def __init__(self, topology: Topology, unowned: frozenset[int], skipped: Mask) -> None:
+        targets = [link.vertex for link, mask in topology.targets_at.items() if mask & ~skipped]
+        self.shared = _shared(topology, unowned, targets)
+        self.shared_links = [link for link in reversed(topology.links) if link.vertex in self.shared]
+        # The owned vertices that use shared inputs, or that are targets themselves.
+        self.uses: dict[int, Inputs] = {vertex: [] for vertex in targets if vertex not in self.shared}
+        for vertex, inputs in enumerate(topology.inputs):
+            for slot, link in inputs if vertex not in self.shared else ():
+                if link.vertex in self.shared and topology.reach(link) & ~skipped:
+                    self.uses.setdefault(vertex, []).append((slot, link))
+        self.stops = Stops(topology, self.uses)
+        self.shared_roots = [root for root in topology.roots if root and root.vertex in self.shared]
+        self.computed_tables = [
+            (vertex, link)
+            for vertex, inputs in self.uses.items()
+            for _, link in inputs
+            if op_of(topology.op_types[vertex]).takes_table and link.vertex not in parameter_views(topology)
+        ]
+
+
+_boundary = lru_cache(maxsize=256)(Boundary)
+
+
+class Division:
+    """One graph's boundary, the owners above it, and the targets for which there is none."""
+
+    def __init__(self, graph: Graph, states: Mapping[Link, State], count: int) -> None:
+        self._graph, self._states, self._count = graph, states, count
+        topology = graph.topology
+        self._unowned = frozenset([link.vertex for link, state in states.items() if type(state) is not int])
+        if (
+            count == 1
+        ):  # one example owns everything, but its parameters still have uses that rules can factor
+            self._unowned |= parameter_views(topology)
+        self._mixed = sum([mask for link, mask in topology.targets_at.items() if states[link] is MIXED])
+        self.owners: Mapping[Link, Owners | Unowned] = states
+        self.boundary = _boundary(topology, self._unowned, self._mixed)
+        unknown = {link.vertex for link, state in states.items() if state is UNKNOWN}
+        self.needs_probe = bool(self._batch_tables() or (unknown and unknown & self._doubtful()))
+
+    def probed(self, probe: Callable[[Collection[int]], Verdicts]) -> Division:
+        """The probe's verdicts depend on values, so they serve one pass only."""
+        topology, doubtful = self._graph.topology, self._doubtful()
+        division = Division(self._graph, self._states, self._count)
+        # The operations that use the targets are nearly always owned, and then nothing else matters.
+        nearest = doubtful & _first_uses(topology)
+        for vertices in (nearest, doubtful - nearest):
+            if vertices and division.boundary.shared & doubtful:
+                owners, owned = probe(vertices)
+                division.owners = {**division.owners, **owners}
+                division._unowned -= owned
+                division.boundary = _boundary(topology, division._unowned, self._mixed)
+        return division
+
+    def slow_targets(self) -> list[tuple[Mask, SlowReason]]:
+        """Those that need the loop over the whole graph."""
+        graph, reach = self._graph, self._graph.topology.reach
+        found = [(self._mixed, slow.BATCH_NORM)] if self._mixed else []
+        found += [(reach(root), slow.mixed("after it")) for root in self.boundary.shared_roots]
+        for vertex, link in self._batch_tables():
+            if self._count in graph.shape(link):
+                found.append((reach(link), slow.mixed(f"by {graph.nodes[vertex].name} after it")))
+        return found
+
+    def _batch_tables(self) -> list[tuple[int, Link]]:
+        tables = self.boundary.computed_tables
+        return [
+            (vertex, link) for vertex, link in tables if slow.carries_batch(self._graph, link, self._count)
+        ]
+
+    def _doubtful(self) -> set[int]:
+        """What the probe may test. A view is as owned as what it views, and a leaf's gradient is what we avoid."""
+        topology = self._graph.topology
+        targets = {link.vertex for link in topology.targets_at}
+        mixed = {link.vertex for link, state in self._states.items() if state is MIXED}
+        return {
+            vertex
+            for vertex in self.boundary.shared & self._unowned - mixed
+            if topology.op_types[vertex] != LEAF
+            and (vertex in targets or not op_of(topology.op_types[vertex]).view)
+        }
+
+
+@lru_cache(maxsize=256)
+def parameter_views(topology: Topology) -> frozenset[int]:
+    """The leaves, and the views of nothing but leaves."""
+    found: set[int] = set()
+    for vertex, (op_type, inputs) in enumerate(zip(topology.op_types, topology.inputs, strict=True)):
+        if op_type == LEAF or (
+            inputs and op_of(op_type).view and all(link.vertex in found for _, link in inputs)
+        ):
+            found.add(vertex)
+    return frozenset(found)
+
+
+def _shared(topology: Topology, unowned: frozenset[int], targets: list[int]) -> set[int]:
+    """From the targets up to the first owned vertices, and all that lies below those passed."""
+    shared: set[int] = set()
+    stack = [vertex for vertex in targets if vertex in unowned]
+    while stack:
+        if (vertex := stack.pop()) not in shared:
+            shared.add(vertex)
+            stack += [consumer for consumer in topology.consumers[vertex] if consumer in unowned]
+            stack += [link.vertex for _, link in topology.inputs[vertex]]
+    return shared
+
+
+def _first_uses(topology: Topology) -> set[int]:
+    found = {link.vertex for link in topology.targets_at}
+    for vertex, op_type in enumerate(topology.op_types):
+        if vertex in found and (op_type == LEAF or op_of(op_type).view):
+            found.update(topology.consumers[vertex])
+    return found

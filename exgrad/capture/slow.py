@@ -1,0 +1,76 @@
+"""Why a parameter takes a backward pass per example, and what its user can do about that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from exgrad.graph.graph import Graph
+from exgrad.graph.nodes import CUSTOM
+from exgrad.graph.passes import post_hooks
+from exgrad.graph.topology import Link
+from exgrad.ops import op_of
+
+
+class SlowReason(NamedTuple):
+    cause: str
+    remedy: str
+    mixes: bool = False  # each loss depends on other examples too
+
+
+BATCH_NORM = SlowReason(
+    "BatchNorm in training mode mixes examples after it", "Call model.eval(), or use GroupNorm", mixes=True
+)
+UNCLAIMED_ROWS = BATCH_NORM._replace(
+    cause="BatchNorm in training mode gives a gradient to rows that no loss claims"
+)
+COMPLEX = SlowReason("complex arithmetic has no rule", "Write it with real and imaginary parts")
+
+
+def mixed(where: str) -> SlowReason:
+    remedy = "Sum the losses that share rows, such as a sequence's tokens, into one, or detach what the examples share"
+    return SlowReason(f"examples are mixed {where}", remedy, mixes=True)
+
+
+def unread(graph: Graph, vertex: int, link: Link) -> SlowReason:
+    """For an input of a node that no rule has covered."""
+    node = graph.nodes[vertex]
+    if post_hooks(node):
+        return SlowReason(
+            f"a hook on the grad_fn of {node.name} may change its gradients", "Remove that hook"
+        )
+    if node.op_type != CUSTOM and data_rows(graph, link):
+        return mixed(f"in {node.name}")
+    remedy = op_of(node.op_type).remedy
+    return SlowReason(f"{node.name} has no rule", remedy if isinstance(remedy, str) else remedy(node))
+
+
+def how_examples_mix(graph: Graph, reasons: Iterable[SlowReason]) -> str | None:
+    """With the remedy. Batch statistics count too where they slow nothing, as before the first parameter."""
+    pooling = [op_type for op_type in graph.topology.distinct_op_types if op_of(op_type).pools_batch]
+    for node in graph.all_nodes(pooling) if pooling else ():
+        if (pools_batch := op_of(node.op_type).pools_batch) and pools_batch(node, None):
+            return f"BatchNorm in training mode mixes the examples. {BATCH_NORM.remedy}."
+    return next((f"the examples are mixed. {reason.remedy}." for reason in reasons if reason.mixes), None)
+
+
+def carries_batch(graph: Graph, link: Link, count: int) -> bool:
+    """Whether a shared tensor looks computed from the examples' data, as a contrastive loss's other side is.
+
+    Either way its per-example gradients are exact. This only decides whether to call them slow.
+    """
+    return count > 1 and any(rows % count == 0 for rows in data_rows(graph, link))
+
+
+def data_rows(graph: Graph, link: Link) -> list[int]:
+    """How many rows each first layer below a tensor has: each one that takes data, and not another's output."""
+    topology, rows = graph.topology, []
+    for vertex, _ in topology.links_below([link]):
+        data_slot = op_of(topology.op_types[vertex]).data_slot
+        if (
+            data_slot is not None
+            and topology.below[vertex]
+            and data_slot not in dict(topology.inputs[vertex])
+        ):
+            rows.append((graph.nodes[vertex].shapes[0] or (1,))[0])
+    return rows

@@ -1,0 +1,97 @@
+"""The Hessian of each loss by the model's outputs: the Z_i of a Gauss-Newton matrix."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from exgrad.capture import Capture
+from exgrad.curvature import hessian_sqrt
+from exgrad.curvature.hessian_sqrt import Columns, Entries, HessianSqrt
+from exgrad.curvature.local_hessians import closed_form_input, curved_vertices, local_hessians
+from exgrad.curvature.matrices import columns_per_pass
+from exgrad.einsum.cost import working_dtype
+from exgrad.errors import ExgradError
+from exgrad.ops.custom import require_twice_differentiable
+
+_LARGEST_SAMPLED_SQRT = (
+    256  # a square root makes samples less noisy, but computing one takes a pass per entry
+)
+
+
+class LossHessian:
+    def __init__(self, losses: Tensor, outputs: Tensor) -> None:
+        if not isinstance(outputs, Tensor) or not outputs.requires_grad:
+            raise ExgradError(
+                f"outputs is a {type(outputs).__name__} without a graph. Pass the tensor that the losses were "
+                "computed from, such as the logits, and do not detach it: gauss_newton(losses, outputs, wrt)."
+            )
+        self.outputs, self.count, self._ones = outputs, len(losses), torch.ones_like(losses)
+        self._capture = Capture([losses], [1], self.count, [outputs])
+        if self._capture.is_empty:
+            raise ExgradError(
+                "The losses were not computed from outputs. Pass the very tensor that the loss got."
+            )
+        if outputs.is_complex():
+            raise ExgradError(
+                "outputs is complex. Compute the losses from torch.view_as_real(outputs), and pass that."
+            )
+        require_twice_differentiable(self._capture.graph)
+        self._curved = list(curved_vertices(self._capture.graph))
+        if not self._curved:
+            raise ExgradError(
+                "The losses are linear in outputs, at least piecewise, so the Gauss-Newton matrix would be zero. "
+                "That happens with nll_loss on log-probabilities: pass the logits as outputs."
+            )
+        owners = self._capture.owners_of_target(self._ones, create_graph=True)
+        if owners is None:
+            raise ExgradError(
+                "Several losses depend on the same entries of outputs, as with a contrastive loss, so an example has "
+                "no outputs of its own. Pass a later tensor, such as the matrix of logits, or use hessians."
+            )
+        self.owners, self._dtype = owners, working_dtype(outputs.dtype)
+        self.entries = Entries(owners, tuple(outputs.shape), self.count, outputs.device)
+
+    def columns(self, samples: int | None, seed: int) -> Columns:
+        sqrt = self._closed_form()
+        if sqrt is None and samples is not None and self.entries.width > _LARGEST_SAMPLED_SQRT:
+            return hessian_sqrt.sampled_without_sqrt(self.entries, self.times, self._dtype, samples, seed)
+        if sqrt is None:
+            step = columns_per_pass(self._capture, self._dtype.itemsize, self.outputs.numel())
+            sqrt = hessian_sqrt.dense_sqrt(self.entries, self.times, self._dtype, step)
+        return (
+            hessian_sqrt.exact_columns(sqrt)
+            if samples is None
+            else hessian_sqrt.sampled_columns(sqrt, samples, seed)
+        )
+
+    def times(self, vectors: Tensor) -> Tensor:
+        """Z·v for each of a stack of tensors shaped like the outputs."""
+        (products,) = self._second.summed([vectors.to(self.outputs.dtype)], columns=True)
+        return torch.zeros_like(vectors) if products is None else products
+
+    @cached_property
+    def _second(self) -> Capture:
+        (gradient,) = self._capture.summed([self._ones], create_graph=True)
+        gradient = torch.zeros_like(self.outputs) if gradient is None else gradient
+        return Capture([gradient], [self.owners], self.count, [self.outputs])
+
+    def _closed_form(self) -> HessianSqrt | None:
+        """For a loss that is curved in one place, as cross-entropy and squared error are."""
+        capture, vertex = self._capture, self._curved[0]
+        if len(self._curved) > 1 or (given := closed_form_input(capture, vertex)) is None:
+            return None
+        if (local := local_hessians(capture, self._ones, {vertex: given}).get(vertex)) is None:
+            return None
+        sqrt = hessian_sqrt.sqrt_of(local, given.stride, self.count, self._dtype)
+        if given.link == capture.graph.topology.targets[0]:
+            return sqrt
+        below = capture.below(given.link, given.stride, [self.outputs])
+
+        def multiply(vectors: Tensor) -> Tensor:
+            (pulled,) = below.summed([sqrt.multiply(vectors)], columns=True)
+            return vectors.new_zeros(len(vectors), *self.outputs.shape) if pulled is None else pulled
+
+        return sqrt._replace(multiply=multiply)

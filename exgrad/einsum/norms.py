@@ -1,0 +1,91 @@
+"""Squared norms of unevaluated sums that keep their digits.
+
+The factored route squares both the rounding error and the factors' range. So an entry that cancelled, overflowed or
+underflowed there is computed again on the materialized route.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from exgrad.einsum.cost import DEFAULT_MAX_BYTES
+from exgrad.einsum.product import Product
+from exgrad.einsum.sums import EinsumSum
+
+# A factored square's error is about eps times the size that it would have without cancellation.
+_CANCELLATION = {torch.float32: 1 / 64, torch.float64: 1e-4}
+# Below this, a square may be what is left of a factor that underflowed, times a large one.
+_FAINT = {dtype: torch.finfo(dtype).tiny ** 0.5 for dtype in _CANCELLATION}
+
+
+class Squares(NamedTuple):
+    values: Tensor
+    redone: bool  # the factored route lost digits, and will in other products of these factors
+
+
+def square(
+    array: EinsumSum, kept: Sequence[int], dtype: torch.dtype, max_bytes: int = DEFAULT_MAX_BYTES
+) -> Product:
+    indices = array.indices
+    return Product(array, array, (indices, indices, tuple([indices[dim] for dim in kept])), dtype, max_bytes)
+
+
+def squared_norms(squares: Sequence[Product]) -> list[Squares]:
+    """Run products that ``square`` made, and whose results have one shape."""
+    results, margins = [], {}
+    for number, product in enumerate(squares):
+        values, uncancelled = product.run_with_uncancelled()
+        results.append(Squares(values, False))
+        if product.route.factored:
+            margins[number] = values if uncancelled is None else margin(values, uncancelled)
+    if margins and not _are_sound(
+        list(margins.values())
+    ):  # one look at all, since each makes an accelerator wait
+        for number, margins_of_one in margins.items():
+            results[number] = _mended(squares[number], results[number].values, margins_of_one)
+    return results
+
+
+def margin(value: Tensor, uncancelled: Tensor) -> Tensor:
+    """Negative where a difference of larger numbers has too few digits left."""
+    return torch.sub(value, uncancelled, alpha=_CANCELLATION[value.dtype])
+
+
+def has_large_factor(array: EinsumSum, dtype: torch.dtype) -> bool:
+    """Without one, a factored product neither overflows, nor loses more than a faint result to underflow."""
+    extremes = [torch.aminmax(tensor) for tensor in array.tensors() if tensor.is_floating_point()]
+    return any(max(-least.item(), most.item()) > _FAINT[dtype] ** -0.5 for least, most in extremes)
+
+
+def safe_sqrt(squares: Tensor) -> Tensor:
+    """With derivative zero at zero, as torch's norms have."""
+    if not squares.requires_grad:
+        return squares.sqrt()
+    zero = squares == 0
+    return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def _are_sound(margins: list[Tensor]) -> bool:
+    device = margins[0].device
+    least, most = torch.aminmax(torch.stack([m if m.device == device else m.to(device) for m in margins]))
+    return least.item() >= _FAINT[torch.float32] and most.item() < inf
+
+
+def _mended(product: Product, values: Tensor, margins: Tensor) -> Squares:
+    array, (indices, _, output), dtype = product.left, product.equation, product.budget.dtype
+    doubtful = ~((margins >= 0) & margins.isfinite())
+    faint = values < _FAINT[dtype]
+    if faint.any() and has_large_factor(array, dtype):
+        doubtful |= faint
+    if not doubtful.any():
+        return Squares(values, False)
+    if len(output) != 1 or not array.can_rearrange(dim := indices.index(output[0])):
+        return Squares(product.materialized().run(), True)
+    rows = doubtful.nonzero()[:, 0]
+    again = square(array.index_select(dim, rows), [dim], dtype, product.budget.max_bytes).materialized()
+    return Squares(values.index_copy(0, rows, again.run()), True)

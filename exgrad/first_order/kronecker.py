@@ -1,0 +1,41 @@
+"""K-FAC's two factors, for a parameter whose gradients are sums of outer products: G_i = Σ_t l_it·r_itᵀ."""
+
+from __future__ import annotations
+
+from math import prod
+
+from exgrad.einsum.expression import Einsum, Factor
+from exgrad.einsum.sums import EinsumSum
+from exgrad.first_order.parameter import ParameterGradients
+
+
+def factor_moments(g: ParameterGradients, max_dim: int | None = None) -> list[EinsumSum]:
+    """Σ l·lᵀ and Σ r·rᵀ over examples and positions, or nothing if the gradients are not of that kind."""
+    moments = []
+    for (factors, _), side, shape in zip(_sides(g), g.sides, g.leaf.moment_shapes(max_dim), strict=False):
+        kept = tuple(index for index in side if g.array.terms[0].size(index) > 1)
+        single, twins = (
+            Einsum.of(kept, *factors),
+            {index: f"other {index}" for index in kept if len(shape) == 2},
+        )
+        moments.append(EinsumSum([single.join(single.rename(twins), (*kept, *twins.values()))]))
+    return moments
+
+
+def factor_scales(g: ParameterGradients) -> list[int]:
+    """What those sums are divided by: δ's by the examples, and the input's by the examples and positions."""
+    return [count for _, count in _sides(g)]
+
+
+def _sides(g: ParameterGradients) -> list[tuple[list[Factor], int]]:
+    term, *others = g.array.terms
+    if others or len(g.leaf.shape) < 2 or len(term.operands) < 2:
+        return []
+    delta, inputs, *weights = term.factors()
+    long, samples = {index for index in term.indices if term.size(index) > 1}, {g.example, *term.summed}
+    wanted = [(samples | set(side)) & long for side in g.sides]
+    found = [set(delta[1]) & long, set(inputs[1]) & long]
+    if wanted not in (found, found[::-1]) or any(set(axes) - samples for _, axes in weights):
+        return []
+    sides = [([delta, *weights], term.size(g.example)), ([inputs], prod(map(term.size, samples)))]
+    return sides if wanted == found else sides[::-1]

@@ -1,0 +1,124 @@
+"""One parameter's per-example gradients, and the products of them that quantities are made from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+
+from exgrad.einsum.cost import Budget
+from exgrad.einsum.expression import Indices
+from exgrad.einsum.memory import allocate
+from exgrad.einsum.norms import Squares, square, squared_norms
+from exgrad.einsum.pairs import LONG_ROW
+from exgrad.einsum.product import Product
+from exgrad.einsum.reshaping import aligned
+from exgrad.einsum.sums import EinsumSum
+from exgrad.first_order.trees import Leaf
+
+
+class ParameterGradients:
+    """``array`` is ``(example, *axes)``, unevaluated. Its axes split those of the parameter."""
+
+    __slots__ = "_squares", "array", "leaf", "max_bytes", "position"
+
+    def __init__(self, position: int, leaf: Leaf, array: EinsumSum, max_bytes: int) -> None:
+        self.position, self.leaf, self.array, self.max_bytes = position, leaf, array, max_bytes
+        self._squares: Squares | None = None  # kept for clipping, and to guard other products
+
+    @property
+    def example(self) -> str:
+        return self.array.indices[0]
+
+    @property
+    def axes(self) -> Indices:
+        return self.array.indices[1:]
+
+    @property
+    def sides(self) -> tuple[Indices, Indices]:
+        """The axes that make the rows, and the columns, of the parameter seen as ``(shape[0], -1)``."""
+        rows, shape = self.leaf.sides[0], self.array.shape[1:]
+        count = next(count for count in range(len(shape) + 1) if prod(shape[:count]) == rows)
+        return self.axes[:count], self.axes[count:]
+
+    @property
+    def budget(self) -> Budget:
+        return self.array.budget(self.leaf.working, self.max_bytes)
+
+    def squared_norms(self) -> Product:
+        return square(self.array, (0,), self.leaf.working, self.max_bytes)
+
+    def times(self, other: EinsumSum, indices: Indices, output: Indices) -> Product:
+        """The einsum of these gradients and another array, whose indices are ``indices``."""
+        return Product(
+            self.array, other, (self.array.indices, indices, output), self.leaf.working, self.max_bytes
+        )
+
+    def times_itself(self, indices: Indices, output: Indices) -> Product:
+        return self._guarded(self.times(self.array, indices, output), self)
+
+    def inner_products(self, other: ParameterGradients) -> Product:
+        """(example, the other's example). The two may split the parameter's axes in different ways."""
+        device = self.array.device
+        theirs = other.array if other.array.device == device else other.array.map(lambda t: t.to(device))
+        left, right = aligned(self.array, theirs, 1, 1)
+        equation = left.indices, ("other", *left.indices[1:]), (left.indices[0], "other")
+        return self._guarded(Product(left, right, equation, self.leaf.working, self.max_bytes), other)
+
+    def write(self, out: Tensor) -> None:
+        """The gradients themselves, into ``(N, *shape)`` of any dtype and layout."""
+        dtype = self.leaf.working
+        if out.dtype == dtype and out[0].is_contiguous():
+            self.array.materialize(self.budget, out.view(self.array.shape))
+            return
+        step = max(1, self.max_bytes // 2 // (out[0].numel() * dtype.itemsize))
+        for start in range(0, len(out), step):
+            window = out[start : start + step]
+            window.copy_(
+                self.array.narrow(0, start, len(window)).dense(dtype, self.max_bytes // 2).reshape_as(window)
+            )
+
+    def _guarded(self, product: Product, other: ParameterGradients) -> Product:
+        """The planner's choice, unless that is the factored route and it lost the digits of the norms."""
+        if product.route.factored and any(squares_of([g])[0].redone for g in (self, other)):
+            return product.materialized()
+        return product
+
+
+def squares_of(parameters: Sequence[ParameterGradients]) -> list[Squares]:
+    """The squared norms of each, for parameters of one batch."""
+    missing = [g for g in parameters if g._squares is None]
+    found = dict(zip(missing, squared_norms([g.squared_norms() for g in missing]), strict=True))
+    for g, squares in found.items():
+        if torch.is_grad_enabled() or not g.array.requires_grad:  # or a later call may want their graph
+            g._squares = squares
+    return [g._squares or found[g] for g in parameters]
+
+
+def sum_and_squares(squares: Product, centre: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Σ g_i and Σ g_i², about ``centre`` if given, from the same slices of the materialized route of the latter."""
+    ((plan, operands),) = squares.plans()
+    shape, budget = squares.left.shape[1:], squares.budget._replace(max_bytes=squares.budget.max_bytes // 2)
+    results = [allocate(shape, budget.dtype, budget.device).zero_() for _ in range(2)]
+    centres = [] if centre is None else [centre.to(budget.dtype).view(shape)]
+    block = None
+    for (piece, _), (summed, squared, *middle), _ in plan.slices(operands, results + centres):
+        if isinstance(piece, Tensor):
+            block = piece.to(budget.dtype, copy=True)
+        else:
+            assert isinstance(piece, EinsumSum)
+            if block is not None and (block.shape != piece.shape or not piece.fills_directly(budget)):
+                block = None  # freed before the next is made
+            block = piece.materialize(budget, block)
+        if middle:
+            block -= middle[0]
+        if block.is_cpu and summed.numel() >= LONG_ROW:  # each row is used twice while it is in cache
+            for row in block.unbind():
+                summed += row
+                squared.addcmul_(row, row)
+        else:
+            summed += block.sum(0)
+            squared += block.square_().sum(0)
+    return results[0], results[1]

@@ -1,0 +1,114 @@
+"""One call into exgrad: its modes, the hooks that act for it alone, and undoing its changes however it ends.
+
+A call runs its backward passes in the calling thread, on any device. So a hook can tell them from the passes that
+other threads run on the same graph, by looking up the thread's current call.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from exgrad.graph.freshness import explain_autograd_error
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Hook: TypeAlias = Callable[..., Any]
+UndoList: TypeAlias = list[Callable[[], Any]]
+
+
+class _Current(threading.local):
+    call: UndoList | None = None  # the list stands for the call itself too
+
+
+current = _Current()
+
+
+def no_side_effects(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For every public function that reads a graph. It starts with grad mode, inference mode and autocast off."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        outer = current.call
+        undo: UndoList = []
+        # These guards live in C++, where no interrupt can land. The second puts back all of autograd's modes.
+        with torch._C._DisableAutocast(), torch._C._InferenceMode(False):
+            torch._C._set_multithreading_enabled(False)
+            torch._C._set_grad_enabled(False)
+            try:
+                try:
+                    current.call = undo
+                    CallHook(_keep_buffers).attach(nn.modules.module.register_module_forward_pre_hook)
+                    return function(*args, **keywords)
+                finally:
+                    current.call = outer
+                    _unwind(undo, 0)
+            except BaseException as error:
+                current.call = outer  # once more, since the error may be an interrupt of the lines above
+                _unwind(undo, 0)
+                if isinstance(error, RuntimeError):
+                    explain_autograd_error(error)
+                raise
+
+    return call
+
+
+def on_exit(undo: Callable[[], Any]) -> None:
+    """Say how to undo a change, before making it. ``undo`` may run twice, or with the change not made."""
+    assert current.call is not None, "only within no_side_effects"
+    current.call.append(undo)
+
+
+class Scope:
+    """A block at whose end its own changes are undone, ahead of the call's end."""
+
+    def __enter__(self) -> None:
+        self._mark = len(current.call or ())
+
+    def __exit__(self, *_: object) -> None:
+        _unwind(current.call or [], self._mark)
+
+
+def _unwind(undo: UndoList, mark: int) -> None:
+    while len(undo) > mark:
+        undo[-1]()
+        undo.pop()
+
+
+class CallHook:
+    """A hook that acts only for the current call, and is removed with the current scope."""
+
+    def __init__(self, function: Hook | None) -> None:
+        self._function, self._call = function, current.call
+        self._handle: RemovableHandle | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments) if self._function and current.call is self._call else None
+
+    def attach(self, register: Callable[[Hook], RemovableHandle]) -> CallHook:
+        on_exit(self._remove)
+        self._handle = register(self)
+        return self
+
+    def users_hooks(self) -> list[Hook]:
+        """The user's hooks in the same place, in the order that they run."""
+        hooks = (self._handle and self._handle.hooks_dict_ref()) or {}
+        return [hook for hook in list(hooks.values()) if not isinstance(hook, CallHook)]
+
+    def _remove(self) -> None:
+        self._function = None
+        if self._handle is not None:
+            self._handle.remove()
+
+
+def _keep_buffers(module: nn.Module, _: object) -> None:
+    """A module that runs within a call is being recomputed for a checkpoint, and must not advance its statistics."""
+    for name, buffer in module.named_buffers(recurse=False):
+        on_exit(functools.partial(buffer.data.copy_, buffer.detach().clone()))
+        on_exit(functools.partial(module._buffers.__setitem__, name, buffer))

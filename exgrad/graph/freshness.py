@@ -1,0 +1,61 @@
+"""Whether a graph can still be used, and what autograd's errors mean when it cannot."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from exgrad.errors import ExgradError
+from exgrad.graph.graph import Graph
+
+FREED = (
+    "The losses' graph has been freed by backward(). Call exgrad before backward(), pass retain_graph=True to "
+    "it, or run the forward pass again."
+)
+CHANGED = (
+    "A tensor of the forward pass (an input, an activation or a parameter) was changed in place afterwards, "
+    "so the result would be wrong. Call exgrad before the change, change a clone, or run the forward pass again."
+)
+_EXPLANATIONS = {
+    r"backward through the graph a second time|already been freed": FREED,
+    r"modified by an inplace operation": CHANGED,
+    r"donated buffer": (
+        "The model was compiled with donated buffers, which allow only one backward pass per forward pass. Set "
+        "torch._functorch.config.donated_buffer = False before compiling, or use the uncompiled model."
+    ),
+    r"does not currently support double backward": (
+        "The losses come from torch.compile, whose graph has no second derivative. Use the uncompiled model."
+    ),
+    r"derivative for '?([\w:]+)'? is not implemented": (
+        "PyTorch has no derivative of {0}, which this result needs. Write that operation in primitive ones, or "
+        "take the empirical Fisher from exgrad.gradients, which needs first derivatives only."
+    ),
+}
+
+
+def explain_autograd_error(error: RuntimeError) -> None:
+    """Raise it again with its cause and remedy, if it is one that users meet."""
+    for pattern, explanation in _EXPLANATIONS.items():
+        if found := re.search(pattern, str(error)):
+            raise ExgradError(explanation.format(*found.groups())) from error
+
+
+class Freshness:
+    """Tells whether a graph, and the weights that it ran with, are still as they were."""
+
+    def __init__(self, graph: Graph, targets: Sequence[Tensor]) -> None:
+        for node in graph.nodes:
+            node.check_saved_tensors()
+        self._versions = [(target, target._version) for target in targets]
+        self._sentinel = next((node for node in reversed(graph.nodes) if node.holds_saved_tensors()), None)
+
+    def require(self) -> None:
+        if self._sentinel is not None and not self._sentinel.holds_saved_tensors():
+            raise ExgradError(FREED)
+        if any(target._version != version for target, version in self._versions):
+            raise ExgradError(
+                "The parameters have changed since the forward pass, as by an optimizer's step, and curvature "
+                "needs the graph as it ran. Ask before the step, or run the forward pass again."
+            )

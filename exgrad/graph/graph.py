@@ -1,0 +1,119 @@
+"""The part of one forward pass's graph that leads from some roots, such as the losses, to some targets."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from exgrad.cache import Cache
+from exgrad.errors import ExgradError
+from exgrad.graph.nodes import CUSTOM, Edge, Node, Shape, edge_of, op_type_of
+from exgrad.graph.topology import Link, Topology
+
+_LEAF_CLASS = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_CUSTOM_CLASS = torch.autograd.function.BackwardCFunction
+_topologies: Cache[Topology] = Cache(size=256)
+
+
+class Graph:
+    """A topology, with the nodes of one forward pass at its vertices."""
+
+    def __init__(self, roots: Sequence[Tensor | Edge], targets: Sequence[Tensor | Edge]) -> None:
+        edges = [edge_of(root) if isinstance(root, Tensor) else root for root in roots]
+        grad_fns = [grad_fn for grad_fn in dict.fromkeys([edge[0] for edge in edges]) if grad_fn is not None]
+        places = {grad_fn: place for place, grad_fn in enumerate(grad_fns)}
+        leaves: dict[int, int] = {}  # places, by the identity of their tensors
+        key: list[Any] = []
+        for grad_fn in grad_fns:  # the list grows as the walk goes
+            node_class = type(grad_fn)
+            if node_class is _LEAF_CLASS:
+                leaves[id(grad_fn.variable)] = places[grad_fn]
+            # A user's class may be made anew for each call, and hold tensors, so the key must not keep it.
+            key.append(CUSTOM if isinstance(grad_fn, _CUSTOM_CLASS) else node_class)
+            for child, output in grad_fn.next_functions:
+                place = places.get(child)
+                if place is None and child is not None:
+                    place = places[child] = len(grad_fns)
+                    grad_fns.append(child)
+                key += place, output
+
+        def locate(end: Tensor | Edge) -> tuple[int | None, int]:
+            if not isinstance(end, Tensor):
+                return places.get(end[0]), end[1]
+            if end.is_leaf:
+                return leaves.get(id(end)) if end.requires_grad else None, 0
+            return places.get(end.grad_fn), end.output_nr
+
+        ends = tuple([locate(edge) for edge in edges]), tuple([locate(target) for target in targets])
+        self.topology = topology = _topologies.get((*key, ends), _read_topology, places, *ends)
+        self.nodes = [
+            Node(grad_fns[place], op_type)
+            for place, op_type in zip(topology.places, topology.op_types, strict=True)
+        ]
+        self.places, self._grad_fns = places, grad_fns
+        self.custom = self.all_nodes((CUSTOM,)) if CUSTOM in topology.distinct_op_types else []
+        for node in self.custom:
+            _refuse_opaque(node.name)
+
+    def all_nodes(self, op_types: Collection[str]) -> list[Node]:
+        """The nodes of these types below the roots, also those that lead to no target."""
+        pairs = zip(self._grad_fns, self.topology.op_types_by_place, strict=True)
+        return [Node(grad_fn, op_type) for grad_fn, op_type in pairs if op_type in op_types]
+
+    def shape(self, link: Link) -> Shape:
+        return self.nodes[link.vertex].shapes[link.output]
+
+    def dtype(self, link: Link) -> torch.dtype:
+        return self.nodes[link.vertex].dtype(link.output)
+
+    def edge(self, link: Link) -> Edge:
+        return self.nodes[link.vertex].grad_fn, link.output
+
+    def entries(self) -> int:
+        """How many numbers one backward pass handles, the targets' own gradients aside."""
+        inner = [node for node, below in zip(self.nodes, self.topology.below, strict=True) if below]
+        return sum(prod(shape) for node in inner for shape in node.shapes)
+
+    def has_complex_input(self, vertex: int) -> bool:
+        return any(self.dtype(link).is_complex for _, link in self.topology.inputs[vertex])
+
+    def variables(self) -> list[Edge]:
+        """The targets, and every other tensor with a gradient that enters this part of the graph."""
+        edges = [self.edge(link) for link in self.topology.targets_at]
+        for node, inputs in zip(self.nodes, self.topology.inputs, strict=True):
+            others = [edge for slot, edge in enumerate(node.inputs) if inputs and slot not in dict(inputs)]
+            edges += [edge for edge in others if edge[0] is not None]
+        return list(dict.fromkeys(edges))
+
+
+def _read_topology(places: dict[Any, int], *ends: Sequence[tuple[int | None, int]]) -> Topology:
+    outline = [[(places.get(child), output) for child, output in fn.next_functions] for fn in places]
+    topology, grad_fns = Topology([op_type_of(fn) for fn in places], outline, *ends), list(places)
+    for place, op_type in zip(topology.places, topology.op_types, strict=True):
+        if Node(grad_fns[place], op_type).is_nested:
+            raise ExgradError(
+                f"{op_type} ran on a nested tensor, whose rows exgrad cannot tell apart. Pad the batch first, as "
+                "with torch.nested.to_padded_tensor, and leave the padding out of the losses."
+            )
+    return topology
+
+
+def _refuse_opaque(function: str) -> None:
+    if function == "CheckpointFunction":
+        raise ExgradError(
+            "The losses passed through reentrant checkpointing, which keeps the segment's parameters out of the "
+            "graph, so their gradients cannot be found. Checkpoint with use_reentrant=False."
+        )
+    if function == "RegisterPostBackwardFunction":
+        raise sharded_error("The model")
+
+
+def sharded_error(subject: str) -> ExgradError:
+    return ExgradError(
+        f"{subject} is sharded (FSDP or DTensor), so no rank's graph holds an example's whole gradient. "
+        "Use whole parameters, alone or under DistributedDataParallel."
+    )

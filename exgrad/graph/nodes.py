@@ -1,0 +1,151 @@
+"""Reading autograd's nodes. Most of this is private to torch, so tests/graph/test_nodes.py pins it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+
+Shape: TypeAlias = tuple[int, ...]
+Edge: TypeAlias = tuple[Any, int]  # a grad_fn, and one of its outputs
+Grads: TypeAlias = tuple[Tensor | None, ...]  # one for each output of a node, or for each input
+
+LEAF = "AccumulateGrad"
+CUSTOM = "custom"  # the op type of every autograd.Function written in Python
+
+
+class Node:
+    """One operation of the forward pass. Its *inputs* and *outputs* are those of the forward direction."""
+
+    __slots__ = "_shapes", "grad_fn", "op_type"
+
+    def __init__(self, grad_fn: Any, op_type: str) -> None:
+        self.grad_fn, self.op_type = grad_fn, op_type
+        self._shapes: list[Shape] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__ if self.op_type == CUSTOM else self.op_type
+
+    @property
+    def function(self) -> type:
+        """The ``autograd.Function`` behind a custom node."""
+        function: type = self.grad_fn._forward_cls
+        return function
+
+    @property
+    def inputs(self) -> Sequence[Edge]:
+        """One edge for each *slot*, or differentiable input. Its grad_fn is None where that needs no gradient."""
+        edges: Sequence[Edge] = self.grad_fn.next_functions
+        return edges
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """Of the outputs."""
+        if self._shapes is None:
+            self._shapes = [tuple(output.shape) for output in self.grad_fn._input_metadata]
+        return self._shapes
+
+    @property
+    def is_nested(self) -> bool:
+        return any(output.is_nested_tensor for output in self.grad_fn._input_metadata)
+
+    def dtype(self, output: int = 0) -> torch.dtype:
+        dtype: torch.dtype = self.grad_fn._input_metadata[output].dtype
+        return dtype
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        """A saved argument that is not a tensor."""
+        value = getattr(self.grad_fn, "_saved_" + name, default)
+        return tuple([_signed(item) for item in value]) if type(value) is tuple else _signed(value)
+
+    def axes(self, name: str, rank: int) -> set[int]:
+        """A setting that is an axis or a list of axes. None and an empty list mean all."""
+        dims = self.setting(name)
+        return {dim % max(rank, 1) for dim in ((dims,) if isinstance(dims, int) else dims or range(rank))}
+
+    def saves(self, name: str) -> bool:
+        return hasattr(type(self.grad_fn), "_saved_" + name)
+
+    def backward(self, deltas: Sequence[Tensor | None]) -> Grads:
+        """A built-in node's derivative, without its hooks and before broadcast axes are summed.
+
+        Within a backward pass, a node leaves out the gradients that this pass does not need.
+        """
+        results = self.grad_fn(*deltas)
+        return results if isinstance(results, tuple) else (results,)
+
+    def holds_saved_tensors(self) -> bool:
+        """False once an ordinary backward pass has freed them, and for a node that never had any."""
+        try:
+            raw = [saved for name in self._saved_names() for saved in self._raw_saved(name)]
+        except RuntimeError:  # lists of saved tensors refuse to be read once they are freed
+            return False
+        return any(saved.data is not None or saved.unpack_hook is not None for saved in raw)
+
+    def check_saved_tensors(self) -> None:
+        """Raise as the node would in a backward pass. What a checkpoint would have to recompute is left alone."""
+        for name in self._saved_names():
+            if all(saved.unpack_hook is None for saved in self._raw_saved(name)):
+                getattr(self.grad_fn, "saved_tensors" if self.op_type == CUSTOM else name)
+
+    def _saved_names(self) -> list[str]:
+        return _saved_tensor_names(BackwardCFunction if self.op_type == CUSTOM else self.grad_fn.__class__)
+
+    def _raw_saved(self, name: str) -> list[Any]:
+        raw = getattr(self.grad_fn, "_raw" + name)
+        return [saved for saved in (raw if isinstance(raw, tuple) else (raw,)) if saved is not None]
+
+
+class SavedTensors:
+    """Reads saved tensors so that a checkpointed segment is recomputed once, and not for every read."""
+
+    def __init__(self) -> None:
+        self._read: dict[tuple[Node, str], Any] = {}
+        self._group = object()
+
+    def read(self, node: Node, name: str) -> Any:
+        key = node, name
+        if key not in self._read:  # within one group, a recomputed tensor can be read only once
+            outer = torch._C._get_graph_exec_group()
+            try:
+                torch._C._set_graph_exec_group(self._group)  # type: ignore[arg-type]
+                self._read[key] = getattr(node.grad_fn, "_saved_" + name)
+            finally:
+                torch._C._set_graph_exec_group(outer)
+        return self._read[key]
+
+
+Reader: TypeAlias = Callable[[str], Any]  # of one node's saved tensors, by name
+
+
+def op_type_of(grad_fn: Any) -> str:
+    """The operation whose derivative this is: 'Mm' for MmBackward0, 'TanhBackward' for TanhBackwardBackward0."""
+    return CUSTOM if isinstance(grad_fn, BackwardCFunction) else _built_in_type(grad_fn.__class__)
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    if tensor.grad_fn is not None or not tensor.requires_grad:
+        return tensor.grad_fn, tensor.output_nr
+    return get_gradient_edge(tensor).node, 0
+
+
+@cache
+def _built_in_type(node_class: Any) -> str:
+    return re.sub(r"Backward\d+$", "", node_class.__name__)
+
+
+@cache
+def _saved_tensor_names(node_class: Any) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
+def _signed(value: Any) -> Any:
+    """Torch hands negative integers back as unsigned ones."""
+    return value - 2**64 if type(value) is int and value >= 2**63 else value

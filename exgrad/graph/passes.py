@@ -1,0 +1,155 @@
+"""Backward passes that stop at chosen vertices, and the user's hooks that they meet.
+
+The gradient that arrives at a node's output is called δ. A pass keeps the graph, and is differentiable if
+grad mode is on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+from torch.utils.hooks import RemovableHandle
+
+from exgrad.graph.calls import CallHook, Hook, Scope
+from exgrad.graph.graph import Graph
+from exgrad.graph.nodes import LEAF, Edge, Grads, Node
+from exgrad.graph.side_effects import shield
+from exgrad.graph.topology import Link, Topology
+
+Seeds: TypeAlias = Sequence[tuple[Link, Tensor]]  # where a pass starts, and with which gradients
+
+
+def gradients_at(graph: Graph, seeds: Seeds, links: Sequence[Link]) -> Grads:
+    """What ``torch.autograd.grad`` would give for the tensors at these links, as dense tensors."""
+    # A user's backward or hook may overwrite the gradient that it gets, and a seed may serve another pass.
+    gradients = _run_engine(graph, [(link, seed.clone()) for link, seed in seeds], links)
+    return tuple([g if g is None or g.layout == torch.strided else g.to_dense() for g in gradients])
+
+
+def differentiate(
+    outputs: Sequence[Tensor | Edge], seeds: Sequence[Tensor], inputs: Sequence[Tensor | Edge]
+) -> Grads:
+    """``torch.autograd.grad``, with None for an input that no output depends on."""
+    graph = Graph(outputs, inputs)
+    roots, targets = graph.topology.roots, graph.topology.targets
+    live = [(root, seed) for root, seed in zip(roots, seeds, strict=True) if root]
+    found = iter(gradients_at(graph, live, [link for link in targets if link]) if live else ())
+    return tuple([next(found) if link else None for link in targets])
+
+
+class Stops:
+    """The vertices whose δ a pass is run for."""
+
+    def __init__(self, topology: Topology, vertices: Collection[int]) -> None:
+        self.vertices = sorted(vertices)
+        above_a_stop: set[int] = set()
+        for vertex, consumers in enumerate(topology.consumers):
+            if vertex in above_a_stop or vertex in vertices:
+                above_a_stop.update(consumers)
+        # Asking for just the lowest makes autograd run all the others, and skip every weight gradient.
+        self.lowest = [vertex for vertex in self.vertices if vertex not in above_a_stop]
+
+
+def visit(
+    graph: Graph, seeds: Seeds, stops: Stops, receive: Callable[[int, Grads], None], copies: bool = False
+) -> None:
+    """Hand each stop its δ as the pass reaches it: the value that the node works on, after all hooks.
+
+    Without ``copies``, that is the very tensor that autograd goes on with, and that a later hook may overwrite.
+    """
+    nodes = graph.nodes
+    receive = partial(_with_copies, receive) if copies else receive
+    links = [Link(vertex, output) for vertex in stops.lowest for output in range(len(nodes[vertex].shapes))]
+    with Scope():
+        hooks = {
+            vertex: CallHook(partial(receive, vertex)).attach(nodes[vertex].grad_fn.register_prehook)
+            for vertex in stops.vertices
+            if nodes[vertex].op_type != LEAF
+        }
+        gradients = iter(gradients_at(graph, seeds, links))
+        for vertex in stops.lowest:  # these did not run, and neither did their hooks
+            deltas = tuple([next(gradients) for _ in nodes[vertex].shapes])
+            for hook in hooks[vertex].users_hooks() if vertex in hooks else ():
+                deltas = hook(deltas) or deltas
+            receive(vertex, deltas)
+
+
+def deltas_at(graph: Graph, seeds: Seeds, stops: Stops) -> dict[int, Grads]:
+    deltas: dict[int, Grads] = {}
+    versions: list[tuple[Tensor, int]] = []
+
+    def receive(vertex: int, arrived: Grads) -> None:
+        deltas[vertex] = arrived
+        versions.extend([(delta, delta._version) for delta in arrived if delta is not None])
+
+    visit(graph, seeds, stops, receive, copies=bool(graph.custom))
+    if any(delta._version != version for delta, version in versions):
+        visit(graph, seeds, stops, receive, copies=True)
+    return {vertex: deltas[vertex] for vertex in stops.vertices}
+
+
+def through_node(graph: Graph, vertex: int, seeds: Seeds, slots: Sequence[int]) -> Grads:
+    """What one node returns for these δs: with the hooks that run after it, and without those that run before."""
+    grad_fn, inputs = graph.nodes[vertex].grad_fn, dict(graph.topology.inputs[vertex])
+    given = {link.output: seed.clone() for link, seed in seeds}
+    returned: list[Grads] = []
+    with Scope():
+        CallHook(lambda deltas: tuple(map(given.get, range(len(deltas))))).attach(grad_fn.register_prehook)
+        CallHook(lambda results, _: returned.append(_copied(results))).attach(grad_fn.register_hook)
+        gradients_at(graph, seeds, [inputs[slot] for slot in slots])
+    return tuple([None if (g := returned[0][slot]) is None else g.to_dense() for slot in slots])
+
+
+def post_hooks(node: Node) -> list[Hook]:
+    """The user's hooks that see the node's results, and may change them."""
+    return _users_hooks(node.grad_fn.register_hook)
+
+
+def is_hooked(graph: Graph, link: Link, device: torch.device) -> bool:
+    """Whether any hook may change the gradient between a tensor and its node's inputs.
+
+    A tensor's hooks cannot be listed. They show in that they replace, or write into, a gradient sent through them.
+    """
+    node = graph.nodes[link.vertex]
+    if _users_hooks(node.grad_fn.register_prehook) or post_hooks(node):
+        return True
+    one = torch.ones((), dtype=graph.dtype(link), device=device)
+    try:
+        (returned,) = _run_engine(graph, [(link, one.expand(graph.shape(link)))], [link])
+    except RuntimeError:  # most writes refuse an expanded tensor; a real error comes again in the real pass
+        return True
+    return returned is None or returned.data_ptr() != one.data_ptr() or one._version > 0 or bool(one != 1)
+
+
+def _run_engine(graph: Graph, seeds: Seeds, links: Sequence[Link]) -> Grads:
+    with Scope():
+        shield(graph, links)
+        gradients: Grads = torch.autograd.Variable._execution_engine.run_backward(
+            tuple([GradientEdge(*graph.edge(link)) for link, _ in seeds]),
+            tuple([seed for _, seed in seeds]),
+            keep_graph=True,
+            create_graph=torch.is_grad_enabled(),
+            inputs=tuple([GradientEdge(*graph.edge(link)) for link in links]),
+            allow_unreachable=True,
+            accumulate_grad=False,
+        )
+    return gradients
+
+
+def _with_copies(receive: Callable[[int, Grads], None], vertex: int, deltas: Grads) -> None:
+    receive(vertex, _copied(deltas))
+
+
+def _copied(gradients: Grads) -> Grads:
+    return tuple([None if gradient is None else gradient.clone() for gradient in gradients])
+
+
+def _users_hooks(register: Callable[[Hook], RemovableHandle]) -> list[Hook]:
+    """A node shows its hooks only to one that joins them."""
+    with Scope():
+        return CallHook(None).attach(register).users_hooks()

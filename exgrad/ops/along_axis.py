@@ -1,0 +1,56 @@
+"""Operations that work along some axes and leave the others alone: softmax, sorting, scans, flips and padding."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from exgrad.graph.nodes import Node, SavedTensors
+from exgrad.ops.base import UNKNOWN, LocalHessian, NodeInput, Unowned, define, piecewise_linear
+
+
+def off_the_axis(given: NodeInput, axis: int) -> int | Unowned:
+    rank = len(given.output_shape)
+    worked_on = given.node.axes("dims" if given.node.saves("dims") else "dim", rank)
+    return axis if len(given.shape) == rank and axis not in worked_on else UNKNOWN
+
+
+def _unpadded_axis(given: NodeInput, axis: int) -> int | Unowned:
+    start = 2 * (len(given.output_shape) - 1 - axis)
+    return UNKNOWN if any(given.node.setting("pad")[start : start + 2]) else axis
+
+
+def _off_the_windows(given: NodeInput, axis: int) -> int | Unowned:
+    rank = min(len(given.shape), len(given.output_shape))
+    unfolded = given.node.axes("dimension" if given.node.op_type == "Unfold" else "dim", rank)
+    return UNKNOWN if axis in unfolded or axis >= rank else axis
+
+
+def _first_axis(given: NodeInput, axis: int) -> int | Unowned:
+    return 0 if axis == 0 and given.node.setting("reduction") == 0 else UNKNOWN
+
+
+def _log_softmax_hessian(node: Node, slot: int, delta: Tensor) -> LocalHessian:
+    """Z = w·(diag p − p·pᵀ) with w = −Σδ, and diag √p − p·√pᵀ is a square root of the bracket."""
+    dim = node.setting("dim") % delta.ndim - delta.ndim
+    dtype = torch.promote_types(delta.dtype, torch.float32)
+    probabilities: Tensor = SavedTensors().read(node, "result").detach().to(dtype).exp()
+    weights = -delta.sum(dim, keepdim=True)
+    scales = (probabilities * weights.abs()).sqrt()
+
+    def times_sqrt(vectors: Tensor) -> Tensor:
+        scaled = vectors * scales
+        return scaled.sub_(probabilities * scaled.sum(dim, keepdim=True))
+
+    return LocalHessian(torch.where(weights < 0, -1.0, 1.0).expand(delta.shape), times_sqrt, None)
+
+
+define("Softmax SafeSoftmax SoftmaxBackwardData LogSoftmaxBackwardData", axis_map=off_the_axis)
+define("LogSoftmax", axis_map=off_the_axis, local_hessian=_log_softmax_hessian)
+define("Cumprod Logcumsumexp Glu GluBackward Scatter ScatterAdd IndexAdd IndexCopy", axis_map=off_the_axis)
+define("Cumsum Topk Sort Flip Roll", axis_map=off_the_axis, curvature=piecewise_linear)
+define("ConstantPadNd", axis_map=_unpadded_axis, curvature=piecewise_linear)
+define("Unfold UnfoldBackward", axis_map=_off_the_windows, curvature=piecewise_linear)
+define(
+    "NllLoss NllLoss2D NllLossBackward NllLoss2DBackward", axis_map=_first_axis, curvature=piecewise_linear
+)

@@ -1,0 +1,166 @@
+"""``autograd.Function``s written in Python, and the rules that users give their own."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from exgrad.einsum.expression import Einsum, axis_names
+from exgrad.einsum.public import Lazy, einsum_of
+from exgrad.errors import ExgradError
+from exgrad.graph.graph import Graph
+from exgrad.graph.nodes import CUSTOM, Node
+from exgrad.ops.base import UNKNOWN, NodeInput, ParameterUse, Term, Unowned, define, kept
+
+UserRule = TypeVar("UserRule", bound=Callable[..., Any])
+_IDENTITIES = "BackwardHookFunction", "_DDPSink"  # torch's own functions, which return their inputs
+_COMPILED = "CompiledFunction"
+
+
+class _Registration(NamedTuple):
+    rule: Callable[..., Any] | None
+    twice_differentiable: bool
+
+
+_registered: weakref.WeakKeyDictionary[type, _Registration] = weakref.WeakKeyDictionary()
+
+
+def register_rule(
+    function_class: type[torch.autograd.Function], *, twice_differentiable: bool = False
+) -> Callable[[UserRule], UserRule]:
+    """Give a custom ``autograd.Function`` a fast rule.
+
+    The rule is called as ``backward`` is, with ``(ctx, *grad_outputs)``, and likewise returns one entry for
+    each argument of ``forward``. But it does not sum over the output's first axis: an entry has the shape
+    ``(rows, *argument.shape)``, as a tensor or, better, as ``exgrad.einsum.lazy(...)``. Return None for an
+    argument that has rows of its own, such as the layer's input. exgrad finds out whose rows they are.
+
+    ``twice_differentiable=True`` promises that ``backward`` is made of differentiable operations on saved
+    inputs and outputs, so that ``exgrad.hessians`` may differentiate it. That promise needs no rule:
+    calling ``register_rule`` makes it.
+
+    >>> import exgrad
+    >>> class Project(torch.autograd.Function):
+    ...     @staticmethod
+    ...     def forward(ctx, x, weight):
+    ...         ctx.save_for_backward(x, weight)
+    ...         return x @ weight
+    ...
+    ...     @staticmethod
+    ...     def backward(ctx, delta):
+    ...         x, weight = ctx.saved_tensors
+    ...         return delta @ weight.T, x.T @ delta
+    >>> @exgrad.register_rule(Project)
+    ... def project_rule(ctx, delta):
+    ...     x, _ = ctx.saved_tensors
+    ...     return None, exgrad.einsum.lazy("ni,no->nio", x, delta)
+    >>> weight = torch.ones(2, 2, requires_grad=True)
+    >>> exgrad.gradients(Project.apply(torch.eye(2), weight).sum(1), weight, strict=True).norms()
+    tensor([1.4142, 1.4142])
+    """
+    if not (isinstance(function_class, type) and issubclass(function_class, torch.autograd.Function)):
+        raise ExgradError(
+            f"register_rule got {function_class!r}, which is not a subclass of torch.autograd.Function. "
+            "Modules need no rule; pass the Function's class."
+        )
+
+    earlier = _registered.get(function_class)
+    _registered[function_class] = _Registration(earlier.rule if earlier else None, twice_differentiable)
+
+    def register(rule: UserRule) -> UserRule:
+        _registered[function_class] = _Registration(rule, twice_differentiable)
+        return rule
+
+    return register
+
+
+def require_twice_differentiable(graph: Graph) -> None:
+    for node, below in zip(graph.nodes, graph.topology.below, strict=True):
+        if node.op_type == CUSTOM and below and not _is_twice_differentiable(node):
+            remedy = (
+                "Use the uncompiled model."
+                if node.name == _COMPILED
+                else f"If its backward can be differentiated, declare that: exgrad.register_rule({node.name}, "
+                "twice_differentiable=True). Otherwise write it in built-in operations, or use gauss_newton with "
+                "outputs that come after it."
+            )
+            raise ExgradError(
+                f"The losses pass through the autograd.Function {node.name}, whose second derivative could be "
+                f"wrong without any error. {remedy}"
+            )
+
+
+def _is_twice_differentiable(node: Node) -> bool:
+    registration = _registered.get(node.function)
+    return registration.twice_differentiable if registration else node.name in _IDENTITIES
+
+
+def _axis_through_identity(given: NodeInput, axis: int) -> int | Unowned:
+    return axis if given.node.name in _IDENTITIES and len(given.node.inputs) == 1 else UNKNOWN
+
+
+def _remedy(node: Node) -> str:
+    return "Use the uncompiled model" if node.name == _COMPILED else "Give it one with exgrad.register_rule"
+
+
+def users_rule(use: ParameterUse) -> list[Term] | None:
+    registration = _registered.get(use.node.function)
+    if registration is None or registration.rule is None or not use.output_shape:
+        return None
+    if not use.leading:
+        einsum = _call(registration.rule, use, use.deltas)
+    else:  # a user's rule takes one δ at a time
+        lengths = next(delta for delta in use.deltas if delta is not None).shape[: len(use.leading)]
+        flat = [None if delta is None else delta.flatten(0, len(lengths) - 1) for delta in use.deltas]
+        columns = [
+            _call(registration.rule, use, [None if delta is None else delta[column] for delta in flat])
+            for column in range(lengths.numel())
+        ]
+        einsum = _stacked(columns, lengths, use)
+    rows = ("row", *axis_names(len(use.output_shape) - 1, "entry"))
+    return None if einsum is None else [Term(einsum, rows, use.output_shape)]
+
+
+def _call(rule: Callable[..., Any], use: ParameterUse, deltas: Sequence[Tensor | None]) -> Einsum | None:
+    node, ctx, some = use.node, use.node.grad_fn, next(delta for delta in deltas if delta is not None)
+    results = rule(
+        ctx, *(some.new_zeros(s) if d is None else d for d, s in zip(deltas, node.shapes, strict=True))
+    )
+    results = results if isinstance(results, tuple | list) else (results,)
+    # Inputs that are not tensors have no slot, but those that need a gradient come in the same order.
+    arguments = [position for position, needed in enumerate(ctx.needs_input_grad) if needed]
+    slots = [slot for slot, (child, _) in enumerate(node.inputs) if child is not None]
+    if len(results) != len(ctx.needs_input_grad):
+        raise ExgradError(
+            f"The rule for {node.name} returned {len(results)} entries, but forward has "
+            f"{len(ctx.needs_input_grad)} arguments. Return one for each, and None where there is no rule."
+        )
+    result = results[arguments[slots.index(use.slot)]]
+    if result is None:
+        return None
+    expected = (use.output_shape[0], *use.shape)
+    if not isinstance(result, Tensor | Lazy) or tuple(result.shape) != expected:
+        raise ExgradError(
+            f"The rule for {node.name} returned {getattr(result, 'shape', result)} where {expected} "
+            "was expected. Return one gradient for each row of the output, without summing over the rows."
+        )
+    output = axis_names(len(use.shape))
+    einsum = einsum_of(result) if isinstance(result, Lazy) else Einsum.stored(result, ("row", *output))
+    return einsum.relabel(("row", *output)).map(kept).keeping(output)
+
+
+def _stacked(columns: list[Einsum | None], lengths: torch.Size, use: ParameterUse) -> Einsum | None:
+    einsums = [einsum for einsum in columns if einsum is not None]
+    if len(einsums) < len(columns):
+        return None
+    stacks = zip(*(einsum.tensors() for einsum in einsums), strict=True)
+    operands = tuple(torch.stack(parts).unflatten(0, lengths) for parts in stacks)
+    inputs = tuple(use.leading + indices for indices in einsums[0].inputs)
+    return Einsum(operands, inputs, use.leading + einsums[0].output)
+
+
+define(CUSTOM, axis_map=_axis_through_identity, rule=users_rule, remedy=_remedy)
