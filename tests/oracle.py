@@ -62,7 +62,7 @@ def loop(losses, wrt, create_graph=False):
 
 
 def jacobian(values, tensors):
-    """(values.numel(), P), from one vectorised pass where torch can do that."""
+    """(values.numel(), P), from one vectorised pass where torch can do that, and a plain pass confirms it."""
     values = values.reshape(-1)
     if not values.requires_grad:
         return values.new_zeros(len(values), sum(t.numel() for t in tensors))
@@ -72,13 +72,19 @@ def jacobian(values, tensors):
             found = torch.autograd.grad(
                 values, tensors, basis, retain_graph=True, allow_unused=True, is_grads_batched=True
             )
+        blocks = [
+            t.new_zeros(len(values), t.numel()) if g is None else g.reshape(len(values), -1)
+            for g, t in zip(found, tensors, strict=True)
+        ]
+        rows, weights = torch.cat(blocks, 1), torch.linspace(1, 2, len(values)).to(values)
+        error = weights.to(rows) @ rows - _flat_gradient(weights @ values, tensors)
+        if (
+            error.norm() <= 1e-3 * rows.norm()
+        ):  # torch vectorises group norm's second derivative wrongly, for one
+            return rows
     except RuntimeError:
-        return torch.stack([_flat_gradient(value, tensors) for value in values])
-    blocks = [
-        t.new_zeros(len(values), t.numel()) if g is None else g.reshape(len(values), -1)
-        for g, t in zip(found, tensors, strict=True)
-    ]
-    return torch.cat(blocks, 1)
+        pass
+    return torch.stack([_flat_gradient(value, tensors) for value in values])
 
 
 def hessians(losses, wrt):

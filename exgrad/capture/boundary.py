@@ -12,7 +12,7 @@ from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import LEAF
 from exgrad.graph.passes import Stops
 from exgrad.graph.topology import Link, Mask, Topology
-from exgrad.ops.base import MIXED, UNKNOWN, Unowned, op_of
+from exgrad.ops.base import MIXED, OPS, UNKNOWN, Unowned
 from exgrad.ownership.owners import Owners
 from exgrad.ownership.probe import Verdicts
 from exgrad.ownership.structure import State
@@ -26,7 +26,7 @@ class Boundary:
     def __init__(self, topology: Topology, unowned: frozenset[int], skipped: Mask) -> None:
         targets = [link.vertex for link, mask in topology.targets_at.items() if mask & ~skipped]
         self.shared = _shared(topology, unowned, targets)
-        self.shared_links = [link for link in reversed(topology.links) if link.vertex in self.shared]
+        self.shared_links = [link for link in topology.downwards if link.vertex in self.shared]
         # The owned vertices that use shared inputs, or that are targets themselves.
         self.uses: dict[int, Inputs] = {vertex: [] for vertex in targets if vertex not in self.shared}
         for vertex, inputs in enumerate(topology.inputs):
@@ -39,7 +39,7 @@ class Boundary:
             (vertex, link)
             for vertex, inputs in self.uses.items()
             for _, link in inputs
-            if op_of(topology.op_types[vertex]).takes_table and link.vertex not in parameter_views(topology)
+            if OPS[topology.op_types[vertex]].takes_table and link.vertex not in parameter_views(topology)
         ]
 
 
@@ -102,7 +102,7 @@ class Division:
             vertex
             for vertex in self.boundary.shared & self._unowned - mixed
             if topology.op_types[vertex] != LEAF
-            and (vertex in targets or not op_of(topology.op_types[vertex]).view)
+            and (vertex in targets or not OPS[topology.op_types[vertex]].view)
         }
 
 
@@ -112,7 +112,7 @@ def parameter_views(topology: Topology) -> frozenset[int]:
     found: set[int] = set()
     for vertex, (op_type, inputs) in enumerate(zip(topology.op_types, topology.inputs, strict=True)):
         if op_type == LEAF or (
-            inputs and op_of(op_type).view and all(link.vertex in found for _, link in inputs)
+            inputs and OPS[op_type].view and all(link.vertex in found for _, link in inputs)
         ):
             found.add(vertex)
     return frozenset(found)
@@ -133,6 +133,6 @@ def _shared(topology: Topology, unowned: frozenset[int], targets: list[int]) -> 
 def _first_uses(topology: Topology) -> set[int]:
     found = {link.vertex for link in topology.targets_at}
     for vertex, op_type in enumerate(topology.op_types):
-        if vertex in found and (op_type == LEAF or op_of(op_type).view):
+        if vertex in found and (op_type == LEAF or OPS[op_type].view):
             found.update(topology.consumers[vertex])
     return found

@@ -14,13 +14,13 @@ from exgrad.capture.collector import Captured, Options, TermCollector
 from exgrad.capture.loop import loop_over_graph, loop_over_node
 from exgrad.capture.shared import pull_back
 from exgrad.capture.uses import UseReader
-from exgrad.graph.calls import Scope
+from exgrad.graph.calls import Scope, on_exit
 from exgrad.graph.columns import for_each_column, mixture
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import CUSTOM, Edge, Grads
 from exgrad.graph.passes import Seeds, deltas_at, gradients_at, visit
 from exgrad.graph.topology import Link, positions_in
-from exgrad.ops.base import MIXED, op_of
+from exgrad.ops.base import MIXED, OPS
 from exgrad.ops.unfusing import make_twice_differentiable
 from exgrad.ownership.owners import NOBODY, Owners
 from exgrad.ownership.probe import Verdicts, probe
@@ -57,7 +57,7 @@ class Capture:
         op_types = {topology.op_types[vertex] for vertex in division.boundary.uses}
         return self.count == 1 or (
             not (division.needs_probe or division.slow_targets())
-            and all(op_type != CUSTOM and op_of(op_type).rule for op_type in op_types)
+            and all(op_type != CUSTOM and OPS[op_type].rule for op_type in op_types)
             and division.boundary.shared <= parameter_views(topology)
         )
 
@@ -72,9 +72,8 @@ class Capture:
         """The ordinary gradient by each target: the sum over the examples."""
         targets, live = self.graph.topology.targets, self.seeded(seeds)
         run = partial(gradients_at, self.graph, links=[link for link in targets if link])
-        with Scope(), torch.set_grad_enabled(create_graph):
-            if create_graph:
-                make_twice_differentiable(self.graph)
+        with Scope():
+            self._set_grad_mode(create_graph)
             found = iter(() if not live else for_each_column(run, live) if columns else run(live))
         return tuple(next(found) if link else None for link in targets)
 
@@ -100,15 +99,22 @@ class Capture:
         live, division = self.seeded(seeds), self._division
         if division.needs_probe:
             division = division.probed(partial(self.probe, live, options))
-        with Scope(), torch.set_grad_enabled(options.create_graph):
-            if options.create_graph:
-                make_twice_differentiable(self.graph)
+        with Scope():
+            self._set_grad_mode(options.create_graph)
             # A user's backward may overwrite the gradient that it gets. A hook seldom does, and then we start again.
             reader = self._read_uses(live, options, division, copies=bool(self.graph.custom))
             reader = reader or self._read_uses(live, options, division, copies=True)
             assert reader is not None
             self._descend(reader, live, division.boundary)
             return reader.collector.result()
+
+    def _set_grad_mode(self, create_graph: bool) -> None:
+        """Until the scope ends."""
+        if create_graph != torch.is_grad_enabled():
+            on_exit(partial(torch.set_grad_enabled, not create_graph))
+            torch.set_grad_enabled(create_graph)
+        if create_graph:
+            make_twice_differentiable(self.graph)
 
     def _read_uses(
         self, seeds: Seeds, options: Options, division: Division, copies: bool

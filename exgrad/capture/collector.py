@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from exgrad.capture.slow import SlowReason
-from exgrad.capture.terms import COLUMN, EXAMPLE, merged, settled
+from exgrad.capture.terms import COLUMN, EXAMPLE, is_one_pass, merged
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES, working_dtype
 from exgrad.einsum.expression import Einsum, Indices
 from exgrad.einsum.reshaping import with_common_shape
 from exgrad.einsum.sums import EinsumSum
 from exgrad.graph.graph import Graph
-from exgrad.graph.nodes import SavedTensors
+from exgrad.graph.nodes import Node, SavedTensors
 from exgrad.graph.topology import Link, Mask, positions_in
-from exgrad.ops.base import ParameterUse, Term
+from exgrad.ops.base import OPS, NodeInput, ParameterUse, Term
 
 
 class Options(NamedTuple):
@@ -60,24 +60,31 @@ class TermCollector:
         self.needs_loop: Mask = 0  # the targets that need the loop over the whole graph
         self.borrowed: list[tuple[Tensor, int]] | None = None  # during the pass: what it must not overwrite
 
-    def use(
-        self, output: Link, slot: int, link: Link, deltas: Sequence[Any], leading: Indices
-    ) -> ParameterUse:
+    def use(self, node: Node, slot: int, link: Link, deltas: Sequence[Any], leading: Indices) -> ParameterUse:
+        shape = self.graph.nodes[link.vertex].shapes[link.output]
+        return ParameterUse(node, slot, shape, 0, node.shapes[0], deltas, leading, self.saved_tensors)
+
+    def through_view(self, output: Link, slot: int, link: Link, terms: Sequence[Einsum]) -> list[Einsum]:
+        """The terms for one input of a view, from those for one of its outputs."""
         node, shape = self.graph.nodes[output.vertex], self.graph.shape(link)
-        output_shape = node.shapes[output.output]
-        return ParameterUse(
-            node, slot, shape, output.output, output_shape, deltas, leading, self.saved_tensors
+        view, given = (
+            OPS[node.op_type].view,
+            NodeInput(node, slot, shape, output.output, node.shapes[output.output]),
         )
+        return [view(given, term, len(self.leading)) for term in terms] if view and 0 not in shape else []
 
     def dtype(self, link: Link) -> torch.dtype:
         return working_dtype(self.graph.dtype(link))
 
     def add(self, link: Link, terms: Iterable[Einsum], rule: str) -> None:
         for term in terms:
-            small = settled(term, self.dtype(link), self.options.max_bytes)
-            self.pending[link].append(small)
-            if small is term:
-                self.borrow(term.tensors() if self.borrowed is not None else ())
+            if is_one_pass(term):  # evaluated now, it leaves less to keep, as for a bias or a norm's scale
+                term = Einsum.stored(
+                    EinsumSum([term]).dense(self.dtype(link), self.options.max_bytes), term.output
+                )
+            elif self.borrowed is not None:
+                self.borrow(term.tensors())
+            self.pending[link].append(term)
         self.rules.append((self.topology.reach(link), rule))
 
     def deliver(self, targets: Mask, terms: Sequence[Einsum]) -> None:
@@ -106,6 +113,7 @@ class TermCollector:
             if link is None or not terms or 0 in (shape := self.graph.shape(link)):
                 gradients.append(None)
                 continue
-            alike = with_common_shape(terms, len(self.leading), shape)
-            gradients.append(EinsumSum(alike if len(alike) == 1 else merged(alike, self.dtype(link))))
+            if len(terms) > 1 or terms[0].shape[len(self.leading) :] != shape:
+                terms = merged(with_common_shape(terms, len(self.leading), shape), self.dtype(link))
+            gradients.append(EinsumSum(terms))
         return Captured(gradients, self.rules, self.slow)

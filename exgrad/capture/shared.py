@@ -20,14 +20,14 @@ from exgrad.graph.columns import for_each_column
 from exgrad.graph.nodes import CUSTOM, Grads
 from exgrad.graph.passes import Seeds, gradients_at, is_hooked
 from exgrad.graph.topology import Link
-from exgrad.ops.base import op_of
+from exgrad.ops.base import OPS
 
 _MOST_TERMS, _MOST_FACTORS = 4, 4  # beyond these, planning products of terms costs more than it saves
 
 
 def pull_back(collector: TermCollector, boundary: Boundary) -> None:
     graph, topology, pending = collector.graph, collector.topology, collector.pending
-    views, leading = parameter_views(topology), len(collector.leading)
+    views = parameter_views(topology)
     for link in boundary.shared_links:
         vertex = link.vertex
         if not topology.below[vertex] & ~collector.needs_loop or not (terms := pending.get(link)):
@@ -39,10 +39,9 @@ def pull_back(collector: TermCollector, boundary: Boundary) -> None:
             graph.has_complex_input(vertex) or is_hooked(graph, link, terms[0].tensors()[0].device)
         ):
             _by_autograd(collector, link, _added(collector, link, terms))
-        elif view := op_of(op_type).view:
+        elif OPS[op_type].view:
             for slot, below in topology.inputs[vertex]:
-                if 0 not in (use := collector.use(link, slot, below, (), ())).shape:
-                    pending[below] += [view(use, term, leading) for term in terms]
+                pending[below] += collector.through_view(link, slot, below, terms)
         elif not _by_rule(collector, link, gradient := _added(collector, link, terms)):
             _by_autograd(collector, link, gradient)
     for link, targets in topology.targets_at.items():
@@ -57,7 +56,7 @@ def _added(collector: TermCollector, link: Link, terms: Sequence[Einsum]) -> Ein
 def _by_rule(collector: TermCollector, link: Link, gradient: EinsumSum) -> bool:
     """The rules serve here too, with the example as one of δ's leading axes."""
     node = collector.graph.nodes[link.vertex]
-    op = op_of(node.op_type)
+    op = OPS[node.op_type]
     if op.rule is None or node.op_type == CUSTOM:  # a user's rule would take one example at a time
         return False
     delta: Operand = gradient
@@ -71,7 +70,7 @@ def _by_rule(collector: TermCollector, link: Link, gradient: EinsumSum) -> bool:
     inputs = [
         (slot, below) for slot, below in collector.topology.inputs[link.vertex] if collector.is_wanted(below)
     ]
-    uses = [collector.use(Link(link.vertex, 0), *given, deltas, collector.leading) for given in inputs]
+    uses = [collector.use(node, *given, deltas, collector.leading) for given in inputs]
     written = [op.rule(use) for use in uses]
     if None in written or not all(
         _is_finite(term.einsum, delta) for terms in written for term in terms or ()

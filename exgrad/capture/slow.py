@@ -9,7 +9,7 @@ from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import CUSTOM
 from exgrad.graph.passes import post_hooks
 from exgrad.graph.topology import Link
-from exgrad.ops import op_of
+from exgrad.ops import OPS
 
 
 class SlowReason(NamedTuple):
@@ -41,15 +41,15 @@ def unread(graph: Graph, vertex: int, link: Link) -> SlowReason:
         )
     if node.op_type != CUSTOM and data_rows(graph, link):
         return mixed(f"in {node.name}")
-    remedy = op_of(node.op_type).remedy
+    remedy = OPS[node.op_type].remedy
     return SlowReason(f"{node.name} has no rule", remedy if isinstance(remedy, str) else remedy(node))
 
 
 def how_examples_mix(graph: Graph, reasons: Iterable[SlowReason]) -> str | None:
     """With the remedy. Batch statistics count too where they slow nothing, as before the first parameter."""
-    pooling = [op_type for op_type in graph.topology.distinct_op_types if op_of(op_type).pools_batch]
+    pooling = [op_type for op_type in graph.topology.distinct_op_types if OPS[op_type].pools_batch]
     for node in graph.all_nodes(pooling) if pooling else ():
-        if (pools_batch := op_of(node.op_type).pools_batch) and pools_batch(node, None):
+        if (pools_batch := OPS[node.op_type].pools_batch) and pools_batch(node, None):
             return f"BatchNorm in training mode mixes the examples. {BATCH_NORM.remedy}."
     return next((f"the examples are mixed. {reason.remedy}." for reason in reasons if reason.mixes), None)
 
@@ -66,7 +66,7 @@ def data_rows(graph: Graph, link: Link) -> list[int]:
     """How many rows each first layer below a tensor has: each one that takes data, and not another's output."""
     topology, rows = graph.topology, []
     for vertex, _ in topology.links_below([link]):
-        data_slot = op_of(topology.op_types[vertex]).data_slot
+        data_slot = OPS[topology.op_types[vertex]].data_slot
         if (
             data_slot is not None
             and topology.below[vertex]

@@ -13,7 +13,6 @@ from torch import Tensor
 from exgrad.einsum.expression import Einsum, Factor, Indices, unused_name
 from exgrad.einsum.one_hot import OneHot
 from exgrad.einsum.operands import Operand
-from exgrad.einsum.sums import EinsumSum
 from exgrad.ops.base import Term
 from exgrad.ownership.owners import Owners, collapse, locate, rows_by_example
 
@@ -135,17 +134,13 @@ def _masked(einsum: Einsum, present: Tensor, indices: Indices) -> Einsum:
     return einsum if done else einsum.times(present.float(), indices)
 
 
-def settled(term: Einsum, dtype: torch.dtype, max_bytes: int) -> Einsum:
-    """Evaluated now if that is one pass over a tensor and leaves less to keep, as for a bias or a norm's scale."""
-    if not _is_one_pass(term.inputs, term.output) or not all(
-        isinstance(part, Tensor) for part in term.operands
-    ):
-        return term
-    return Einsum.stored(EinsumSum([term]).dense(dtype, max_bytes), term.output)
+def is_one_pass(term: Einsum) -> bool:
+    """Whether evaluating it takes one pass over its largest tensor."""
+    return _has_one_full_factor(term.inputs, term.output) and term.is_plain
 
 
 @lru_cache(maxsize=4096)
-def _is_one_pass(inputs: tuple[Indices, ...], output: Indices) -> bool:
+def _has_one_full_factor(inputs: tuple[Indices, ...], output: Indices) -> bool:
     return inputs != (output,) and max(map(len, inputs)) == len({index for axes in inputs for index in axes})
 
 

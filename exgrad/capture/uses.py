@@ -18,7 +18,7 @@ from exgrad.errors import ExgradError
 from exgrad.graph.nodes import CUSTOM, LEAF, Grads
 from exgrad.graph.passes import post_hooks
 from exgrad.graph.topology import Link
-from exgrad.ops.base import Op, Term, Unowned, op_of
+from exgrad.ops.base import OPS, Op, Term, Unowned
 from exgrad.ownership.owners import NOBODY, Owners, collapse, spelled_out
 
 OwnedDeltas: TypeAlias = dict[int, tuple[Tensor, Owners]]  # by output
@@ -40,7 +40,7 @@ class UseReader:
     def receive(self, vertex: int, deltas: Grads) -> None:
         """During the pass."""
         link = Link(vertex, 0)
-        early = op_of(self._graph.nodes[vertex].op_type).early and type(self._owners.get(link)) is int
+        early = OPS[self._graph.nodes[vertex].op_type].early and type(self._owners.get(link)) is int
         if not early or link in self._graph.topology.targets_at:
             self.waiting.append((vertex, deltas))
         elif self._read(vertex, deltas):
@@ -63,9 +63,9 @@ class UseReader:
             elif collector.is_wanted(link):
                 inputs.append((slot, link))
         if inputs and not post_hooks(node):
-            op = op_of(node.op_type)
+            op = OPS[node.op_type]
             if op.view is not None:
-                inputs = self._read_view(op, vertex, inputs, owned)
+                inputs = self._read_view(vertex, inputs, owned)
             elif op.rule is not None:
                 inputs = [
                     given for given in inputs if not self._read_by_rule(op, vertex, *given, deltas, owned)
@@ -104,7 +104,7 @@ class UseReader:
         collector, node = self.collector, self._graph.nodes[vertex]
         assert op.rule is not None
         name = node.name if node.op_type == CUSTOM else op.rule.__name__
-        terms = op.rule(collector.use(Link(vertex, 0), slot, link, deltas, collector.columns))
+        terms = op.rule(collector.use(node, slot, link, deltas, collector.columns))
         if terms is None:
             return False
         owners = owned[0][1] if len(owned) == 1 and 0 in owned else self._row_owners(vertex, owned)
@@ -121,24 +121,21 @@ class UseReader:
                 einsums.append(einsum)
         if len(einsums) < len(terms):  # the owners follow no index of the term: give each example its own δ
             masked = [self._each_example(*owned[at]) if at in owned else None for at in range(len(deltas))]
-            if (
-                terms := op.rule(collector.use(Link(vertex, 0), slot, link, masked, collector.leading))
-            ) is None:
+            if (terms := op.rule(collector.use(node, slot, link, masked, collector.leading))) is None:
                 return False
             einsums = [term.einsum for term in terms]
         collector.add(link, einsums, name)
         return True
 
-    def _read_view(self, op: Op, vertex: int, inputs: Inputs, owned: OwnedDeltas) -> Inputs:
+    def _read_view(self, vertex: int, inputs: Inputs, owned: OwnedDeltas) -> Inputs:
         """A view that gives the examples rows of a parameter, as ``torch.cat([token] * n)`` does."""
         collector = self.collector
-        assert op.view is not None
         for output, (delta, owners) in owned.items():
             rows = self._own_rows(Link(vertex, output), delta, owners)
             for slot, link in inputs:
-                use = collector.use(Link(vertex, output), slot, link, (), ())
-                if 0 not in use.shape and not self._mixes_rows(vertex, link):
-                    collector.add(link, [op.view(use, rows, len(collector.leading))], "own rows")
+                terms = collector.through_view(Link(vertex, output), slot, link, [rows])
+                if terms and not self._mixes_rows(vertex, link):
+                    collector.add(link, terms, "own rows")
         return []
 
     def _read_unfused(self, op: Op, vertex: int, inputs: Inputs, owned: OwnedDeltas) -> Inputs:

@@ -117,7 +117,7 @@ class Curvature:
             raise ExgradError("A true Hessian has no low-rank columns. Use exgrad.gauss_newton, or matvec.")
         self._freshness.require()
         arrays, signs = self._matrices.columns()
-        return Gradients(self._layout, arrays, signs.numel()), signs
+        return Gradients._of(self._layout, arrays, signs.numel()), signs
 
     def _groups(self) -> Iterator[tuple[slice, Matrices]]:
         self._freshness.require()
@@ -128,7 +128,7 @@ class Curvature:
     def _products(self, vectors: list[Tensor]) -> list[Gradients]:
         own = vectors[0].ndim > len(self._layout.leaves[0].shape)
         return [
-            Gradients(self._layout, group.products([v[rows] if own else v for v in vectors]), group.count)
+            Gradients._of(self._layout, group.products([v[rows] if own else v for v in vectors]), group.count)
             for rows, group in self._groups()
         ]
 
@@ -152,7 +152,7 @@ def _spectral(matrices: Matrices, position: int | None) -> Tensor:
     def times(flat: Tensor) -> Tensor:
         parts = dict(zip(chosen, block.unflatten(flat), strict=True))
         arrays = matrices.products([parts.get(at) for at in range(len(layout.leaves))])
-        products: Tensor = Gradients(block, [arrays[at] for at in chosen], matrices.count).flat()
+        products: Tensor = Gradients._of(block, [arrays[at] for at in chosen], matrices.count).flat()
         return products
 
     size, device = matrices.count * block.size * block.working.itemsize, block.leaves[0].device

@@ -17,7 +17,7 @@ from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import LEAF
 from exgrad.graph.passes import Stops, deltas_at, post_hooks
 from exgrad.graph.topology import Link, Mask
-from exgrad.ops.base import SHARED, LocalHessian, NodeInput, nonlinear, op_of
+from exgrad.ops.base import OPS, SHARED, LocalHessian, nonlinear
 from exgrad.ownership.structure import follow
 
 
@@ -33,7 +33,7 @@ def curved_vertices(graph: Graph) -> dict[int, Mask]:
     """With the targets that each is curved in."""
     topology, found = graph.topology, {}
     for vertex, node in enumerate(graph.nodes):
-        op = op_of(node.op_type)
+        op = OPS[node.op_type]
         # The modulus and the sign of a complex number are not piecewise linear.
         curvature = nonlinear if op.view is None and graph.has_complex_input(vertex) else op.curvature
         if targets := curvature(node, {slot: topology.reach(link) for slot, link in topology.inputs[vertex]}):
@@ -44,7 +44,7 @@ def curved_vertices(graph: Graph) -> dict[int, Mask]:
 def closed_form_input(capture: Capture, vertex: int) -> CurvedInput | None:
     graph, node = capture.graph, capture.graph.nodes[vertex]
     op, inputs, stride = (
-        op_of(node.op_type),
+        OPS[node.op_type],
         graph.topology.inputs[vertex],
         capture.states.get(Link(vertex, 0)),
     )
@@ -60,10 +60,7 @@ def closed_form_input(capture: Capture, vertex: int) -> CurvedInput | None:
         or node.dtype().is_complex
     ):
         return None
-    if (
-        capture.count > 1
-        and follow(op, NodeInput(node, slot, shape, 0, shape), stride, capture.count) != stride
-    ):
+    if capture.count > 1 and follow(op, node, slot, shape, 0, stride, capture.count) != stride:
         return None
     return CurvedInput(slot, link, stride)
 
@@ -75,7 +72,7 @@ def local_hessians(
     graph, found = capture.graph, {}
     for vertex, (delta,) in deltas_at(graph, capture.seeded([seed]), Stops(graph.topology, inputs)).items():
         node = graph.nodes[vertex]
-        if delta is not None and (local_hessian := op_of(node.op_type).local_hessian):
+        if delta is not None and (local_hessian := OPS[node.op_type].local_hessian):
             found[vertex] = local_hessian(node, inputs[vertex].slot, delta)
     return found
 
@@ -88,7 +85,7 @@ def has_saved_jacobian(capture: Capture) -> bool:
     products = 0
     for vertex, node in list(enumerate(graph.nodes))[1:]:
         (slot, link), *others = topology.inputs[vertex]
-        op = op_of(node.op_type)
+        op = OPS[node.op_type]
         only_moves = op.view is not None and prod(graph.shape(link)) == prod(node.shapes[0])
         if others or not (only_moves or (op.saves_jacobian and op.saves_jacobian(node, slot))):
             return False

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from exgrad.einsum.operands import Deferred, Operand, Shape, map_operand, rounded, signature_of
+from exgrad.einsum.operands import Deferred, Operand, Shape, map_operand, rounded, signature_of, tensors_of
 
 Indices: TypeAlias = tuple[str, ...]
 Factor: TypeAlias = tuple[Operand, Indices]
+_is_tensor = partial(type.__instancecheck__, Tensor)  # isinstance, with no Python call for each operand
 
 
 class Einsum(NamedTuple):
@@ -48,12 +49,17 @@ class Einsum(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        shapes = [operand.shape for operand in self.operands]
-        return tuple([shapes[number][dim] for number, dim in _output_axes(self.inputs, self.output)])
+        operands = self.operands
+        return tuple([operands[number].shape[dim] for number, dim in _output_axes(self.inputs, self.output)])
 
     @property
     def summed(self) -> Indices:
         return tuple([index for index in self.indices if index not in self.output])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether all operands are tensors."""
+        return all(map(_is_tensor, self.operands))
 
     @property
     def signature(self) -> Hashable:
@@ -65,11 +71,10 @@ class Einsum(NamedTuple):
     def equation(self) -> str:
         return f"{', '.join(' '.join(indices) for indices in self.inputs)} -> {' '.join(self.output)}"
 
-    def tensors(self) -> list[Tensor]:
-        found: list[Tensor] = []
-        for operand in self.operands:
-            found += (operand,) if isinstance(operand, Tensor) else operand.tensors()
-        return found
+    def tensors(self) -> Sequence[Tensor]:
+        if self.is_plain:
+            return self.operands  # type: ignore[return-value]
+        return [tensor for operand in self.operands for tensor in tensors_of(operand)]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Einsum:
         return self._each(lambda operand: map_operand(operand, change))
@@ -99,17 +104,10 @@ class Einsum(NamedTuple):
 
     def can_rearrange(self, index: str) -> bool:
         """Whether ``select`` and ``split`` work on this index."""
-        for operand, indices in zip(self.operands, self.inputs, strict=True):
-            deferred = index in indices and not isinstance(operand, Tensor)
-            if deferred and not operand.can_rearrange(indices.index(index)):  # type: ignore[union-attr]
-                return False
-        return True
+        return self.is_plain or all(part.can_rearrange(dim) for part, dim in self._deferred_along(index))
 
     def slices_cheaply(self, index: str) -> bool:
-        deferred = [
-            (part, axes) for part, axes in self.factors() if isinstance(part, Deferred) and index in axes
-        ]
-        return all(part.slices_cheaply(axes.index(index)) for part, axes in deferred)
+        return all(part.slices_cheaply(dim) for part, dim in self._deferred_along(index))
 
     def narrow(self, index: str, start: int, length: int) -> Einsum:
         return Einsum(self._along(index, "narrow", start, length), self.inputs, self.output)
@@ -121,6 +119,11 @@ class Einsum(NamedTuple):
         """Replace an index by several, in row-major order."""
         operands = self._along(index, "unflatten", tuple(parts.values())) if len(parts) > 1 else self.operands
         return Einsum(operands, *_replaced(self.inputs, self.output, (index, *parts)))
+
+    def _deferred_along(self, index: str) -> list[tuple[Deferred, int]]:
+        return [
+            (p, axes.index(index)) for p, axes in self.factors() if isinstance(p, Deferred) and index in axes
+        ]
 
     def _each(self, change: Callable[[Operand], Operand]) -> Einsum:
         changed = {id(operand): change(operand) for operand in self.operands}

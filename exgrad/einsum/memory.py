@@ -32,6 +32,15 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return torch.from_numpy(_take(size)).view(dtype).view(*shape)
 
 
+@cache
+def settle_allocator() -> None:
+    """Free one large block, once. Until it has seen that, glibc gives each call's scratch memory back to the system.
+
+    Faulting it in again took a fifth of a small CNN's time. Any program that frees a large tensor has the same effect.
+    """
+    bytes(31 * 2**20)  # never touched
+
+
 def empty_cache() -> None:
     """Give back now the memory that large results on the CPU have left for the next of their size.
 

@@ -20,7 +20,7 @@ from exgrad.einsum.sums import EinsumSum
 # A factored square's error is about eps times the size that it would have without cancellation.
 _CANCELLATION = {torch.float32: 1 / 64, torch.float64: 1e-4}
 # Below this, a square may be what is left of a factor that underflowed, times a large one.
-_FAINT = {dtype: torch.finfo(dtype).tiny ** 0.5 for dtype in _CANCELLATION}
+_FAINT = {dtype: torch.finfo(dtype).tiny ** 0.25 for dtype in _CANCELLATION}
 
 
 class Squares(NamedTuple):
@@ -59,7 +59,7 @@ def margin(value: Tensor, uncancelled: Tensor) -> Tensor:
 def has_large_factor(array: EinsumSum, dtype: torch.dtype) -> bool:
     """Without one, a factored product neither overflows, nor loses more than a faint result to underflow."""
     extremes = [torch.aminmax(tensor) for tensor in array.tensors() if tensor.is_floating_point()]
-    return any(max(-least.item(), most.item()) > _FAINT[dtype] ** -0.5 for least, most in extremes)
+    return any(max(-least.item(), most.item()) > 1 / _FAINT[dtype] for least, most in extremes)
 
 
 def safe_sqrt(squares: Tensor) -> Tensor:
@@ -70,9 +70,12 @@ def safe_sqrt(squares: Tensor) -> Tensor:
     return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 
 
+def stack_on(device: torch.device, tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([tensor if tensor.device == device else tensor.to(device) for tensor in tensors])
+
+
 def _are_sound(margins: list[Tensor]) -> bool:
-    device = margins[0].device
-    least, most = torch.aminmax(torch.stack([m if m.device == device else m.to(device) for m in margins]))
+    least, most = torch.aminmax(stack_on(margins[0].device, margins))
     return least.item() >= _FAINT[torch.float32] and most.item() < inf
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from exgrad.cache import Cache
 from exgrad.einsum.cost import CACHE_BYTES, Budget, Cost
 from exgrad.einsum.expression import Einsum
-from exgrad.einsum.memory import allocate
+from exgrad.einsum.memory import allocate, settle_allocator
 from exgrad.einsum.operands import Operand
 from exgrad.einsum.schedule import Schedule, Scratch
 
@@ -32,6 +32,7 @@ class Plan:
     """Built from rounded sizes alone, and run on any operands whose sizes round to those."""
 
     def __init__(self, einsum: Einsum, budget: Budget) -> None:
+        settle_allocator()
         einsum = einsum.rounded()
         self.budget, self.inputs, self.output = budget, einsum.inputs, einsum.output
         self._sizes, self.entries = einsum.sizes, prod(einsum.shape)

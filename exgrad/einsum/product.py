@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from exgrad.cache import Cache
-from exgrad.einsum.cost import CACHE_BYTES, DEFAULT_MAX_BYTES, Cost
+from exgrad.einsum.cost import CACHE_BYTES, DEFAULT_MAX_BYTES, Budget, Cost
 from exgrad.einsum.expression import Einsum, Indices
 from exgrad.einsum.operands import Operand
 from exgrad.einsum.plan import Plan, add_up, plan_for
@@ -47,7 +47,10 @@ class Product:
         materialized: bool = False,
     ) -> None:
         self.left, self.right, self.equation = left, right, equation
-        self.budget = (right if left is not right and right.requires_grad else left).budget(dtype, max_bytes)
+        differentiable = torch.is_grad_enabled() and (
+            left.requires_grad or (right is not left and right.requires_grad)
+        )
+        self.budget = Budget(dtype, left.device, max_bytes, differentiable)
         key = left.signature, left is right or right.signature, equation, self.budget, materialized
         self.route = _routes.get(key, self._choose, materialized)
 

@@ -51,7 +51,8 @@ class Schedule(Steps):
             self.cost = self.cost.beside(Cost(0, 2 * self.bytes(einsum.output)))
 
     def run(self, operands: Sequence[Operand]) -> Tensor:
-        return self._to_output(_evaluate(operands, self.steps)[self._result])
+        result: Tensor = _evaluate(operands, self.steps)[self._result]
+        return result if self.writes_result else self._to_output(result)
 
     def write(
         self, operands: Sequence[Operand], out: Tensor, add: bool, scratch: Scratch | None = None

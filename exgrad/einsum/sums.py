@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from math import prod
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from exgrad.einsum.cost import DEFAULT_MAX_BYTES, Budget, Cost
 from exgrad.einsum.expression import Einsum, Indices, unused_name
 from exgrad.einsum.operands import Deferred, Operand, Shape
 from exgrad.einsum.plan import Plan, add_up, plan_for
+
+_requires_grad, _signature = attrgetter("requires_grad"), attrgetter("signature")
 
 
 class EinsumSum(Deferred):
@@ -40,12 +43,12 @@ class EinsumSum(Deferred):
     @property
     def signature(self) -> Hashable:
         if self._signature is None:
-            self._signature = tuple([term.signature for term in self.terms])
+            self._signature = tuple(map(_signature, self.terms))
         return self._signature
 
     @property
     def requires_grad(self) -> bool:
-        return True in [tensor.requires_grad for tensor in self._tensors]
+        return any(map(_requires_grad, self._tensors))
 
     @property
     def stored(self) -> Tensor | None:

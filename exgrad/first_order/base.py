@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -12,9 +12,11 @@ from torch import Tensor
 from exgrad.checks import describe_bytes
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES, Cost, full_precision
 from exgrad.einsum.explanation import Explanation, describe
+from exgrad.einsum.norms import stack_on
 from exgrad.einsum.product import Product
 from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
+from exgrad.first_order.bundles import bundled, by_position, unbundled
 from exgrad.first_order.parameter import ParameterGradients
 from exgrad.first_order.trees import Layout, Tree
 from exgrad.graph.freshness import CHANGED
@@ -24,9 +26,7 @@ Work: TypeAlias = Product | EinsumSum  # unevaluated, and so both something to r
 Declaration: TypeAlias = Callable[
     ..., Work | Sequence[Work]
 ]  # from ParameterGradients, and optional arguments
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-Holder = TypeVar("Holder", bound="GradientsBase")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Provenance(NamedTuple):
@@ -38,24 +38,21 @@ class Provenance(NamedTuple):
     mixing: str | None = None  # how each loss depends on other examples, if it is known to
 
 
-def quantity(
-    declaration: Declaration,
-) -> Callable[
-    [Callable[Concatenate[Holder, Arguments], Result]], Callable[Concatenate[Holder, Arguments], Result]
-]:
-    """Marks a method as the quantity whose work for one parameter is ``declaration``. ``explain`` prints that work."""
+def quantity(declaration: Declaration, bundles: bool = False) -> Callable[[Method], Method]:
+    """Marks a method as the quantity whose work for one parameter is ``declaration``. ``explain`` prints that work.
 
-    def declare(
-        method: Callable[Concatenate[Holder, Arguments], Result],
-    ) -> Callable[Concatenate[Holder, Arguments], Result]:
+    One that treats all entries alike works on ``bundles`` too.
+    """
+
+    def declare(method: Method) -> Method:
         @functools.wraps(method)
-        def run(self: Holder, /, *args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        def run(self: GradientsBase, /, *args: Any, **keywords: Any) -> Any:
             self._require_unchanged()
             with full_precision():
                 return method(self, *args, **keywords)
 
-        run.declaration = declaration  # type: ignore[attr-defined]
-        return run
+        run.declared = declaration, bundles  # type: ignore[attr-defined]
+        return cast(Method, run)
 
     return declare
 
@@ -68,20 +65,33 @@ class GradientsBase:
     def __init__(
         self,
         layout: Layout,
+        bundles: list[ParameterGradients],
+        count: int,
+        max_bytes: int,
+        provenance: Provenance,
+    ) -> None:
+        self._layout, self._bundles, self._count = layout, bundles, count
+        self._max_bytes, self._provenance = max_bytes, provenance
+        self._versions = [(t, t._version) for g in bundles for t in g.array.tensors() if not t.is_inference()]
+
+    @classmethod
+    def _of(
+        cls,
+        layout: Layout,
         arrays: Sequence[EinsumSum | None],
         count: int,
         max_bytes: int = DEFAULT_MAX_BYTES,
-        provenance: Provenance = Provenance(),  # noqa: B008
-    ) -> None:
-        self._layout, self._arrays, self._count = layout, arrays, count
-        self._max_bytes, self._provenance = max_bytes, provenance
-        self._parameters = [
-            ParameterGradients(position, layout.leaves[position], array, max_bytes)
-            for position, array in enumerate(arrays)
-            if array is not None
-        ]
-        held = [tensor for g in self._parameters for tensor in g.array.tensors()]
-        self._versions = [(tensor, tensor._version) for tensor in held if not tensor.is_inference()]
+        provenance: Provenance | None = None,
+    ) -> Self:
+        return cls(layout, bundled(layout, arrays, max_bytes), count, max_bytes, provenance or Provenance())
+
+    @functools.cached_property
+    def _parameters(self) -> list[ParameterGradients]:
+        """Those that have a gradient, each on its own."""
+        with torch._C._InferenceMode(
+            False
+        ):  # which also turns grad mode on: these views serve later calls too
+            return [g for bundle in self._bundles for g in unbundled(self._layout, bundle)]
 
     def __len__(self) -> int:
         return self._count
@@ -97,8 +107,8 @@ class GradientsBase:
             key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
             return compact[key] if key in compact else compact.setdefault(key, tensor.detach().clone())
 
-        arrays = [array and array.map(copy) for array in self._arrays]
-        return type(self), (self._layout, arrays, self._count, self._max_bytes, self._provenance)
+        bundles = [g.with_array(g.array.map(copy)) for g in self._bundles]
+        return type(self), (self._layout, bundles, self._count, self._max_bytes, self._provenance)
 
     @property
     def slow_parameters(self) -> list[Any]:
@@ -138,38 +148,42 @@ class GradientsBase:
         ]
         slow, unused = ([name for name in listed if name in names] for listed in (slow, unused))
         layout = self._layout._replace(leaves=tuple(self._layout.leaves[at] for at in chosen))
-        arrays = [self._arrays[at] for at in chosen]
-        return type(self)(
-            layout, arrays, self._count, self._max_bytes, Provenance(rules, slow, unused, mixing)
-        )
+        arrays = {g.position: g.array for g in self._parameters}
+        provenance = Provenance(rules, slow, unused, mixing)
+        return self._of(layout, list(map(arrays.get, chosen)), self._count, self._max_bytes, provenance)
 
     def explain(self, quantity: str = "norms") -> str:
         """A table of what that method runs: per parameter the rule, equation, order, FLOPs and scratch bytes."""
-        declared = {name: getattr(getattr(type(self), name), "declaration", None) for name in dir(type(self))}
-        if (declaration := declared.get(quantity)) is None:
-            choices = ", ".join(name for name, known in declared.items() if known)
+        known = {name: getattr(getattr(type(self), name), "declared", None) for name in dir(type(self))}
+        if (declared := known.get(quantity)) is None:
+            choices = ", ".join(name for name, declared in known.items() if declared)
             raise ExgradError(f"There is no quantity {quantity!r} to explain. Choose among {choices}.")
-        with full_precision():
-            found = {g.position: self._explain(g, declaration(g)) for g in self._parameters}
+        (declaration, bundles), found = declared, {}
+        for g in self._bundles if bundles else self._parameters:
+            with full_precision():
+                works = declaration(g)
+            parts = [describe(work, g.budget) for work in (works if isinstance(works, Sequence) else [works])]
+            steps = [step for steps, _ in parts for step in steps]
+            steps += [f"all this once for a bundle of {len(g.members)} small parameters"] * bool(g.members)
+            cost = functools.reduce(Cost.then, [cost for _, cost in parts], Cost())
+            equation = " + ".join(dict.fromkeys(term.equation for term in g.array.terms))
+            found |= dict.fromkeys(
+                g.members or [g.position], (equation, steps, cost.repeated(1 / g.leaf.size))
+            )
         rows, notes = [("parameter", "rule", "FLOPs", "scratch bytes")], [""]
         for position, leaf in enumerate(self._layout.leaves):
-            rule, equation, steps, cost = found.get(position, ("none", "zero", ["nothing to do"], Cost()))
-            rows.append((str(leaf.name), rule, f"{cost.flops:.3g}", describe_bytes(cost.scratch)))
+            equation, steps, cost = found.get(position, ("zero", ["nothing to do"], Cost()))
+            rules = [
+                rule.replace("_", " ")
+                for mask, rule in self._provenance.rules
+                if rule and mask >> position & 1
+            ]
+            flops, scratch = f"{cost.flops * leaf.size:.3g}", describe_bytes(cost.scratch)
+            rows.append((str(leaf.name), ", ".join(dict.fromkeys(rules)) or "none", flops, scratch))
             notes.append(f"\n    equation  {equation}\n    order     " + f";\n{'':14}".join(steps))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return Explanation("\n".join(map(str.__add__, lines, notes)))
-
-    def _explain(
-        self, g: ParameterGradients, works: Work | Sequence[Work]
-    ) -> tuple[str, str, list[str], Cost]:
-        rules = [
-            rule.replace("_", " ") for mask, rule in self._provenance.rules if rule and mask >> g.position & 1
-        ]
-        equation = " + ".join(dict.fromkeys(term.equation for term in g.array.terms))
-        parts = [describe(work, g.budget) for work in (works if isinstance(works, Sequence) else [works])]
-        cost = functools.reduce(Cost.then, [cost for _, cost in parts], Cost())
-        return ", ".join(dict.fromkeys(rules)), equation, [step for steps, _ in parts for step in steps], cost
 
     def _require_unchanged(self) -> None:
         for tensor, version in self._versions:
@@ -177,17 +191,20 @@ class GradientsBase:
                 raise ExgradError(CHANGED)
 
     def _derive(self, change: Callable[[EinsumSum], EinsumSum], count: int) -> Self:
-        arrays = [array and change(array) for array in self._arrays]
-        return type(self)(self._layout, arrays, count, self._max_bytes, self._provenance)
+        bundles = [g.with_array(change(g.array)) for g in self._bundles]
+        return type(self)(self._layout, bundles, count, self._max_bytes, self._provenance)
 
     def _tree(self, compute: Callable[[ParameterGradients], Tensor], *leading: int) -> Tree:
-        """A result for each parameter, in its shape and dtype. One that has no gradient gets zeros."""
         return self._layout.build(self._each(compute, *leading))
 
     def _each(self, compute: Callable[[ParameterGradients], Tensor], *leading: int) -> list[Tensor]:
-        found = {g.position: g.leaf.shaped(compute(g), *leading) for g in self._parameters}
+        """From a result for each bundle, one for each parameter in its shape and dtype; zeros if it has no gradient."""
+        found: dict[int, Tensor] = {}
+        for g in self._bundles:
+            found |= by_position(self._layout, g, compute(g))
+        leaves = enumerate(self._layout.leaves)
         return [
-            found[at] if at in found else leaf.zeros(*leading) for at, leaf in enumerate(self._layout.leaves)
+            leaf.shaped(found[at], *leading) if at in found else leaf.zeros(*leading) for at, leaf in leaves
         ]
 
     def _added(self, pieces: Sequence[Tensor], *shape: int) -> Tensor:
@@ -195,7 +212,7 @@ class GradientsBase:
         device = self._layout.leaves[0].device
         if not pieces:
             return torch.zeros(shape, dtype=self._layout.working, device=device)
-        return torch.stack([piece if piece.device == device else piece.to(device) for piece in pieces]).sum(0)
+        return stack_on(device, pieces).sum(0)
 
     def _averaged(self, fresh: Tensor) -> Tensor:
         return fresh / self._count if fresh.requires_grad else fresh.div_(self._count)

@@ -69,7 +69,7 @@ def as_gradients(layout: Layout, capture: Capture, captured: Captured, max_bytes
     unused = [leaf.name for leaf, link in zip(leaves, targets, strict=True) if link is None]
     mixing = slow.how_examples_mix(capture.graph, captured.slow.values()) if capture.count > 1 else None
     provenance = Provenance(captured.rules, [leaves[at].name for at in sorted(captured.slow)], unused, mixing)
-    return Gradients(layout, captured.gradients, capture.count, max_bytes, provenance)
+    return Gradients._of(layout, captured.gradients, capture.count, max_bytes, provenance)
 
 
 def grad(losses: Tensor, wrt: Wrt, **options: Any) -> Tree:

@@ -68,18 +68,19 @@ class Gradients(GradientsBase):
     result with the structure of ``wrt``.
     """
 
-    @quantity(ParameterGradients.squared_norms)
+    @quantity(ParameterGradients.squared_norms, bundles=True)
     def norms(self, per_parameter: bool = False) -> Any:
         """The 2-norms ``(N,)``, or a tree of each parameter's."""
-        squares = [found.values for found in squares_of(self._parameters)]
         if not per_parameter:
-            return safe_sqrt(self._added(squares, self._count))
-        norms = {g.position: safe_sqrt(values) for g, values in zip(self._parameters, squares, strict=True)}
-        return self._layout.build(
-            [norms[at] if at in norms else self._added([], self._count) for at in range(len(self._arrays))]
-        )
+            return safe_sqrt(
+                self._added([squares.values for squares in squares_of(self._bundles)], self._count)
+            )
+        norms = [self._added([], self._count) for _ in self._layout.leaves]
+        for g, squares in zip(self._parameters, squares_of(self._parameters), strict=True):
+            norms[g.position] = safe_sqrt(squares.values)
+        return self._layout.build(norms)
 
-    @quantity(ParameterGradients.squared_norms)
+    @quantity(ParameterGradients.squared_norms, bundles=True)
     def clip(self, max_norm: float) -> Gradients:
         """Each gradient scaled down, where needed, to the norm ``max_norm``."""
         if not (isinstance(max_norm, Real | Tensor) and max_norm >= 0):
@@ -136,7 +137,7 @@ class Gradients(GradientsBase):
         )
         return ((rows[at : at + step], self[at : at + step].stack()) for at in range(0, len(rows), step))
 
-    @quantity(_sum)
+    @quantity(_sum, bundles=True)
     def sum(self, weights: Any = None) -> Tree:
         """The tree Σ w_i g_i, with all weights 1 by default."""
         if weights is None:
@@ -149,23 +150,23 @@ class Gradients(GradientsBase):
         weights = weights.reshape(-1)
         return self._derive(lambda array: array.scaled(weights), self._count).sum()
 
-    @quantity(_sum)
+    @quantity(_sum, bundles=True)
     def mean(self) -> Tree:
         """The tree of the mean gradient."""
         return self._tree(lambda g: self._averaged(evaluate(g, _sum(g))))
 
-    @quantity(_squares)
+    @quantity(_squares, bundles=True)
     def second_moment(self) -> Tree:
         """The tree of the mean of g_i², entry by entry."""
         return self._tree(lambda g: self._averaged(_not_negative(_squares(g))))
 
-    @quantity(_squares)
+    @quantity(_squares, bundles=True)
     def moments(self) -> tuple[Tree, Tree]:
         """``mean()`` and ``second_moment()``, for less than both calls cost where gradients must be materialized."""
-        pairs = {g: self._moments(g) for g in self._parameters}
+        pairs = {g: self._moments(g) for g in self._bundles}
         return self._tree(lambda g: pairs[g][0]), self._tree(lambda g: pairs[g][1])
 
-    @quantity(_squares)
+    @quantity(_squares, bundles=True)
     def variance(self) -> Tree:
         """The tree of the mean of (g_i − mean g)², entry by entry."""
         return self._tree(self._variance)
@@ -245,7 +246,7 @@ class Gradients(GradientsBase):
         With G_i = Σ_t l_it r_itᵀ, seen as a matrix ``(shape[0], -1)``, they are the second moments of l and r,
         scaled so that L ⊗ R approximates the mean of vec(G_i) vec(G_i)ᵀ. ``max_dim`` is as in ``outer_moments``.
         """
-        pairs: list[tuple[Tensor, ...] | None] = [None] * len(self._arrays)
+        pairs: list[tuple[Tensor, ...] | None] = [None] * len(self._layout.leaves)
         for g in self._parameters:
             if moments := factor_moments(g, max_dim):
                 sides = [g.leaf._replace(shape=shape) for shape in g.leaf.moment_shapes(max_dim)]
@@ -258,7 +259,7 @@ class Gradients(GradientsBase):
 
     @property
     def _is_differentiable(self) -> bool:
-        return any(g.budget.differentiable for g in self._parameters)
+        return any(g.budget.differentiable for g in self._bundles)
 
     def _require_memory(self, entries: int, subject: str, remedy: str) -> None:
         require_memory(
@@ -266,11 +267,10 @@ class Gradients(GradientsBase):
         )
 
     def _write(self, buffers: Sequence[Tensor]) -> Sequence[Tensor]:
-        for buffer, array in zip(buffers, self._arrays, strict=True):
-            if array is None:
-                buffer.zero_()
         for g in self._parameters:
             g.write(buffers[g.position])
+        for position in set(range(len(buffers))) - {g.position for g in self._parameters}:
+            buffers[position].zero_()
         return buffers
 
     def _moments(self, g: ParameterGradients) -> tuple[Tensor, Tensor]:
@@ -287,7 +287,7 @@ class Gradients(GradientsBase):
         if not (margin(variance, moment) < 0).any():
             return variance
         # Similar gradients: centre them before squaring. The derivative of the plain formula is still right.
-        constant = ParameterGradients(g.position, g.leaf, g.array.map(Tensor.detach), g.max_bytes)
+        constant = g.with_array(g.array.map(Tensor.detach))
         product = constant.times(constant.array, g.array.indices, g.axes).materialized()
         return self._averaged(sum_and_squares(product, mean.detach())[1]) + (variance - variance.detach())
 

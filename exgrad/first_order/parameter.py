@@ -11,7 +11,7 @@ from torch import Tensor
 from exgrad.einsum.cost import Budget
 from exgrad.einsum.expression import Indices
 from exgrad.einsum.memory import allocate
-from exgrad.einsum.norms import Squares, square, squared_norms
+from exgrad.einsum.norms import Squares, has_large_factor, square, squared_norms
 from exgrad.einsum.pairs import LONG_ROW
 from exgrad.einsum.product import Product
 from exgrad.einsum.reshaping import aligned
@@ -20,12 +20,23 @@ from exgrad.first_order.trees import Leaf
 
 
 class ParameterGradients:
-    """``array`` is ``(example, *axes)``, unevaluated. Its axes split those of the parameter."""
+    """``array`` is ``(example, *axes)``, unevaluated. Its axes split those of the parameter.
 
-    __slots__ = "_squares", "array", "leaf", "max_bytes", "position"
+    A bundle of small parameters counts as one, and lists their positions as its ``members``.
+    """
 
-    def __init__(self, position: int, leaf: Leaf, array: EinsumSum, max_bytes: int) -> None:
-        self.position, self.leaf, self.array, self.max_bytes = position, leaf, array, max_bytes
+    __slots__ = "_squares", "array", "leaf", "max_bytes", "members", "position"
+
+    def __init__(
+        self, position: int, leaf: Leaf, array: EinsumSum, max_bytes: int, members: Sequence[int] = ()
+    ) -> None:
+        self.position, self.leaf, self.array, self.max_bytes, self.members = (
+            position,
+            leaf,
+            array,
+            max_bytes,
+            members,
+        )
         self._squares: Squares | None = None  # kept for clipping, and to guard other products
 
     @property
@@ -46,6 +57,9 @@ class ParameterGradients:
     @property
     def budget(self) -> Budget:
         return self.array.budget(self.leaf.working, self.max_bytes)
+
+    def with_array(self, array: EinsumSum) -> ParameterGradients:
+        return ParameterGradients(self.position, self.leaf, array, self.max_bytes, self.members)
 
     def squared_norms(self) -> Product:
         return square(self.array, (0,), self.leaf.working, self.max_bytes)
@@ -81,16 +95,25 @@ class ParameterGradients:
             )
 
     def _guarded(self, product: Product, other: ParameterGradients) -> Product:
-        """The planner's choice, unless that is the factored route and it lost the digits of the norms."""
-        if product.route.factored and any(squares_of([g])[0].redone for g in (self, other)):
-            return product.materialized()
-        return product
+        """The planner's choice, unless that is the factored route and it would lose digits."""
+        risky = product.route.factored and (
+            self._loses_digits() or (other is not self and other._loses_digits())
+        )
+        return product.materialized() if risky else product
+
+    def _loses_digits(self) -> bool:
+        """Without cancellation it takes a large factor, which is quicker to rule out than the norms are to check."""
+        if not self.array.can_cancel and not has_large_factor(self.array, self.leaf.working):
+            return False
+        return squares_of([self])[0].redone
 
 
 def squares_of(parameters: Sequence[ParameterGradients]) -> list[Squares]:
     """The squared norms of each, for parameters of one batch."""
     missing = [g for g in parameters if g._squares is None]
-    found = dict(zip(missing, squared_norms([g.squared_norms() for g in missing]), strict=True))
+    found = dict(
+        zip(missing, squared_norms(list(map(ParameterGradients.squared_norms, missing))), strict=True)
+    )
     for g, squares in found.items():
         if torch.is_grad_enabled() or not g.array.requires_grad:  # or a later call may want their graph
             g._squares = squares

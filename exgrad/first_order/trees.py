@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -164,15 +165,16 @@ def resolve(wrt: Wrt) -> tuple[Layout, list[Tensor]]:
                 f"The parameter {name!r} is complex, and exgrad's quantities are real. Keep its real and "
                 "imaginary parts in a real parameter, and call torch.view_as_complex in the forward pass."
             )
-    if not any(tensor.requires_grad for _, tensor in items):
+    tensors = [tensor for _, tensor in items]
+    if not any(map(attrgetter("requires_grad"), tensors)):
         raise ExgradError(
             "wrt has no trainable parameter: it is empty, or nothing in it has requires_grad=True. "
             "Unfreeze some before the forward pass, and note that model.parameters() can be iterated only once."
         )
     leaves = tuple([Leaf(name, tuple(tensor.shape), tensor.dtype, tensor.device) for name, tensor in items])
-    return Layout(container, leaves), [tensor for _, tensor in items]
+    return Layout(container, leaves), tensors
 
 
 def _refuse_sharded(item: object) -> None:
-    if not _SHARDING_CLASSES.isdisjoint([base.__name__ for base in type(item).__mro__]):
+    if not _SHARDING_CLASSES.isdisjoint(map(attrgetter("__name__"), type(item).__mro__)):
         raise sharded_error("A parameter in wrt")

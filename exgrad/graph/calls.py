@@ -21,6 +21,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Hook: TypeAlias = Callable[..., Any]
 UndoList: TypeAlias = list[Callable[[], Any]]
+_MODULE_HOOKS = nn.modules.module._global_forward_pre_hooks  # they run before any module does
 
 
 class _Current(threading.local):
@@ -44,7 +45,8 @@ def no_side_effects(function: Callable[Arguments, Result]) -> Callable[Arguments
             try:
                 try:
                     current.call = undo
-                    CallHook(_keep_buffers).attach(nn.modules.module.register_module_forward_pre_hook)
+                    undo.append(functools.partial(_MODULE_HOOKS.pop, -id(undo), None))
+                    _MODULE_HOOKS[-id(undo)] = CallHook(_keep_buffers)
                     return function(*args, **keywords)
                 finally:
                     current.call = outer
@@ -91,20 +93,21 @@ class CallHook:
     def __call__(self, *arguments: Any) -> Any:
         return self._function(*arguments) if self._function and current.call is self._call else None
 
-    def attach(self, register: Callable[[Hook], RemovableHandle]) -> CallHook:
+    def attach(self, register: Callable[[Hook], RemovableHandle]) -> RemovableHandle:
         on_exit(self._remove)
         self._handle = register(self)
-        return self
-
-    def users_hooks(self) -> list[Hook]:
-        """The user's hooks in the same place, in the order that they run."""
-        hooks = (self._handle and self._handle.hooks_dict_ref()) or {}
-        return [hook for hook in list(hooks.values()) if not isinstance(hook, CallHook)]
+        return self._handle
 
     def _remove(self) -> None:
         self._function = None
         if self._handle is not None:
             self._handle.remove()
+
+
+def users_hooks(beside: RemovableHandle) -> list[Hook]:
+    """The user's hooks in the same place as one of ours, in the order that they run."""
+    hooks = beside.hooks_dict_ref() or {}
+    return [hook for hook in list(hooks.values()) if type(hook) is not CallHook] if len(hooks) > 1 else []
 
 
 def _keep_buffers(module: nn.Module, _: object) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from exgrad.cache import Cache
 from exgrad.errors import ExgradError
-from exgrad.graph.nodes import CUSTOM, Edge, Node, Shape, edge_of, op_type_of
+from exgrad.graph.nodes import CUSTOM, Edge, Node, Shape, edge_of, is_nested, op_type_of
 from exgrad.graph.topology import Link, Topology
 
 _LEAF_CLASS = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -24,36 +24,33 @@ class Graph:
 
     def __init__(self, roots: Sequence[Tensor | Edge], targets: Sequence[Tensor | Edge]) -> None:
         edges = [edge_of(root) if isinstance(root, Tensor) else root for root in roots]
-        grad_fns = [grad_fn for grad_fn in dict.fromkeys([edge[0] for edge in edges]) if grad_fn is not None]
-        places = {grad_fn: place for place, grad_fn in enumerate(grad_fns)}
+        grad_fns = [grad_fn for grad_fn in dict(edges) if grad_fn is not None]
+        places = dict(zip(grad_fns, range(len(grad_fns)), strict=True))
         leaves: dict[int, int] = {}  # places, by the identity of their tensors
         key: list[Any] = []
         for grad_fn in grad_fns:  # the list grows as the walk goes
-            node_class = type(grad_fn)
-            if node_class is _LEAF_CLASS:
+            if type(grad_fn) is _LEAF_CLASS:
                 leaves[id(grad_fn.variable)] = places[grad_fn]
+                key.append(_LEAF_CLASS)
+                continue
             # A user's class may be made anew for each call, and hold tensors, so the key must not keep it.
-            key.append(CUSTOM if isinstance(grad_fn, _CUSTOM_CLASS) else node_class)
+            key.append(CUSTOM if isinstance(grad_fn, _CUSTOM_CLASS) else type(grad_fn))
             for child, output in grad_fn.next_functions:
-                place = places.get(child)
-                if place is None and child is not None:
-                    place = places[child] = len(grad_fns)
+                if child is not None and child not in places:
+                    places[child] = len(grad_fns)
                     grad_fns.append(child)
-                key += place, output
-
-        def locate(end: Tensor | Edge) -> tuple[int | None, int]:
-            if not isinstance(end, Tensor):
-                return places.get(end[0]), end[1]
-            if end.is_leaf:
-                return leaves.get(id(end)) if end.requires_grad else None, 0
-            return places.get(end.grad_fn), end.output_nr
-
-        ends = tuple([locate(edge) for edge in edges]), tuple([locate(target) for target in targets])
-        self.topology = topology = _topologies.get((*key, ends), _read_topology, places, *ends)
-        self.nodes = [
-            Node(grad_fns[place], op_type)
-            for place, op_type in zip(topology.places, topology.op_types, strict=True)
-        ]
+                key += places.get(child), output
+        ends = [(places.get(grad_fn), output) for grad_fn, output in edges]
+        for target in targets:
+            if isinstance(target, Tensor) and id(target) in leaves:
+                ends.append((leaves[id(target)] if target.requires_grad else None, 0))
+            else:
+                grad_fn, output = (target.grad_fn, target.output_nr) if isinstance(target, Tensor) else target
+                ends.append((places.get(grad_fn), output))
+        self.topology = topology = _topologies.get(
+            (len(edges), *key, *ends), _read_topology, places, ends, len(edges)
+        )
+        self.nodes = list(map(Node, map(grad_fns.__getitem__, topology.places), topology.op_types))
         self.places, self._grad_fns = places, grad_fns
         self.custom = self.all_nodes((CUSTOM,)) if CUSTOM in topology.distinct_op_types else []
         for node in self.custom:
@@ -90,11 +87,14 @@ class Graph:
         return list(dict.fromkeys(edges))
 
 
-def _read_topology(places: dict[Any, int], *ends: Sequence[tuple[int | None, int]]) -> Topology:
+def _read_topology(places: dict[Any, int], ends: Sequence[tuple[int | None, int]], roots: int) -> Topology:
     outline = [[(places.get(child), output) for child, output in fn.next_functions] for fn in places]
-    topology, grad_fns = Topology([op_type_of(fn) for fn in places], outline, *ends), list(places)
+    topology, grad_fns = (
+        Topology([op_type_of(fn) for fn in places], outline, ends[:roots], ends[roots:]),
+        list(places),
+    )
     for place, op_type in zip(topology.places, topology.op_types, strict=True):
-        if Node(grad_fns[place], op_type).is_nested:
+        if is_nested(grad_fns[place]):
             raise ExgradError(
                 f"{op_type} ran on a nested tensor, whose rows exgrad cannot tell apart. Pad the batch first, as "
                 "with torch.nested.to_padded_tensor, and leave the padding out of the losses."

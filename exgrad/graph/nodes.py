@@ -23,11 +23,14 @@ CUSTOM = "custom"  # the op type of every autograd.Function written in Python
 class Node:
     """One operation of the forward pass. Its *inputs* and *outputs* are those of the forward direction."""
 
-    __slots__ = "_shapes", "grad_fn", "op_type"
+    __slots__ = "_outputs", "grad_fn", "op_type", "shapes"
 
     def __init__(self, grad_fn: Any, op_type: str) -> None:
         self.grad_fn, self.op_type = grad_fn, op_type
-        self._shapes: list[Shape] | None = None
+        self._outputs = outputs = grad_fn._input_metadata
+        self.shapes: list[Shape] = (
+            [tuple(outputs[0].shape)] if len(outputs) == 1 else [(*o.shape,) for o in outputs]
+        )
 
     @property
     def name(self) -> str:
@@ -45,25 +48,14 @@ class Node:
         edges: Sequence[Edge] = self.grad_fn.next_functions
         return edges
 
-    @property
-    def shapes(self) -> list[Shape]:
-        """Of the outputs."""
-        if self._shapes is None:
-            self._shapes = [tuple(output.shape) for output in self.grad_fn._input_metadata]
-        return self._shapes
-
-    @property
-    def is_nested(self) -> bool:
-        return any(output.is_nested_tensor for output in self.grad_fn._input_metadata)
-
     def dtype(self, output: int = 0) -> torch.dtype:
-        dtype: torch.dtype = self.grad_fn._input_metadata[output].dtype
+        dtype: torch.dtype = self._outputs[output].dtype
         return dtype
 
     def setting(self, name: str, default: Any = None) -> Any:
         """A saved argument that is not a tensor."""
         value = getattr(self.grad_fn, "_saved_" + name, default)
-        return tuple([_signed(item) for item in value]) if type(value) is tuple else _signed(value)
+        return tuple(map(_signed, value)) if type(value) is tuple else _signed(value)
 
     def axes(self, name: str, rank: int) -> set[int]:
         """A setting that is an axis or a list of axes. None and an empty list mean all."""
@@ -128,6 +120,10 @@ Reader: TypeAlias = Callable[[str], Any]  # of one node's saved tensors, by name
 def op_type_of(grad_fn: Any) -> str:
     """The operation whose derivative this is: 'Mm' for MmBackward0, 'TanhBackward' for TanhBackwardBackward0."""
     return CUSTOM if isinstance(grad_fn, BackwardCFunction) else _built_in_type(grad_fn.__class__)
+
+
+def is_nested(grad_fn: Any) -> bool:
+    return any(output.is_nested_tensor for output in grad_fn._input_metadata)
 
 
 def edge_of(tensor: Tensor) -> Edge:

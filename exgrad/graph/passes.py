@@ -15,13 +15,14 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
-from exgrad.graph.calls import CallHook, Hook, Scope
+from exgrad.graph.calls import CallHook, Hook, Scope, users_hooks
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import LEAF, Edge, Grads, Node
 from exgrad.graph.side_effects import shield
 from exgrad.graph.topology import Link, Topology
 
 Seeds: TypeAlias = Sequence[tuple[Link, Tensor]]  # where a pass starts, and with which gradients
+_IDLE_HOOK = CallHook(None)
 
 
 def gradients_at(graph: Graph, seeds: Seeds, links: Sequence[Link]) -> Grads:
@@ -66,7 +67,7 @@ def visit(
     receive = partial(_with_copies, receive) if copies else receive
     links = [Link(vertex, output) for vertex in stops.lowest for output in range(len(nodes[vertex].shapes))]
     with Scope():
-        hooks = {
+        handles = {
             vertex: CallHook(partial(receive, vertex)).attach(nodes[vertex].grad_fn.register_prehook)
             for vertex in stops.vertices
             if nodes[vertex].op_type != LEAF
@@ -74,7 +75,7 @@ def visit(
         gradients = iter(gradients_at(graph, seeds, links))
         for vertex in stops.lowest:  # these did not run, and neither did their hooks
             deltas = tuple([next(gradients) for _ in nodes[vertex].shapes])
-            for hook in hooks[vertex].users_hooks() if vertex in hooks else ():
+            for hook in users_hooks(handles[vertex]) if vertex in handles else ():
                 deltas = hook(deltas) or deltas
             receive(vertex, deltas)
 
@@ -127,17 +128,13 @@ def is_hooked(graph: Graph, link: Link, device: torch.device) -> bool:
 
 
 def _run_engine(graph: Graph, seeds: Seeds, links: Sequence[Link]) -> Grads:
+    outputs = tuple([GradientEdge(graph.nodes[vertex].grad_fn, output) for (vertex, output), _ in seeds])
+    inputs = tuple([GradientEdge(graph.nodes[vertex].grad_fn, output) for vertex, output in links])
     with Scope():
         shield(graph, links)
         gradients: Grads = torch.autograd.Variable._execution_engine.run_backward(
-            tuple([GradientEdge(*graph.edge(link)) for link, _ in seeds]),
-            tuple([seed for _, seed in seeds]),
-            keep_graph=True,
-            create_graph=torch.is_grad_enabled(),
-            inputs=tuple([GradientEdge(*graph.edge(link)) for link in links]),
-            allow_unreachable=True,
-            accumulate_grad=False,
-        )
+            outputs, tuple([seed for _, seed in seeds]), True, torch.is_grad_enabled(), inputs, True, False
+        )  # keeps the graph, allows unreachable inputs, and accumulates nothing
     return gradients
 
 
@@ -151,5 +148,7 @@ def _copied(gradients: Grads) -> Grads:
 
 def _users_hooks(register: Callable[[Hook], RemovableHandle]) -> list[Hook]:
     """A node shows its hooks only to one that joins them."""
-    with Scope():
-        return CallHook(None).attach(register).users_hooks()
+    handle = register(_IDLE_HOOK)
+    found = users_hooks(handle)
+    handle.remove()
+    return found

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from graphlib import TopologicalSorter
 from typing import NamedTuple, TypeAlias
 
@@ -60,6 +61,7 @@ class Topology:
             root for root in self.roots if root
         ]
         self.links = sorted(set(reached))  # all that a gradient reaches, from the targets up
+        self.downwards = [link for link in reversed(self.links) if self.below[link.vertex]]
 
     def __len__(self) -> int:
         return len(self.places)
@@ -100,8 +102,6 @@ class Topology:
         self.targets_at.update({Link(vertex, output): mask for output, mask in own.items()})
 
 
-def positions_in(mask: Mask) -> Iterator[int]:
-    while mask:
-        lowest = mask & -mask
-        yield lowest.bit_length() - 1
-        mask ^= lowest
+@lru_cache(maxsize=4096)
+def positions_in(mask: Mask) -> tuple[int, ...]:
+    return tuple(position for position, bit in enumerate(bin(mask)[:1:-1]) if bit == "1")

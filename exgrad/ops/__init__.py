@@ -3,9 +3,9 @@
 import importlib
 import pkgutil
 
-from exgrad.ops.base import OPS, Op, op_of
+from exgrad.ops.base import OPS, Op
 
-__all__ = ["OPS", "Op", "op_of"]
+__all__ = ["OPS", "Op"]
 
 for _family in pkgutil.iter_modules(__path__):  # importing a family defines its operations
     importlib.import_module(f"{__name__}.{_family.name}")

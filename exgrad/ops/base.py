@@ -173,15 +173,15 @@ class Op:
     """For a fused kernel whose second derivative torch lacks or gets wrong. None if it is right after all."""
 
 
-OPS: dict[str, Op] = {}
-_UNKNOWN_OP = Op()
+class _Ops(dict[str, Op]):
+    def __missing__(self, op_type: str) -> Op:
+        return Op()
+
+
+OPS = _Ops()  # by op type. Of any other operation, nothing is known
 
 
 def define(op_types: str | Iterable[str], **knowledge: Any) -> None:
     """Add to what is known of these operations. ``nodes.op_type_of`` gives their names."""
     for op_type in op_types.split() if isinstance(op_types, str) else op_types:
-        OPS[op_type] = replace(OPS.get(op_type, _UNKNOWN_OP), **knowledge)
-
-
-def op_of(op_type: str) -> Op:
-    return OPS.get(op_type, _UNKNOWN_OP)
+        OPS[op_type] = replace(OPS[op_type], **knowledge)

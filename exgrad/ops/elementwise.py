@@ -17,6 +17,7 @@ from exgrad.graph.nodes import Node, Reader, Shape
 from exgrad.graph.passes import differentiate
 from exgrad.graph.topology import Mask
 from exgrad.ops.base import (
+    OPS,
     SHARED,
     LocalHessian,
     NodeInput,
@@ -27,7 +28,6 @@ from exgrad.ops.base import (
     Unowned,
     define,
     multilinear,
-    op_of,
     piecewise_linear,
 )
 
@@ -67,9 +67,7 @@ def deltas_and_slopes(use: ParameterUse) -> list[tuple[Operand, Tensor]] | None:
         ]
         if (slopes := node.backward(seeds)[use.slot]) is None:
             continue
-        if (
-            op_of(node.op_type).curvature is piecewise_linear
-        ):  # torch may have no derivative of these constants
+        if OPS[node.op_type].curvature is piecewise_linear:  # torch may have no derivative of these constants
             slopes = slopes.detach()
         # Autograd drops a masked NaN by selecting, where a product with a slope of zero would keep it.
         if not all(tensor.isfinite().all() for tensor in tensors_of(delta)):

@@ -38,10 +38,8 @@ _EQUATIONS = {
 }
 
 
-def _equation(given: NodeInput) -> Equation:
+def _trilinear_equation(given: NodeInput) -> Equation:
     node = given.node
-    if node.op_type != "Trilinear":
-        return _EQUATIONS[node.op_type]
     rank = len(given.output_shape) + len(node.setting("sumdim"))
 
     def all_but(name: str) -> Indices:
@@ -51,7 +49,7 @@ def _equation(given: NodeInput) -> Equation:
 
 
 def _factors_axis(given: NodeInput, axis: int) -> int | Unowned:
-    output, factors, _, first = _equation(given)
+    output, factors, _, first = _EQUATIONS.get(given.node.op_type) or _trilinear_equation(given)
     if given.slot < first:
         return broadcast_axis(given, axis)
     indices = factors[given.slot - first]
@@ -60,7 +58,7 @@ def _factors_axis(given: NodeInput, axis: int) -> int | Unowned:
 
 def linear(use: ParameterUse) -> list[Term] | None:
     """The gradient by one factor is δ times all the others."""
-    rows, indices, saved_as, first = _equation(use)
+    rows, indices, saved_as, first = _EQUATIONS.get(use.node.op_type) or _trilinear_equation(use)
     if use.slot < first:
         return broadcast(use, use.node.setting("beta"))
     if use.node.op_type == "SparseAddmm" and use.slot == 1:  # that gradient has the sparse factor's pattern

@@ -11,14 +11,14 @@ from exgrad.graph.calls import CallHook, Hook
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import Grads, Node, SavedTensors
 from exgrad.graph.passes import post_hooks
-from exgrad.ops.base import Unfused, op_of
+from exgrad.ops.base import OPS, Unfused
 
 
 def make_twice_differentiable(graph: Graph) -> None:
     """Until the scope ends, differentiable passes take each fused node's gradients from its unfused form."""
     saved = SavedTensors()
     for node in graph.nodes:
-        if (unfuse := op_of(node.op_type).unfuse) and (unfused := unfuse(node, partial(saved.read, node))):
+        if (unfuse := OPS[node.op_type].unfuse) and (unfused := unfuse(node, partial(saved.read, node))):
             CallHook(partial(_replace, unfused, post_hooks(node))).attach(node.grad_fn.register_hook)
 
 

@@ -36,6 +36,8 @@ def _transposed_axis(given: NodeInput, axis: int) -> int:
 
 def _through_transpose(given: NodeInput, term: Einsum, leading: int) -> Einsum:
     term, groups = _grouped(term, leading, given.output_shape)
+    if given.node.op_type == "T":
+        return _with_groups(term, leading, groups[::-1])
     order = _permutation(given.node, len(groups))
     return _with_groups(term, leading, [groups[order.index(axis)] for axis in range(len(groups))])
 
@@ -96,7 +98,7 @@ def _beside_new_axis(given: NodeInput, axis: int) -> int | Unowned:
 def _grouped(term: Einsum, leading: int, shape: Shape) -> tuple[Einsum, list[Indices]]:
     """The term with indices that each lie within one axis of ``shape``, and those of each axis."""
     if term.shape[leading:] == shape:
-        return term, [(index,) for index in term.output[leading:]]
+        return term, list(zip(term.output[leading:]))
     term = reshape(
         term, leading, common_shape(term.shape[leading:], shape) or tuple(s for s in shape if s > 1)
     )

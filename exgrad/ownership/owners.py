@@ -5,6 +5,7 @@ Owners are a *stride* where they follow a pattern: the entry at row-major positi
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import TypeAlias
 
@@ -15,7 +16,8 @@ Owners: TypeAlias = int | Tensor
 NOBODY = -1  # no loss has a gradient at this entry
 
 
-def locate(stride: int, shape: Sequence[int], count: int) -> tuple[int, int] | None:
+@lru_cache(maxsize=4096)
+def locate(stride: int, shape: tuple[int, ...], count: int) -> tuple[int, int] | None:
     """The axis that examples run along and their stride within it, unless they straddle axes."""
     step = 1
     for axis in range(len(shape) - 1, -1, -1):

@@ -18,7 +18,7 @@ from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import Grads
 from exgrad.graph.passes import Seeds, Stops, deltas_at, differentiate
 from exgrad.graph.topology import Link
-from exgrad.ops import op_of
+from exgrad.ops import OPS
 from exgrad.ops.unfusing import make_twice_differentiable
 from exgrad.ownership.owners import NOBODY, Owners, collapse, spelled_out
 
@@ -60,7 +60,7 @@ def probe(
 
     with Scope():
         for node in graph.nodes if split else ():
-            if (pools_batch := op_of(node.op_type).pools_batch) and pools_batch(node, None):
+            if (pools_batch := OPS[node.op_type].pools_batch) and pools_batch(node, None):
                 CallHook(_row_by_row).attach(
                     node.grad_fn.register_hook
                 )  # in this mode, its rows count as separate

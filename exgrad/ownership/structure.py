@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from math import prod
 from typing import TypeAlias
 
 from exgrad.graph.graph import Graph
-from exgrad.graph.nodes import Node
-from exgrad.graph.topology import Link, Topology
-from exgrad.ops.base import MIXED, SHARED, UNKNOWN, NodeInput, Op, Unowned, op_of
+from exgrad.graph.nodes import Node, Shape
+from exgrad.graph.topology import Link
+from exgrad.ops.base import MIXED, OPS, SHARED, UNKNOWN, NodeInput, Op, Unowned
 from exgrad.ownership.owners import Owners, locate
 
 State: TypeAlias = int | Unowned  # a stride, or why there is none
@@ -24,39 +23,33 @@ def follow_examples(graph: Graph, roots: Sequence[Owners], count: int, split: bo
         if root is not None:
             state = owners if isinstance(owners, int) else UNKNOWN
             states[root] = state if states.get(root, state) == state else UNKNOWN
-    for output in _from_the_roots_down(graph.topology):
-        node, state = nodes[output.vertex], states[output]
-        op = op_of(node.op_type)
-        for slot, link in inputs[output.vertex]:
+    for start in graph.topology.downwards:
+        (vertex, output), state = start, states[start]
+        node = nodes[vertex]
+        op = OPS[node.op_type]
+        for slot, link in inputs[vertex]:
             found = state
             if op.pools_batch and slot == 0 and count > 1 and not split and _mixes(op, node, state, count):
                 found = MIXED
             elif type(state) is int and not op.reshapes and count > 1:
-                shape = nodes[link.vertex].shapes[link.output]
-                found = follow(
-                    op, NodeInput(node, slot, shape, output.output, node.shapes[output.output]), state, count
-                )
-            earlier = states.setdefault(link, found)
-            if earlier != found:
+                found = follow(op, node, slot, nodes[link.vertex].shapes[link.output], output, state, count)
+            if (earlier := states.setdefault(link, found)) != found:
                 states[link] = MIXED if MIXED in (earlier, found) else UNKNOWN
     return states
 
 
-def follow(op: Op, given: NodeInput, stride: int, count: int) -> State:
-    """The state of one input, from the stride of an output."""
-    if op.elementwise and given.shape == given.output_shape:
+def follow(op: Op, node: Node, slot: int, shape: Shape, output: int, stride: int, count: int) -> State:
+    """The state of the input at this slot, which has this shape, from the stride of an output."""
+    output_shape = node.shapes[output]
+    if op.elementwise and shape == output_shape:
         return stride
-    place = locate(stride, given.output_shape, count)
-    if op.axis_map is None or place is None or 0 in given.shape:
+    place = locate(stride, output_shape, count)
+    if op.axis_map is None or place is None or 0 in shape:
         return UNKNOWN
-    axis = op.axis_map(given, place[0])
-    if isinstance(axis, Unowned):
+    axis = op.axis_map(NodeInput(node, slot, shape, output, output_shape), place[0])
+    if not isinstance(axis, int):
         return axis
-    return (
-        place[1] * prod(given.shape[axis + 1 :])
-        if given.shape[axis] == given.output_shape[place[0]]
-        else UNKNOWN
-    )
+    return place[1] * prod(shape[axis + 1 :]) if shape[axis] == output_shape[place[0]] else UNKNOWN
 
 
 def _mixes(op: Op, node: Node, state: State, count: int) -> bool:
@@ -65,8 +58,3 @@ def _mixes(op: Op, node: Node, state: State, count: int) -> bool:
         return state is not SHARED and op.pools_batch(node, None)
     place = locate(state, node.shapes[0], count)
     return place is not None and op.pools_batch(node, place[0])
-
-
-@lru_cache(maxsize=256)
-def _from_the_roots_down(topology: Topology) -> list[Link]:
-    return [link for link in reversed(topology.links) if topology.below[link.vertex]]

@@ -18,12 +18,14 @@ from tests.zoo import CASES, Path, select
 
 @pytest.mark.parametrize("name", select(lambda case: case.path in (Path.FAST, Path.ANY)))
 def test_new_values_and_sizes_in_a_known_graph(name, device):
-    """Five and six examples share their plans. In the earlier batch all sizes coincide, and in the later none."""
+    """In the earlier batch all sizes coincide. The later two share their plans."""
     case = CASES[name]
     dtype = case.dtypes[-1]
-    earlier, run = case.build(6, dtype, device, coincide=True), case.build(5, dtype, device, seed=1)
+    earlier, run = case.build(4, dtype, device, coincide=True), case.build(5, dtype, device, seed=1)
     with any_speed():
         warm_caches(earlier.losses, earlier.model)
+        similar = case.build(6, dtype, device)
+        warm_caches(similar.losses, similar.model)
         tolerance = oracle.FIRST_ORDER[torch.bfloat16 if case.rounds_to is torch.bfloat16 else dtype]
         check_each_quantity_afresh(run.losses, run.model, tolerance)
 

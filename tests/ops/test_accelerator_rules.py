@@ -16,7 +16,8 @@ from exgrad.ops.base import ParameterUse
 
 
 def stand_in(op_type, **saved):
-    return Node(type("StandIn", (), {f"_saved_{name}": value for name, value in saved.items()})(), op_type)
+    attributes = {f"_saved_{name}": value for name, value in saved.items()}
+    return Node(type("StandIn", (), {"_input_metadata": (), **attributes})(), op_type)
 
 
 def unfused(node):
@@ -116,6 +117,7 @@ def test_flash_attentions_causal_mask_ends_in_the_lower_right_corner():
 
 @pytest.mark.parametrize("op_type", ["ThnnFusedLstmCell", "ThnnFusedGruCell"])
 def test_a_fused_cells_bias_is_not_zero_because_its_gates_need_no_gradient(op_type):
-    node = Node(lambda *deltas: (None, None, None, torch.ones(8), torch.ones(8)), op_type)
+    node = stand_in(op_type)
+    type(node.grad_fn).__call__ = lambda *deltas: (None, None, None, torch.ones(8), torch.ones(8))
     use = ParameterUse(node, 3, (8,), 0, (5, 2), [torch.ones(5, 2)], (), SavedTensors())
     assert OPS[op_type].rule(use) is None  # it declines, so the loop over the node takes over

@@ -1,0 +1,70 @@
+"""A program written against a release keeps working, and what it stored still opens.
+
+Each folder here was written by the commit that it is named after. The files of `exgrad mislabels` are in tests/mislabel/stored.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import exgrad
+from tests.released import snapshot
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+def test_there_is_a_release():
+    assert "eadd9e7" in [folder.name for folder in RELEASES]
+
+
+def test_every_name_and_argument_is_still_there(release):
+    today, broken = snapshot.interface(), []
+    for name, released in json.loads((release / "interface.json").read_text()).items():
+        arguments = today.get(name, [])
+        positional = [argument for argument in released if "POSITIONAL" in argument]
+        # A new argument is harmless if it has a default, and comes after the old positional ones.
+        required = [
+            argument for argument in arguments if len(argument.split()) == 2 and "VAR_" not in argument
+        ]
+        kept = arguments[: len(positional)] == positional and set(released) <= set(arguments)
+        if name not in today or not kept or not set(required) <= set(released):
+            broken.append((name, released, today.get(name)))
+    assert broken == []
+
+
+@pytest.mark.parametrize("name", snapshot.OPTIMIZERS)
+def test_an_optimizer_goes_on_as_it_would_have(release, name):
+    stored = torch.load(release / "states.pt", weights_only=True)[name]
+    model, inputs, labels = snapshot.problem()
+    model.load_state_dict(stored["model"])
+    optimizer = getattr(exgrad.optim, name)(model.parameters())
+    optimizer.load_state_dict(stored["state"])
+    snapshot.step(optimizer, model, inputs[12:], labels[12:])
+    torch.testing.assert_close(model.state_dict(), stored["next"])
+
+
+def test_a_sampler_draws_what_it_would_have(release):
+    stored = torch.load(release / "states.pt", weights_only=True)["sampler"]
+    sampler = exgrad.cluster.StratifiedSampler(
+        exgrad.cluster.Clustering.from_state_dict(stored["clustering"]), 6
+    )
+    sampler.load_state_dict(stored["state"])
+    assert list(sampler) == stored["next"]
+
+
+def test_a_tracker_has_the_signals_that_it_had(release):
+    stored = torch.load(release / "states.pt", weights_only=True)["tracker"]
+    model, inputs, labels = snapshot.problem()
+    tracker = exgrad.mislabel.Tracker(model, (inputs, labels), sketch_dim=4)
+    tracker.load_state_dict(stored["state"])
+    signals = tracker.signals()
+    torch.testing.assert_close(
+        {name: torch.tensor(signals[name].to_numpy()) for name in stored["signals"]}, stored["signals"]
+    )
