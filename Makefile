@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint packaging
+.PHONY: demo test lint sweep packaging
 
 demo: $(VENV)/.demo
 	$(BIN)/exgrad demo
@@ -16,6 +16,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+sweep: $(VENV)/.sweep
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.sweeps.operations $(ARGS)
 
 packaging: $(VENV)/.lint
 	.ci/packaging $(BIN)/python
@@ -30,6 +33,10 @@ $(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.lint: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[test,lint]'
+	touch $@
+
+$(VENV)/.sweep: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[sweep]'
 	touch $@
 
 $(BIN)/python:

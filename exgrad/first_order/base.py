@@ -158,7 +158,8 @@ class GradientsBase:
         if (declared := known.get(quantity)) is None:
             choices = ", ".join(name for name, declared in known.items() if declared)
             raise ExgradError(f"There is no quantity {quantity!r} to explain. Choose among {choices}.")
-        (declaration, bundles), found = declared, {}
+        declaration, bundles = declared
+        found: dict[int, tuple[str, list[str], Cost]] = {}  # the FLOPs are for each entry
         for g in self._bundles if bundles else self._parameters:
             with full_precision():
                 works = declaration(g)

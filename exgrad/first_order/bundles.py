@@ -62,4 +62,4 @@ def by_position(layout: Layout, g: ParameterGradients, result: Tensor) -> dict[i
     if not g.members:
         return {g.position: result}
     sizes = [layout.leaves[position].size for position in g.members]
-    return dict(zip(g.members, torch.split_with_sizes_copy(result, sizes, -1) or (), strict=True))
+    return dict(zip(g.members, torch.ops.aten.split_with_sizes_copy(result, sizes, -1), strict=True))

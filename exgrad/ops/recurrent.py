@@ -53,7 +53,7 @@ def _run_layer(
     Torch's own functions would fuse it again, unless a flag were turned off for all threads.
     """
     input_bias, hidden_bias = weights[2:4] if len(weights) >= 4 else (None, None)
-    if input_bias is not None and mode != _GRU:
+    if input_bias is not None and hidden_bias is not None and mode != _GRU:
         input_bias = input_bias + hidden_bias
     from_input, recurrent = linear(rows, weights[0], input_bias), weights[1].T
     steps, outputs = from_input.split(list(sizes)) if sizes else from_input.unbind(), []

@@ -1,6 +1,7 @@
 """A program written against a release keeps working, and what it stored still opens.
 
-Each folder here was written by the commit that it is named after. The files of `exgrad mislabels` are in tests/mislabel/stored.
+Each folder here was written by the commit that it is named after. The files of `exgrad mislabels` are in
+tests/mislabel/stored.
 """
 
 import json
