@@ -1,10 +1,11 @@
-"""Optimizers on per-example gradients, as they were formulated, each with its usual batch form."""
+"""Optimizers on per-example gradients: the classic ones as they were formulated, and one for least squares."""
 
 from exgrad.optim.adagrad import ExactAdaGrad
 from exgrad.optim.adam import ExactAdam
 from exgrad.optim.comparison import FormComparison, compare_forms
 from exgrad.optim.full_matrix import FullMatrixAdaGrad
 from exgrad.optim.kfac import KFAC
+from exgrad.optim.levenberg_marquardt import LevenbergMarquardt
 from exgrad.optim.natural_gradient import NaturalGradient
 from exgrad.optim.shampoo import ExactShampoo
 
@@ -15,6 +16,7 @@ __all__ = [
     "ExactShampoo",
     "FormComparison",
     "FullMatrixAdaGrad",
+    "LevenbergMarquardt",
     "NaturalGradient",
     "compare_forms",
 ]

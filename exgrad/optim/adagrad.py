@@ -1,12 +1,14 @@
 """AdaGrad as Duchi, Hazan and Singer state it: on the gradients of single examples."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from exgrad.data import Group
-from exgrad.optim.base import Slot
 from exgrad.optim.batch import Batch
+from exgrad.optim.checked import Slot
 from exgrad.optim.options import NON_NEGATIVE
 from exgrad.optim.two_forms import DiagonalOptimizer
 
@@ -49,3 +51,6 @@ class ExactAdaGrad(DiagonalOptimizer):
         roots = self._roots(sums, spent=squares)
         self._add_eps_(roots, slots)
         return [torch.div(slot.grad, root, out=root) for slot, root in zip(slots, roots, strict=True)]
+
+    def _blank_state(self, slot: Slot) -> dict[str, Any]:
+        return {"sum": slot.zeros()}

@@ -1,21 +1,30 @@
 """Adam, with the second moment taken over examples."""
 
+from typing import Any, ClassVar
+
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from exgrad.data import Group
-from exgrad.optim.base import Slot
+from exgrad.errors import ExgradError
 from exgrad.optim.batch import Batch
-from exgrad.optim.options import BETAS, NON_NEGATIVE
+from exgrad.optim.checked import Slot
+from exgrad.optim.options import BETAS, NON_NEGATIVE, one_of
 from exgrad.optim.two_forms import DiagonalOptimizer
+
+# The mean square bounds the mean. These two can be zero beside a large mean, or even estimated below zero,
+# so an entry's step is limited to so many times lr.
+_LONGEST_STEP = {"squared_mean": 3.0, "variance": 100.0}
 
 
 class ExactAdam(DiagonalOptimizer):
-    """m ← β₁m + (1−β₁) mean g_i;  v ← β₂v + (1−β₂) mean g_i²;  θ −= lr · m̂ / (√v̂ + eps).
+    """m ← β₁m + (1−β₁) mean g_i;  v ← β₂v + (1−β₂) statistic;  θ −= lr · m̂ / (√v̂ + eps).
 
-    The hats are Adam's bias corrections. At batch size 1, or with `per_example=False`, it is
-    `torch.optim.Adam` (`AdamW` with weight decay).
+    The hats are Adam's bias corrections. `statistic` is "mean_square" (mean g_i²), or the unbiased estimate of
+    one of its two parts, "squared_mean" (E g)² and "variance". With those, no entry moves by more than 3 and
+    100 times `lr`. At batch size 1, or with `per_example=False`, the default is `torch.optim.Adam` (`AdamW`
+    with weight decay).
 
     >>> weight = torch.zeros(1, requires_grad=True)
     >>> optimizer = ExactAdam([weight], lr=1.0)
@@ -25,7 +34,12 @@ class ExactAdam(DiagonalOptimizer):
     -0.8
     """
 
-    _rules = DiagonalOptimizer._rules | {"betas": BETAS, "eps": NON_NEGATIVE}
+    _rules = DiagonalOptimizer._rules | {
+        "betas": BETAS,
+        "eps": NON_NEGATIVE,
+        "statistic": one_of("mean_square", *_LONGEST_STEP),
+    }
+    _added_options: ClassVar[dict[str, Any]] = {"statistic": "mean_square"}
     _follows_sum = False
 
     def __init__(
@@ -35,13 +49,38 @@ class ExactAdam(DiagonalOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         *,
+        statistic: str = "mean_square",
         weight_decay: float = 0.0,
         per_example: bool = True,
         mixing: str = "exact",
         group: Group = None,
     ) -> None:
         options = {"weight_decay": weight_decay, "per_example": per_example, "mixing": mixing}
-        super().__init__(params, group, lr=lr, betas=betas, eps=eps, **options)
+        super().__init__(params, group, lr=lr, betas=betas, eps=eps, statistic=statistic, **options)
+
+    def _needs_unclipped(self) -> bool:
+        return super()._needs_unclipped() or self._split_statistic() is not None
+
+    def _split_statistic(self) -> str | None:
+        """A statistic in use that separates the mean from the variance, if any."""
+        return next((g["statistic"] for g in self.param_groups if g["statistic"] in _LONGEST_STEP), None)
+
+    def _check_groups(self) -> None:
+        super()._check_groups()
+        if (statistic := self._split_statistic()) and not self._option("per_example"):
+            raise ExgradError(
+                f"statistic is {statistic!r}, but per_example=False sees only the mean gradient, which does not "
+                "tell signal from noise. Leave out one of the two."
+            )
+
+    def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
+        statistic = self._split_statistic()
+        if statistic and (batch.size < 2 or "unclipped" not in batch.means):
+            cause = "this batch has one" if batch.size < 2 else "it was chosen after backward()"
+            raise ExgradError(
+                f"statistic={statistic!r} is estimated from how a batch's examples differ, but {cause}. "
+                "Call backward() on two or more examples; for a DataLoader, pass drop_last=True."
+            )
 
     def _directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
         steps = [self._count_step(slot) for slot in slots]
@@ -49,13 +88,29 @@ class ExactAdam(DiagonalOptimizer):
         means = [self._buffer(slot, "exp_avg") for slot in slots]
         squares = [self._buffer(slot, "exp_avg_sq") for slot in slots]
         torch._foreach_lerp_(means, [slot.grad for slot in slots], [1 - beta for beta in first])
-        latest = [batch.means["square"][slot.name] for slot in slots]
+        latest = [_estimate(slot.options["statistic"], batch, slot.name) for slot in slots]
         torch._foreach_lerp_(squares, latest, [1 - beta for beta in second])
 
+        # Only the copy is cut off at zero, so that the running average stays unbiased.
+        limits = [_LONGEST_STEP.get(slot.options["statistic"]) for slot in slots]
+        squares = [v.clamp(min=0) if limit else v for v, limit in zip(squares, limits, strict=True)]
         roots = self._roots(squares, spent=latest)
         torch._foreach_div_(
             roots, [(1 - beta**step) ** 0.5 for beta, step in zip(second, steps, strict=True)]
         )
         self._add_eps_(roots, slots)
         torch._foreach_mul_(roots, [1 - beta**step for beta, step in zip(first, steps, strict=True)])
-        return [torch.div(mean, root, out=root) for mean, root in zip(means, roots, strict=True)]
+        directions = [torch.div(mean, root, out=root) for mean, root in zip(means, roots, strict=True)]
+        return [d.clamp_(-limit, limit) if limit else d for d, limit in zip(directions, limits, strict=True)]
+
+    def _blank_state(self, slot: Slot) -> dict[str, Any]:
+        return {"step": 0, "exp_avg": slot.zeros(), "exp_avg_sq": slot.zeros()}
+
+
+def _estimate(statistic: str, batch: Batch, name: str) -> Tensor:
+    mean_square = batch.means["square"][name]
+    if statistic == "mean_square":
+        return mean_square
+    mean = batch.means["unclipped"][name]
+    variance = torch.addcmul(mean_square, mean, mean, value=-1).mul_(batch.size / (batch.size - 1))
+    return variance if statistic == "variance" else mean_square.sub_(variance)

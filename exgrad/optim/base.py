@@ -1,66 +1,32 @@
-"""What the optimizers share: gathering a batch's statistics, checking them, and applying a direction."""
+"""What the optimizers on losses share: gathering a batch's statistics, checking them, and applying a direction."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, ParamsT
 
 from exgrad import Gradients
-from exgrad.data import Group, Ranks
 from exgrad.errors import ExgradError
-from exgrad.optim import checkpoint
 from exgrad.optim.batch import Batch, Tree, wide
-from exgrad.optim.options import NON_NEGATIVE, Rule, read_options, require_same
-from exgrad.optim.replicas import choose_ranks, require_equal_weights
+from exgrad.optim.checked import CheckedOptimizer, Slot
+from exgrad.optim.options import NON_NEGATIVE, Rule
 from exgrad.optim.watch import GradWatch, finite_norms
 
-Closure = Callable[[], Tensor | tuple[Tensor, Tensor]]
+Closure = Callable[[], Tensor | tuple[Tensor, Tensor] | None]
 
 
-@dataclass
-class Slot:
-    """A parameter, with its position in the optimizer and its group's hyper-parameters."""
-
-    index: int
-    name: str
-    parameter: Tensor
-    options: dict[str, Any]
-
-    @property
-    def grad(self) -> Tensor:
-        assert self.parameter.grad is not None
-        return self.parameter.grad.to(wide(self.parameter.dtype))
-
-
-class PerExampleOptimizer(Optimizer):
+class PerExampleOptimizer(CheckedOptimizer):
     """A subclass says what to `_measure` of some examples, and which `_directions` follow from it."""
 
     _rules: ClassVar[dict[str, Rule]] = {"lr": NON_NEGATIVE, "weight_decay": NON_NEGATIVE}
-    _same_in_all_groups: ClassVar[tuple[str, ...]] = ()
-    _float64_state: ClassVar[tuple[str, ...]] = ()
     # Makes GradScaler hand over its scale, so that `step` can refuse it.
     _step_supports_amp_scaling = True
 
-    # Class-level values, because a copy of a torch optimizer keeps only its state and groups.
-    _group: Group = None
     _pending: tuple[Batch, GradWatch] | None = None
     _backward_calls = 0
-    _weights_compared = False
-
-    def __init__(self, params: ParamsT, group: Group, **defaults: Any) -> None:
-        choose_ranks(group)
-        self._group = group
-        defaults = read_options(defaults, self._rules)
-        try:
-            super().__init__(params, defaults)
-        except ExgradError:
-            raise
-        except (TypeError, ValueError) as error:
-            raise ExgradError(f"params cannot be optimized: {error}. Pass model.parameters().") from error
+    _step_was_refused = False
 
     def _measure(self, losses: Tensor, outputs: Tensor | None, parameters: Tree) -> Batch:
         """The statistics of these examples, with their mean gradient under "gradient"."""
@@ -87,6 +53,8 @@ class PerExampleOptimizer(Optimizer):
             self._check_groups()
             parameters = {slot.name: slot.parameter for slot in self._slots() if slot.parameter.requires_grad}
             _refuse_float16(parameters)
+            if self._step_was_refused:
+                self._drop_pending()
             earlier, _ = self._pending_batch(before_step=False)
             if ranks.size > 1 and isinstance(losses, Tensor) and losses.shape[:1] == (0,):
                 batch = Batch()
@@ -94,17 +62,22 @@ class PerExampleOptimizer(Optimizer):
                 batch = self._measure(losses, outputs, parameters)
             norms = self._require_finite(batch)
             if ranks.size > 1:
-                if not self._weights_compared:
-                    require_equal_weights(parameters, ranks)
-                    self._weights_compared = True
+                self._compare_weights(parameters, ranks)
                 batch = batch.joined(ranks, parameters)
         self._record(earlier, batch, was_zero=None if earlier or ranks.size > 1 else not any(norms))
 
     def step(self, closure: Closure | None = None) -> Tensor | None:  # type: ignore[override]
-        """Apply `.grad` as it stands. Returns the losses of `closure`, which may return `outputs` too."""
+        """Apply `.grad` as it stands. Returns the losses of `closure`, which may return `outputs` too.
+
+        If it returns None, the step is on the pending batch, and none is taken if there is none.
+        """
         losses = None
         with self._ranks().together():
             if hasattr(self, "grad_scale"):
+                # GradScaler removes these only after a step that succeeds.
+                for name in ("grad_scale", "found_inf"):
+                    vars(self).pop(name, None)
+                self._step_was_refused = True
                 raise ExgradError(
                     "GradScaler cannot drive this optimizer: it unscales .grad but not the statistics. "
                     "Use bfloat16 autocast, which needs no scaler."
@@ -114,11 +87,15 @@ class PerExampleOptimizer(Optimizer):
                 with torch.enable_grad():
                     losses, outputs = _losses_and_outputs(closure())
                     # The closure may have called it already, as is the habit with torch's optimizers.
-                    if calls == self._backward_calls:
+                    if losses is not None and calls == self._backward_calls:
                         self.backward(losses, outputs)
+            # Until the step is taken. A refused one may be tried again, but no new batch adds to its own.
+            self._step_was_refused = True
             self._check_groups()
             batch, slots = self._pending_batch(before_step=True)
             if batch is None:
+                if (closure is not None and losses is None) or self._start_blank_if_asked():
+                    return None
                 raise ExgradError(
                     "step() found no per-example statistics: an ordinary loss.backward() gathers none, and "
                     "step() and zero_grad() drop them. Call optimizer.backward(losses) before each step."
@@ -133,72 +110,9 @@ class PerExampleOptimizer(Optimizer):
         self._drop_pending()
         super().zero_grad(set_to_none)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        try:
-            self._check_groups()
-        except ExgradError:
-            self.param_groups.pop()
-            raise
-        param_group.update(read_options(param_group, self._rules))
-
-    def state_dict(self) -> dict[str, Any]:
-        return checkpoint.stamp(super().state_dict(), self)
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        checkpoint.verify(state_dict, self, self._rules)
         super().load_state_dict(state_dict)
-        checkpoint.restore_precision(state_dict, self, self._float64_state)
         self._drop_pending()
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A process group cannot be copied; True and False can.
-        return super().__getstate__() | {"_group": self._group if isinstance(self._group, bool) else None}
-
-    def _option(self, name: str) -> Any:
-        return self.param_groups[0][name]
-
-    def _ranks(self) -> Ranks:
-        return choose_ranks(self._group)
-
-    def _buffer(self, slot: Slot, name: str, like: Tensor | None = None) -> Tensor:
-        """A tensor of the parameter's state, which starts at zero."""
-        state: dict[str, Tensor] = self.state[slot.parameter]
-        if name not in state:
-            state[name] = torch.zeros_like(slot.grad if like is None else like)
-        return state[name]
-
-    def _count_step(self, slot: Slot) -> int:
-        state: dict[str, int] = self.state[slot.parameter]
-        state["step"] = state.get("step", 0) + 1
-        return state["step"]
-
-    def _shared_state(self) -> dict[str, Any]:
-        """State that belongs to no one parameter is kept with the first, as torch's LBFGS does."""
-        state: dict[str, Any] = self.state[self._slots()[0].parameter]
-        return state
-
-    def _peek_shared_state(self) -> dict[str, Any]:
-        state: dict[str, Any] = self.state.get(self._slots()[0].parameter, {})
-        return state
-
-    def _slots(self) -> list[Slot]:
-        slots: dict[str, Slot] = {}
-        seen: set[Tensor] = set()
-        for group in self.param_groups:
-            for position, parameter in enumerate(group["params"]):
-                if parameter not in seen:
-                    index = len(seen)
-                    seen.add(parameter)
-                    name = group["param_names"][position] if "param_names" in group else f"parameter {index}"
-                    name = f"{name} (parameter {index})" if name in slots else name
-                    slots[name] = Slot(index, name, parameter, group)
-        return list(slots.values())
-
-    def _check_groups(self) -> None:
-        for group in self.param_groups:
-            read_options(group, self._rules)
-        require_same(self.param_groups, self._same_in_all_groups)
 
     def _full_precision(self) -> AbstractContextManager[Any]:
         devices = (parameter.device.type for group in self.param_groups for parameter in group["params"])
@@ -255,6 +169,7 @@ class PerExampleOptimizer(Optimizer):
         self._backward_calls += 1
 
     def _drop_pending(self) -> None:
+        self._step_was_refused = False
         if self._pending is not None:
             self._pending[1].close()
             self._pending = None
@@ -298,7 +213,7 @@ def _refuse_float16(parameters: Tree) -> None:
             )
 
 
-def _losses_and_outputs(result: Any) -> tuple[Tensor, Tensor | None]:
+def _losses_and_outputs(result: Any) -> tuple[Tensor | None, Tensor | None]:
     if isinstance(result, tuple | list) and len(result) == 2:
         return result[0], result[1]
     return result, None

@@ -51,10 +51,7 @@ class Batch:
             for statistic, tree in self.means.items()
             for name, mean in tree.items()
         }
-        pieces = io.BytesIO()
-        if self.pieces:
-            torch.save(self.pieces, pieces)
-        shares = ranks.gather_objects((self.size, layout, pieces.getvalue()))
+        shares = ranks.gather_objects((self.size, layout, _packed(self.pieces)))
         joined = Batch(sum(size for size, _, _ in shares))
         if not joined.size:
             raise ExgradError("The batch is empty on every rank, so it has no mean gradient. Skip this step.")
@@ -67,9 +64,23 @@ class Batch:
             joined.means.setdefault(statistic, {})[name] = mean.mul_(self.size / joined.size)
         ranks.sum_([mean for tree in joined.means.values() for mean in tree.values()])
 
-        # A rank reads its own pieces back too, so that all compute on the same bytes and round alike.
-        device = next(iter(parameters.values())).device
-        for _, _, saved in shares:
-            if saved:
-                joined.pieces += torch.load(io.BytesIO(saved), map_location=device, weights_only=False)
+        joined.pieces = _unpacked([saved for _, _, saved in shares], next(iter(parameters.values())).device)
         return joined
+
+
+def gather_pieces(pieces: list[Any], ranks: Ranks, device: torch.device) -> list[Any]:
+    """Every rank's pieces, in rank order."""
+    return pieces if ranks.size == 1 else _unpacked(ranks.gather_objects(_packed(pieces)), device)
+
+
+def _packed(pieces: list[Any]) -> bytes:
+    file = io.BytesIO()
+    if pieces:
+        torch.save(pieces, file)
+    return file.getvalue()
+
+
+def _unpacked(shares: list[bytes], device: torch.device) -> list[Any]:
+    # A rank reads its own pieces back too, so that all compute on the same bytes and round alike.
+    files = (io.BytesIO(saved) for saved in shares if saved)
+    return [piece for file in files for piece in torch.load(file, map_location=device, weights_only=False)]

@@ -1,12 +1,13 @@
 """What a `state_dict` holds beyond torch's own, and how it is read back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from exgrad.checks import require_format_version
 from exgrad.errors import ExgradError
 from exgrad.optim.batch import wide
 from exgrad.optim.options import Rule, read_options
@@ -14,50 +15,62 @@ from exgrad.optim.options import Rule, read_options
 FORMAT_VERSION = 1
 
 
-def stamp(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+def signature(optimizer: Optimizer) -> dict[str, Any]:
+    """It stands in every parameter group too, since torch.distributed.checkpoint keeps no other keys."""
+    return {"format_version": FORMAT_VERSION, "method": _method(optimizer)}
+
+
+def stamp(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     # A scheduler may have left NumPy numbers, which `weights_only=True` refuses.
     for group in saved["param_groups"]:
         group.update({name: float(value) for name, value in group.items() if isinstance(value, float)})
-    return saved | {
-        "format_version": FORMAT_VERSION,
-        "method": _method(optimizer),
-        "shapes": _shapes(optimizer),
-    }
+    return saved | signature(optimizer) | {"shapes": _shapes(optimizer)}
 
 
-def verify(saved: Any, optimizer: Optimizer, rules: dict[str, Rule]) -> None:
-    if not isinstance(saved, Mapping) or not isinstance(saved.get("format_version"), int):
+def require_dict(saved: Any, optimizer: Optimizer) -> None:
+    if not isinstance(saved, Mapping):
+        raise _foreign(optimizer)
+
+
+def verified(
+    saved: dict[str, Any], optimizer: Optimizer, rules: dict[str, Rule], added_options: dict[str, Any]
+) -> dict[str, Any]:
+    """`saved`, with groups as this release has them."""
+    signed = saved if "format_version" in saved else (saved.get("param_groups") or [{}])[0]
+    if not isinstance(signed.get("format_version"), int):
+        raise _foreign(optimizer)
+    require_format_version(signed["format_version"], FORMAT_VERSION, "This state")
+    if signed.get("method") != _method(optimizer):
         raise ExgradError(
-            "This state has no format_version, so no exgrad optimizer wrote it. "
-            f"Load the result of {_method(optimizer)}.state_dict()."
-        )
-    if saved["format_version"] > FORMAT_VERSION:
-        raise ExgradError(
-            f"This state has format version {saved['format_version']}, and this exgrad reads up to "
-            f"{FORMAT_VERSION}: a newer release wrote it. Upgrade exgrad."
-        )
-    if saved.get("method") != _method(optimizer):
-        raise ExgradError(
-            f"This is the state of {saved.get('method')}, which means nothing to {_method(optimizer)}. "
+            f"This is the state of {signed.get('method')}, which means nothing to {_method(optimizer)}. "
             "Load it into the class that saved it."
         )
-    if saved.get("shapes") != _shapes(optimizer):
+    if "shapes" in saved and saved["shapes"] != _shapes(optimizer):
         raise ExgradError(
             "This state is for parameters of other shapes, or in other groups. "
             "Build the model and the parameter groups as they were when it was saved."
         )
-    for group in saved["param_groups"]:
+    groups = [added_options | group | signature(optimizer) for group in saved["param_groups"]]
+    for group in groups:
         read_options(group, rules)
+    return {**saved, "param_groups": groups}
 
 
-def restore_precision(saved: dict[str, Any], optimizer: Optimizer, float64: tuple[str, ...]) -> None:
+def restore_precision(saved: dict[str, Any], optimizer: Optimizer, is_float64: Callable[[str], bool]) -> None:
     """Undo torch's loading, which rounds state to the parameter's dtype and shares memory with `saved`."""
     for saved_group, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         for key, parameter in zip(saved_group["params"], group["params"], strict=True):
             for name, value in saved["state"].get(key, {}).items():
                 if isinstance(value, Tensor):
-                    dtype = torch.float64 if name in float64 else wide(parameter.dtype)
+                    dtype = torch.float64 if is_float64(name) else wide(parameter.dtype)
                     optimizer.state[parameter][name] = value.to(parameter.device, dtype, copy=True)
+
+
+def _foreign(optimizer: Optimizer) -> ExgradError:
+    return ExgradError(
+        "This state has no format_version, so no exgrad optimizer wrote it. "
+        f"Load the result of {_method(optimizer)}.state_dict()."
+    )
 
 
 def _method(optimizer: Optimizer) -> str:

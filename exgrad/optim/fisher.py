@@ -1,6 +1,6 @@
 """The Fisher matrix of a batch, as factored rows: F = Σ_r sign_r u_r u_rᵀ / N."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from exgrad import Gradients, gauss_newton, gradients
 from exgrad.errors import ExgradError
-from exgrad.optim.base import PerExampleOptimizer, Slot, used
+from exgrad.optim.base import PerExampleOptimizer, used
 from exgrad.optim.batch import Batch, Tree
+from exgrad.optim.checked import Slot
 from exgrad.optim.options import COUNT, POSITIVE, SEED
 from exgrad.optim.two_forms import mean_gradient
 
@@ -36,12 +37,12 @@ class FisherOptimizer(PerExampleOptimizer):
         gradient = mean_gradient(losses, parameters)
         self._require_finite(Batch(means={"gradient": gradient}))
         samples = self._option("samples") if fisher == "sampled" else None
-        self._check_rows(outputs.numel() if samples is None else len(losses) * samples, outputs.device)
+        self._check_rows(outputs.numel() if samples is None else len(losses) * samples, parameters)
         curvature = gauss_newton(losses, outputs, parameters, samples=samples, seed=self._draw_seed())
         rows, signs = curvature.columns()
         return rows, signs.flatten(), gradient
 
-    def _check_rows(self, count: int, device: torch.device) -> None:
+    def _check_rows(self, count: int, parameters: Tree) -> None:
         """Raise if so many rows are too many."""
 
     def _draw_seed(self) -> int:
@@ -54,3 +55,6 @@ class FisherOptimizer(PerExampleOptimizer):
         super()._update(batch, slots)
         state = self._shared_state()
         state["steps_taken"] = state.get("steps_taken", 0) + 1
+
+    def _blank_state(self, slot: Slot) -> dict[str, Any]:
+        return {"step": 0} | ({} if slot.index else {"steps_taken": 0})

@@ -1,18 +1,22 @@
 """AdaGrad with the whole matrix of gradient outer products, or a low-rank window of it."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.optim.optimizer import ParamsT
 
 from exgrad import Gradients
+from exgrad.checks import require_memory
 from exgrad.data import Group
-from exgrad.optim.base import Slot
 from exgrad.optim.batch import Batch, Tree, wide
-from exgrad.optim.linalg import eigen, require_memory
+from exgrad.optim.checked import Slot
+from exgrad.optim.linalg import eigen
 from exgrad.optim.options import LIMIT, POSITIVE
+from exgrad.optim.rounding import FLOAT64_EPS, is_rounding_error, multiple_of, share, warn_if_inaccurate
 from exgrad.optim.two_forms import TwoFormOptimizer
 
 _FLOAT64_ENTRIES_AT_ONCE = 2**20
@@ -34,8 +38,6 @@ class FullMatrixAdaGrad(TwoFormOptimizer):
 
     _rules = TwoFormOptimizer._rules | {"eps": POSITIVE, "window": LIMIT}
     _same_in_all_groups = (*TwoFormOptimizer._same_in_all_groups, "eps", "window")
-    # A square root turns float32's rounding error of 1e-7 into 3e-4, which is about eps.
-    _float64_state = ("sum", "gram")
 
     def __init__(
         self,
@@ -77,10 +79,42 @@ class FullMatrixAdaGrad(TwoFormOptimizer):
         gradient = _flatten({slot.name: slot.grad[None] for slot in slots}, members)[0].double()
         state = self._shared_state()
         state["members"] = indices
-        precondition = _by_full_matrix if self._option("window") is None else _by_window
-        flat = precondition(state, rows, gradient, self._option("eps"), self._option("window"))
+        eps, window = self._option("eps"), self._option("window")
+        precision = max(torch.finfo(member.parameter.dtype).eps for member in members)
+        # Summed again in float64, the gradient agrees with S even in its weakest directions.
+        total = rows.sum(0, dtype=torch.float64)
+        if (multiple := multiple_of(total, gradient, precision)) is not None:
+            gradient = multiple * total
+        if window is None:
+            spectrum = _of_full_matrix(state, rows, gradient)
+        else:
+            spectrum = _of_window(state, rows, gradient, window)
+        flat = _divide(gradient, spectrum, eps, precision)
+        for slot in slots:
+            self._count_step(slot)
         parts = dict(zip(indices, flat.split([member.parameter.numel() for member in members]), strict=True))
         return [parts[slot.index].view(slot.parameter.shape).to(slot.grad) for slot in slots]
+
+    def _is_float64(self, key: str) -> bool:
+        # A square root turns float32's rounding error of 1e-7 into 3e-4, which is about eps.
+        return key in ("sum", "gram")
+
+    def _blank_state(self, slot: Slot) -> dict[str, Any]:
+        if slot.index:
+            return {"step": 0}
+        size, window = self._size(), self._option("window")
+        if window is None:
+            matrices = {"sum": slot.zeros(size, size, dtype=torch.float64)}
+        else:
+            matrices = {
+                "rows": slot.zeros(window, size),
+                "gram": slot.zeros(window, window, dtype=torch.float64),
+            }
+        return {"step": 0, "members": self._members(), **matrices}
+
+    def _size(self) -> int:
+        slots = self._slots()
+        return sum(slots[index].parameter.numel() for index in self._members())
 
     def _members(self) -> list[int]:
         """The parameters that the columns stand for. One that becomes trainable later joins at the end."""
@@ -104,9 +138,7 @@ class FullMatrixAdaGrad(TwoFormOptimizer):
         return trees[::-1]
 
     def _require_memory(self) -> None:
-        slots, window = self._slots(), self._option("window")
-        size = sum(slots[index].parameter.numel() for index in self._members())
-        first = slots[0].parameter
+        size, window, first = self._size(), self._option("window"), self._slots()[0].parameter
         # An eigendecomposition holds about four matrices, and moving the window two copies of it.
         if window is None:
             needed, remedy = 32 * size**2, "Pass window= to keep only the last so many gradients."
@@ -128,36 +160,75 @@ def _flatten(tree: Tree, members: list[Slot]) -> Tensor:
 def _padded(matrix: Tensor, height: int, width: int) -> Tensor:
     if matrix.shape == (height, width):
         return matrix
-    return torch.nn.functional.pad(matrix, (0, width - matrix.shape[1], 0, height - len(matrix)))
+    return pad(matrix, (0, width - matrix.shape[1], 0, height - len(matrix)))
 
 
-def _by_full_matrix(
-    state: dict[str, Any], rows: Tensor, gradient: Tensor, eps: float, window: None
-) -> Tensor:
+class _Spectrum(NamedTuple):
+    """S = V σ² Vᵀ, as far as it is not zero."""
+
+    roots: Tensor  # σ
+    coordinates: Tensor  # Vᵀ g
+    expand: Callable[[Tensor], Tensor]  # from coordinates, in rows, to vectors over the parameters
+
+
+def _divide(gradient: Tensor, spectrum: _Spectrum, eps: float, precision: float) -> Tensor:
+    """(S^½ + eps·I)⁻¹ g, for gradients that were rounded to `precision`."""
+    roots, coordinates, expand = spectrum
+    precision = max(precision, FLOAT64_EPS**0.5)  # S holds squares
+    noise = precision * roots[-1:].sum()
+    divided, is_signal = coordinates / (roots + eps), roots > noise
+    inside, spanned, below_noise = expand(
+        torch.stack(
+            [divided * is_signal, coordinates * is_signal, (divided - coordinates / eps) * ~is_signal]
+        )
+    )
+    outside = gradient - spanned
+    # S holds this gradient, so what lies outside its span is as a rule rounding error, which 1/eps would blow up.
+    if noise > 0.1 * eps and is_rounding_error(outside, gradient, precision):
+        direction: Tensor = inside
+    else:
+        direction = inside + outside / eps + below_noise
+    # A gradient is rounded by about a tenth of that noise in any one direction.
+    uncertainty = (0.1 * noise / (roots + eps)).where(is_signal | (noise <= 0.1 * eps), 1)
+    warn_if_inaccurate(share(divided * uncertainty, direction), "eps")
+    return direction
+
+
+def _of_full_matrix(state: dict[str, Any], rows: Tensor, gradient: Tensor) -> _Spectrum:
     rows, size = rows.double(), len(gradient)
     state["sum"] = _padded(state.get("sum", rows.new_zeros(0, 0)), size, size).addmm_(rows.T, rows)
-    values, vectors = eigen(state["sum"])
-    return vectors @ (gradient @ vectors / (values.sqrt() + eps))
+    roots, vectors = _nonzero_roots(state["sum"])
+    return _Spectrum(roots, gradient @ vectors, lambda coordinates: coordinates @ vectors.T)
 
 
-def _by_window(state: dict[str, Any], rows: Tensor, gradient: Tensor, eps: float, window: int) -> Tensor:
-    """With W the window's rows and W Wᵀ = V σ² Vᵀ, the inverse is (I − Wᵀ V (σ² + eps·σ)⁻¹ Vᵀ W) / eps."""
+def _of_window(state: dict[str, Any], rows: Tensor, gradient: Tensor, window: int) -> _Spectrum:
+    """With W the window's rows and W Wᵀ = U σ² Uᵀ, the eigenvectors of S are Wᵀ U / σ."""
     old, old_gram = state.get("rows", rows[:0]), state.get("gram", gradient.new_zeros(0, 0))
-    dropped = max(len(old) + len(rows) - window, 0)
-    kept = len(old) - dropped
-    rows = torch.cat([_padded(old[dropped:], kept, rows.shape[1]), rows])
-    width = max(_FLOAT64_ENTRIES_AT_ONCE // len(rows), 1)
+    # Rows of zeros fill the window at first, so that the state has one shape for a checkpoint to load into.
+    kept, dropped = window - len(rows), len(old) + len(rows) - window
+    rows = torch.cat([pad(old, (0, rows.shape[1] - old.shape[1], -dropped, 0)), rows])
+    gram = pad(old_gram, (-dropped, window - kept, -dropped, window - kept))
+    first = min([kept, *gram.diagonal().nonzero()[:1, 0].tolist()])
+    chunks = rows[first:].split(max(_FLOAT64_ENTRIES_AT_ONCE // (window - first), 1), dim=1)
 
-    gram = _padded(old_gram[dropped:, dropped:], len(rows), len(rows))
-    products = gradient.new_zeros(len(rows))
-    for columns, entries in zip(rows.split(width, dim=1), gradient.split(width), strict=True):
+    products = gradient.new_zeros(window - first)
+    for columns, entries in zip(chunks, gradient.split(chunks[0].shape[1]), strict=True):
         columns = columns.double()
-        gram[kept:].addmm_(columns[kept:], columns.T)
+        gram[kept:, first:].addmm_(columns[kept - first :], columns.T)
         products.addmv_(columns, entries)
     gram[:kept, kept:] = gram[kept:, :kept].T
     state["rows"], state["gram"] = rows, gram
 
-    values, vectors = eigen(gram)
-    is_signal = values > values[-1] * torch.finfo(values.dtype).eps * len(values)
-    weights = vectors @ (products @ vectors / (values + eps * values.sqrt())).where(is_signal, 0)
-    return (gradient - torch.cat([weights @ columns.double() for columns in rows.split(width, dim=1)])) / eps
+    roots, vectors = _nonzero_roots(gram[first:, first:])
+
+    def expand(coordinates: Tensor) -> Tensor:
+        weights = coordinates / roots @ vectors.T
+        return torch.cat([weights @ columns.double() for columns in chunks], dim=1)
+
+    return _Spectrum(roots, products @ vectors / roots, expand)
+
+
+def _nonzero_roots(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    values, vectors = eigen(matrix)
+    is_nonzero = values > 10 * FLOAT64_EPS * values[-1]
+    return values[is_nonzero].sqrt(), vectors[:, is_nonzero]

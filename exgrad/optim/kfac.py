@@ -8,11 +8,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from exgrad.data import Group
-from exgrad.optim.base import Slot, used, used_sides
+from exgrad.errors import warn
+from exgrad.optim.base import used, used_sides
 from exgrad.optim.batch import Batch, Tree
+from exgrad.optim.checked import Slot
 from exgrad.optim.fisher import FisherOptimizer
-from exgrad.optim.linalg import SIDES, diagonal, divide_in_eigenbasis
+from exgrad.optim.kronecker import SIDES, blank_sides, divide_in_eigenbasis
+from exgrad.optim.linalg import diagonal
 from exgrad.optim.options import COUNT, FRACTION, LIMIT, one_of
+from exgrad.optim.rounding import overall_error, warn_if_inaccurate
 
 
 class KFAC(FisherOptimizer):
@@ -71,8 +75,25 @@ class KFAC(FisherOptimizer):
             mean.mul_(len(rows) / len(losses))  # an example's rows add up
         return Batch(len(losses), means | {"gradient": gradient})
 
+    def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
+        names = [
+            slot.name
+            for slot in slots
+            if slot.name in batch.means.get("diagonal", {})
+            and _is_weight(slot.parameter)
+            and "diagonal" not in self.state.get(slot.parameter, {})
+        ]
+        if names:
+            warn(
+                f"KFAC has no Kronecker factors for {', '.join(names)}, and uses only the Fisher's diagonal there. "
+                "Such a weight comes before a BatchNorm in training mode, is used in several ways (tied, or in a "
+                "derivative by the inputs), or is not that of a plain linear or convolutional layer. Use GroupNorm or "
+                "eval mode for the first, and otherwise ExactShampoo, NaturalGradient or LevenbergMarquardt.",
+                UserWarning,
+            )
+
     def _directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        directions = []
+        results = []
         for slot in slots:
             state, options = self.state[slot.parameter], slot.options
             latest = {key: tree[slot.name] for key, tree in batch.means.items() if slot.name in tree}
@@ -84,11 +105,22 @@ class KFAC(FisherOptimizer):
             for key, mean in latest.items():
                 self._buffer(slot, key, like=mean).lerp_(mean, weight)
             if "diagonal" in state:
-                directions.append(slot.grad / (state["diagonal"] + options["damping"]))
+                results.append(
+                    (slot.grad / (state["diagonal"] + options["damping"]), slot.grad.new_zeros(()))
+                )
             else:
                 spectrum = partial(_damped_product, damping=options["damping"])
-                directions.append(divide_in_eigenbasis(slot.grad, state, options["refresh_every"], spectrum))
-        return directions
+                results.append(divide_in_eigenbasis(slot, state, spectrum))
+        warn_if_inaccurate(overall_error(results), "damping")
+        return [direction for direction, _ in results]
+
+    def _blank_state(self, slot: Slot) -> dict[str, Any]:
+        statistics = blank_sides(slot) if slot.parameter.ndim > 1 else {"diagonal": slot.zeros()}
+        return super()._blank_state(slot) | statistics
+
+
+def _is_weight(parameter: Tensor) -> bool:
+    return parameter.ndim > 1 and parameter.numel() > 1
 
 
 def _damped_product(left: Tensor, right: Tensor, damping: float) -> Tensor:

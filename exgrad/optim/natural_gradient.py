@@ -1,6 +1,6 @@
-"""Natural gradient descent, solved exactly in the space of examples."""
+"""Natural gradient descent, solved exactly."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,14 +9,15 @@ from torch.optim.optimizer import ParamsT
 from exgrad import Gradients, gradients
 from exgrad.data import Group
 from exgrad.errors import ExgradError
-from exgrad.optim.base import Slot
-from exgrad.optim.batch import Batch, Tree, wide
+from exgrad.optim.batch import Batch, Tree
+from exgrad.optim.checked import Slot
+from exgrad.optim.damped_fisher import DampedFisher
+from exgrad.optim.damped_system import require_room
 from exgrad.optim.damping import adapted
 from exgrad.optim.fisher import FisherOptimizer
-from exgrad.optim.linalg import require_memory
 from exgrad.optim.options import FLAG, one_of
+from exgrad.optim.rows import Columns, Rows
 from exgrad.optim.watch import finite_norms
-from exgrad.optim.woodbury import DampedSystem, Rows, inner, solve_damped
 
 
 class _Piece(NamedTuple):
@@ -28,7 +29,7 @@ class _Piece(NamedTuple):
 
 
 class NaturalGradient(FisherOptimizer):
-    """θ −= lr · (F + damping·I)⁻¹ mean g_i, with F the batch's mean Fisher. No P x P matrix is formed.
+    """θ −= lr · (F + damping·I)⁻¹ mean g_i, with F the batch's mean Fisher. A large P is no obstacle.
 
     `fisher` is "exact" (the Gauss-Newton matrix at `outputs`), "sampled" (`samples` draws of it per example)
     or "empirical" (mean g_i g_iᵀ, which is not the Fisher and can point the wrong way). "improved" steps by
@@ -76,12 +77,13 @@ class NaturalGradient(FisherOptimizer):
         piece = _Piece(rows, numbers.double(), list(parameters))
         return Batch(len(losses), {"gradient": gradient}, [piece])
 
-    def _check_rows(self, count: int, device: torch.device) -> None:
+    def _check_rows(self, count: int, parameters: Tree) -> None:
         remedy = "Use a smaller batch, or fisher='sampled', which has one row per example and not per output."
-        require_memory(24 * count**2, device, f"The Gram matrix of the Fisher's {count:,} rows", remedy)
+        columns = Columns(parameters)
+        require_room(count, columns.count, columns.device, f"a Fisher of {count:,} rows", remedy)
 
     def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
-        self._check_rows(sum(len(piece.rows) for piece in batch.pieces), slots[0].parameter.device)
+        self._check_rows(sum(len(piece.rows) for piece in batch.pieces), self._parameters_of(batch))
         if any(piece.names != batch.pieces[0].names for piece in batch.pieces):
             raise ExgradError(
                 "The trainable parameters changed between two backward calls, so their rows do not form one "
@@ -89,18 +91,20 @@ class NaturalGradient(FisherOptimizer):
             )
 
     def _directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        device = slots[0].parameter.device
-        rows = Rows([piece.rows for piece in batch.pieces], device)
-        numbers = torch.cat([piece.numbers.to(device) for piece in batch.pieces])
-        gradient = self._over_all_columns(batch, {slot.name: slot.grad for slot in slots})
+        columns, pieces = Columns(self._parameters_of(batch)), [piece.rows for piece in batch.pieces]
+        numbers = torch.cat([piece.numbers.to(columns.device) for piece in batch.pieces])
+        gradient = columns.flatten({slot.name: slot.grad for slot in slots})
         ranks, damping = self._ranks(), self._next_damping(slots)
         with ranks.together():
-            gram = rows.gram(ranks)
             if self._option("fisher") == "improved":
-                direction = _improved(rows, gram, numbers, damping, gradient)
+                targets = numbers * _scale_along_mean(Rows(pieces, columns), gradient)
+                flat = DampedFisher(pieces, columns, torch.ones_like(numbers), damping, ranks).fit(targets)
             else:
-                direction = solve_damped(rows, gram, numbers / batch.size, damping, gradient)
+                flat = DampedFisher(pieces, columns, numbers / batch.size, damping, ranks).solve(gradient)
+            direction = columns.unflatten(flat)
             finite_norms(direction, "natural gradient")
+        for slot in slots:
+            self._count_step(slot)
         if self._option("adapt_damping"):
             self._remember(slots, direction, damping)
         return [direction[slot.name] for slot in slots]
@@ -112,9 +116,7 @@ class NaturalGradient(FisherOptimizer):
         states = {
             slot.name: state for slot in slots if "last_step" in (state := self.state.get(slot.parameter, {}))
         }
-        after = inner(
-            {name: state["last_step"] for name, state in states.items()}, {s.name: s.grad for s in slots}
-        )
+        after = sum(_inner(states[s.name]["last_step"], s.grad) for s in slots if s.name in states)
         return adapted(damping, sum(state["slope"] for state in states.values()), after)
 
     def _remember(self, slots: list[Slot], direction: Tree, damping: float) -> None:
@@ -122,15 +124,19 @@ class NaturalGradient(FisherOptimizer):
             group["damping"] = damping
         for slot in slots:
             step = -float(slot.options["lr"]) * direction[slot.name].to(slot.grad.dtype)
-            self.state[slot.parameter].update(last_step=step, slope=(step.double() * slot.grad).sum().item())
+            self.state[slot.parameter].update(last_step=step, slope=_inner(step, slot.grad))
 
-    def _over_all_columns(self, batch: Batch, tree: Tree) -> Tree:
-        """`tree`, with zeros for the parameters that have no gradient."""
+    def _parameters_of(self, batch: Batch) -> Tree:
         known = {slot.name: slot.parameter for slot in self._slots()}
-        return {
-            name: tree[name] if name in tree else torch.zeros_like(known[name], dtype=wide(known[name].dtype))
-            for name in batch.pieces[0].names
-        }
+        return {name: known[name] for name in batch.pieces[0].names}
+
+    def _blank_state(self, slot: Slot) -> dict[str, Any]:
+        adapting = {"last_step": slot.zeros(), "slope": 0.0} if self._option("adapt_damping") else {}
+        return super()._blank_state(slot) | adapting
+
+
+def _inner(first: Tensor, second: Tensor) -> float:
+    return (first.double() * second).sum().item()
 
 
 def _output_gradient_norms(losses: Tensor, outputs: Tensor) -> Tensor:
@@ -144,9 +150,8 @@ def _output_gradient_norms(losses: Tensor, outputs: Tensor) -> Tensor:
     return norms
 
 
-def _improved(rows: Rows, gram: Tensor, targets: Tensor, damping: float, gradient: Tree) -> Tree:
-    """The formula does not hold `.grad`, so it is scaled as `.grad` was along the mean gradient."""
-    mean = rows.combine(torch.full_like(targets, 1 / len(rows)))
-    length = inner(mean, mean)
-    scale = inner(mean, gradient) / length if length else 1.0
-    return rows.combine(scale * DampedSystem(gram, torch.ones_like(targets), damping).solve(targets))
+def _scale_along_mean(rows: Rows, gradient: Tensor) -> float:
+    """The improved form does not hold `.grad`, so it is scaled as `.grad` was along the mean gradient."""
+    mean = rows.combine(gradient.new_full((len(rows),), 1 / len(rows)))
+    length = _inner(mean, mean)
+    return _inner(mean, gradient) / length if length else 1.0

@@ -58,12 +58,17 @@ def one_of(*choices: object) -> Rule:
     return read, " or ".join(map(repr, choices))
 
 
+def optional(rule: Rule) -> Rule:
+    read, expected = rule
+    return (lambda value: None if value is None else read(value)), f"None or {expected}"
+
+
 NON_NEGATIVE: Rule = _number(lambda value: value >= 0), "a finite number, 0 or more"
 POSITIVE: Rule = _number(lambda value: value > 0), "a finite number above 0"
 FRACTION: Rule = _fraction, "a number from 0 up to, but not including, 1"
 BETAS: Rule = _betas, "two numbers from 0 up to, but not including, 1"
 COUNT: Rule = _count, "a whole number, 1 or more"
-LIMIT: Rule = (lambda value: None if value is None else _count(value)), "None or a whole number, 1 or more"
+LIMIT = optional(COUNT)
 SEED: Rule = _seed, "a whole number"
 FLAG = one_of(True, False)
 MIXING = one_of("exact", "split")

@@ -1,6 +1,7 @@
 """Shampoo, with its two statistics taken over examples."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,10 +9,13 @@ from torch.optim.optimizer import ParamsT
 
 from exgrad import Gradients
 from exgrad.data import Group
-from exgrad.optim.base import Slot, used_sides
+from exgrad.optim.base import used_sides
 from exgrad.optim.batch import Batch, Tree
-from exgrad.optim.linalg import SIDES, as_matrix, divide_in_eigenbasis
+from exgrad.optim.checked import Slot
+from exgrad.optim.kronecker import SIDES, blank_sides, divide_in_eigenbasis
+from exgrad.optim.linalg import as_matrix
 from exgrad.optim.options import COUNT, LIMIT, POSITIVE
+from exgrad.optim.rounding import overall_error, warn_if_inaccurate
 from exgrad.optim.two_forms import TwoFormOptimizer
 
 
@@ -54,21 +58,30 @@ class ExactShampoo(TwoFormOptimizer):
         return Batch(len(g), used_sides(g.outer_moments(self._option("max_dim")), g))
 
     def _statistics_of_one(self, gradient: Tree) -> Batch:
+        # One gradient's singular values lie far apart, and squaring them in float32 would lose the small ones.
         outer = partial(outer_product, max_dim=self._option("max_dim"))
-        left = {name: outer(as_matrix(mean)) for name, mean in gradient.items()}
-        right = {name: outer(as_matrix(mean).T) for name, mean in gradient.items()}
+        matrices = {name: as_matrix(mean).double() for name, mean in gradient.items()}
+        left = {name: outer(matrix) for name, matrix in matrices.items()}
+        right = {name: outer(matrix.T) for name, matrix in matrices.items()}
         return Batch(1, {"left": left, "right": right})
 
     def _directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        directions = []
+        results = []
         for slot in slots:
             self._count_step(slot)
             for side in SIDES:
                 mean = batch.means[side][slot.name]
                 self._buffer(slot, side, like=mean).add_(mean, alpha=batch.size)
-            state, spectrum = self.state[slot.parameter], partial(_fourth_roots, eps=slot.options["eps"])
-            directions.append(divide_in_eigenbasis(slot.grad, state, slot.options["refresh_every"], spectrum))
-        return directions
+            spectrum = partial(_fourth_roots, eps=slot.options["eps"])
+            results.append(divide_in_eigenbasis(slot, self.state[slot.parameter], spectrum))
+        warn_if_inaccurate(overall_error(results), "eps")
+        return [direction for direction, _ in results]
+
+    def _is_float64(self, key: str) -> bool:
+        return not self._option("per_example")
+
+    def _blank_state(self, slot: Slot) -> dict[str, Any]:
+        return {"step": 0} | blank_sides(slot, None if self._option("per_example") else torch.float64)
 
 
 def outer_product(matrix: Tensor, max_dim: int | None) -> Tensor:

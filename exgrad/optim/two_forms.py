@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from exgrad import Gradients, gradients
-from exgrad.optim.base import PerExampleOptimizer, Slot, used
+from exgrad.optim.base import PerExampleOptimizer, used
 from exgrad.optim.batch import Batch, Tree
+from exgrad.optim.checked import Slot
 from exgrad.optim.options import FLAG, MIXING
 
 
@@ -33,15 +34,19 @@ class TwoFormOptimizer(PerExampleOptimizer):
         gradient = mean_gradient(losses, parameters)
         return Batch(len(losses), {"gradient": gradient})
 
+    def _needs_unclipped(self) -> bool:
+        """Whether a statistic is made from the mean gradient, as it was before anything changed `.grad`."""
+        return not self._option("per_example")
+
     def _record(self, earlier: Batch | None, batch: Batch, *, was_zero: bool | None) -> None:
-        if not self._option("per_example"):
+        if self._needs_unclipped():
             # A copy, since clipping `.grad` must leave the statistics alone.
             batch.means["unclipped"] = {name: mean.clone() for name, mean in batch.means["gradient"].items()}
         super()._record(earlier, batch, was_zero=was_zero)
 
     def _update(self, batch: Batch, slots: list[Slot]) -> None:
         with self._full_precision():
-            if "unclipped" in batch.means:
+            if not self._option("per_example"):
                 batch = self._statistics_of_one(batch.means["unclipped"])
             self._descend(slots, self._directions(batch, slots), batch.size if self._follows_sum else 1)
 

@@ -17,6 +17,7 @@ TWO_FORMS = dict(list(SIX.items())[:4])
 DETERMINISTIC = {
     **SIX,
     **{f"{name}-batch": partial(kind, per_example=False) for name, kind in TWO_FORMS.items()},
+    **{f"ExactAdam-{name}": partial(ExactAdam, statistic=name) for name in ("squared_mean", "variance")},
     "FullMatrixAdaGrad-window": partial(FullMatrixAdaGrad, window=20),
     "ExactShampoo-cheap": partial(ExactShampoo, max_dim=4, refresh_every=3),
     "NaturalGradient-empirical": partial(NaturalGradient, fisher="empirical"),

@@ -1,5 +1,6 @@
 """Bad use gets a clear error, and changes neither weights, gradients nor state."""
 
+import copy
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -151,6 +152,7 @@ INVALID = [
     (ExactAdaGrad, "per_example", "no"),
     *((ExactAdam, "betas", value) for value in ((0.9, 1), (-0.1, 0.9), 0.9, (0.9,))),
     *((FullMatrixAdaGrad, "window", value) for value in (0, 2.5, True)),
+    (ExactAdam, "statistic", "median"),
     (FullMatrixAdaGrad, "eps", 0),
     (ExactShampoo, "max_dim", 0),
     (ExactShampoo, "refresh_every", 0),
@@ -195,7 +197,7 @@ def test_bad_params(params):
 
 def test_a_full_matrix_that_does_not_fit():
     large = torch.empty(3_000_000, requires_grad=True)
-    with pytest.raises(ExgradError, match=r"GB.*window="):
+    with pytest.raises(ExgradError, match=r"TB.*window="):
         FullMatrixAdaGrad([large])
     with pytest.raises(ExgradError, match="smaller window"):
         FullMatrixAdaGrad([large], window=10**7)
@@ -228,6 +230,47 @@ def test_grad_scaler_is_refused(trained):
         scaler.step(optimizer)
 
 
+@pytest.mark.parametrize("fault", ["scaler", "nan", "ordinary"])
+def test_a_plain_step_after_a_refused_one(trained, fault):
+    model, optimizer = trained
+    twin, undisturbed = copy.deepcopy(trained)
+    scaler = torch.amp.GradScaler("cpu", enabled=fault == "scaler")
+    losses, outputs = forward(model, batches(1, seed=4)[0])
+    optimizer.backward(scaler.scale(losses), outputs)
+    if fault == "nan":
+        model[3].bias.grad[0] = torch.nan
+    if fault == "ordinary":
+        losses.mean().backward()
+    with pytest.raises(ExgradError):
+        scaler.step(optimizer)
+    optimizer.backward(*forward(model, BATCH))
+    optimizer.step()
+    assert_same(weights(model), train(twin, undisturbed, [BATCH]))
+
+
+@pytest.mark.filterwarnings("ignore::exgrad.SlowPathWarning")
+@pytest.mark.parametrize("cause", ["batch norm", "derivative"])
+def test_kfac_names_the_weights_that_it_treats_as_diagonal(cause):
+    model, inputs = network(), BATCH[0].clone().requires_grad_()
+    model[1] = torch.nn.BatchNorm1d(5).double() if cause == "batch norm" else torch.nn.Identity()
+    optimizer = KFAC(model.named_parameters(), fisher="empirical")
+
+    def closure():
+        outputs = model(inputs)
+        if cause == "derivative":
+            outputs = outputs[:, :1] + torch.autograd.grad(outputs.sum(), inputs, create_graph=True)[0]
+        return outputs.square().sum(1)
+
+    with pytest.warns(UserWarning) as caught:
+        optimizer.step(closure)
+        optimizer.step(closure)
+    (message,) = (str(warning.message) for warning in caught if "Kronecker" in str(warning.message))
+    diagonal = [
+        name for name, p in model.named_parameters() if p.ndim > 1 and "diagonal" in optimizer.state[p]
+    ]
+    assert "0.weight" in diagonal and f"for {', '.join(diagonal)}, and" in message
+
+
 def test_float16_parameters_are_refused():
     model, optimizer = fresh(ExactAdaGrad, torch.float16)
     with refused(model, optimizer, "float16"):
@@ -252,7 +295,7 @@ def test_foreign_states_are_refused(trained):
             optimizer.load_state_dict(saved)
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", torch.load(STORED, weights_only=True))
 def test_a_stored_state_of_version_1_resumes(name):
     """The file holds each optimizer after `batches(3)[:2]`."""
     stored = torch.load(STORED, weights_only=True)[name]

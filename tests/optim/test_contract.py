@@ -99,7 +99,7 @@ def test_schedulers(build):
         scheduler.step()
 
 
-@over(EVERY)
+@over({name: build for name, build in EVERY.items() if "squared_mean" not in name})  # its steps are bounded
 def test_clipping_scales_the_update_and_not_the_statistics(build):
     (model, optimizer), (twin, unclipped) = fresh(build), fresh(build)
     optimizer.backward(*forward(model, batches(1)[0]))
@@ -192,6 +192,19 @@ def test_closure(build, calls_backward):
     assert_same(weights(model), train(*fresh(build), batches(3)))
 
 
+@over(SIX)
+def test_a_closure_that_returns_none_steps_on_what_is_pending(build):
+    model, optimizer = fresh(build)
+    assert optimizer.step(lambda: None) is None
+    assert_same(weights(model), START)
+    first, second = batches(2)
+    optimizer.backward(*forward(model, first))
+    optimizer.step(lambda: None)
+    optimizer.step(lambda: optimizer.backward(*forward(model, second)))
+    optimizer.step(lambda: None)
+    assert_same(weights(model), train(*fresh(build), [first, second]))
+
+
 @over(EVERY)
 @pytest.mark.parametrize("all_inside", [False, True])
 def test_bfloat16_autocast(build, all_inside):
@@ -211,6 +224,7 @@ def test_bfloat16_autocast(build, all_inside):
 
 
 @over(EVERY)
+@pytest.mark.filterwarnings("ignore:Rounding error")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_state_dict_resumes_bit_for_bit(build, dtype):
     data = batches(5, dtype=dtype)

@@ -253,7 +253,8 @@ def test_kfac_turns_diagonal_when_a_weight_loses_its_kronecker_form():
     optimizer.step(lambda: inputs @ weight.T @ pull)
     assert "left" in optimizer.state[weight]
     before = weight.detach().clone()
-    optimizer.step(lambda: (inputs[:, None] * weight.sin().div(before.cos())).sum(2) @ pull)
+    with pytest.warns(UserWarning, match="no Kronecker factors for parameter 0"):
+        optimizer.step(lambda: (inputs[:, None] * weight.sin().div(before.cos())).sum(2) @ pull)
     g = pull[:, None] * inputs[:, None]
     assert_near(weight.detach(), before - g.mean(0) / (g.square().mean(0) + 0.5))
 

@@ -1,6 +1,7 @@
 """Two real gloo processes against one process on the joined batch."""
 
 from functools import partial
+from itertools import count
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
-from exgrad.optim import ExactAdaGrad
+from exgrad.optim import ExactAdaGrad, LevenbergMarquardt
 from tests.optim.problems import (
     DETERMINISTIC,
     EVERY,
@@ -80,6 +81,30 @@ def wrapped(rank, build, options):
     return torch.cat([after, grads(model)])
 
 
+def least_squares(rank, size, **options):
+    """With 3 residuals per example and 53 parameter entries, sizes 8 and 24 lie on the two sides."""
+    model = network()
+    optimizer, losses = build_on(rank, partial(LevenbergMarquardt, **options), model), []
+    for batch, cut in zip(batches(4, size), [size // 2, 1, size, 0], strict=True):
+        inputs = share(batch, cut, rank)[0]
+        losses.append(optimizer.step(lambda x=inputs: model(x) - x[:, :3].sin()))
+    return torch.cat([weights(model), torch.tensor(losses, dtype=torch.float64)])
+
+
+def least_squares_failing_on_rank_1(rank, size, failing_call):
+    model, calls = network(), count()
+    optimizer, inputs = build_on(rank, LevenbergMarquardt, model), batches(1, size // 2, seed=rank)[0][0]
+
+    def closure():
+        if next(calls) == failing_call and rank == 1:
+            raise RuntimeError("the loader broke")
+        return model(inputs) - 1
+
+    message = error_of(optimizer.step, closure)
+    assert_same(weights(model), weights(network()))
+    return message, optimizer.step(closure) - optimizer.step(closure)
+
+
 def with_deterministic(scenario):
     return {
         f"{scenario.__name__}-{name}": partial(scenario, build=build) for name, build in DETERMINISTIC.items()
@@ -90,6 +115,11 @@ SCENARIOS = {
     **with_deterministic(uneven),
     **with_deterministic(accumulated_and_clipped),
     **with_deterministic(head_on_one_rank),
+    **{
+        f"least_squares-{size}-{momentum}": partial(least_squares, size=size, momentum=momentum)
+        for size in (8, 24)
+        for momentum in (0, 0.5)
+    },
     **{
         f"ddp-{kind}-{name}": partial(wrapped, build=EVERY[name], options=options)
         for kind, options in DDP_OPTIONS.items()
@@ -157,6 +187,9 @@ def everything(rank):
         "weights": {name: scenario(rank) for name, scenario in SCENARIOS.items()},
         "sampled": {name: uneven(rank, EVERY[name]) for name in SAMPLED},
         "faults": {(name, fault): fail_on_rank_1(rank, SIX[name], fault) for name in SIX for fault in FAULTS},
+        "least squares": [
+            least_squares_failing_on_rank_1(rank, size, call) for size in (8, 24) for call in (0, 2, 3)
+        ],
         "collectives": {name: count_collectives(rank, build) for name, build in SIX.items()},
         "no group": {name: error_of(fresh, build) for name, build in SIX.items()},
         "alone": train(*fresh(ExactAdaGrad, group=False), DATA[: rank + 1]),
@@ -191,6 +224,11 @@ def test_a_failure_on_one_rank_is_raised_on_both_and_training_goes_on(results, n
         message, later = result["faults"][name, fault]
         assert FAULTS[fault] in message
         assert_near(later, train(*fresh(SIX[name]), DATA[:2]), 1e-8)
+
+
+def test_a_least_squares_step_that_fails_on_one_rank_is_undone_on_both(results):
+    for message, decrease in (outcome for result in results for outcome in result["least squares"]):
+        assert "the loader broke" in message and decrease > 0
 
 
 def test_a_step_takes_a_few_collectives_however_many_parameters(results):

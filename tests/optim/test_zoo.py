@@ -13,6 +13,7 @@ from tests import oracle
 from tests.zoo import CASES, Path, select
 
 SIZE = 3
+pytestmark = pytest.mark.filterwarnings("ignore:KFAC has no Kronecker")
 
 
 def shampoo(g, model):

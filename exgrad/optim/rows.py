@@ -1,0 +1,159 @@
+"""A matrix U whose rows are per-example gradients, with a column per parameter entry. Vectors are flat float64."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate, combinations_with_replacement, pairwise
+
+import torch
+from torch import Tensor
+
+from exgrad import Gradients
+from exgrad.data import Ranks
+from exgrad.optim.batch import Tree, wide
+
+MAX_BYTES = 2**28
+# Forming the rows of a wide matrix multiplies its cost by about a layer's width. This is some seconds of a CPU.
+_AFFORDABLE_PRODUCTS = 5e10
+
+
+class Columns:
+    """Converts between trees over some parameters and flat vectors."""
+
+    def __init__(self, parameters: Tree) -> None:
+        self.parameters = parameters
+        self.sizes = [parameter.numel() for parameter in parameters.values()]
+        self.count = sum(self.sizes)
+        self.device = next(iter(parameters.values())).device
+        self.eps = max(torch.finfo(parameter.dtype).eps for parameter in parameters.values())
+
+    def flatten(self, tree: Tree) -> Tensor:
+        """What `tree` lacks counts as zero."""
+        parts = [tree[name] if name in tree else torch.zeros_like(p) for name, p in self.parameters.items()]
+        return torch.cat([part.detach().reshape(-1).to(self.device, torch.float64) for part in parts])
+
+    def unflatten(self, vector: Tensor) -> Tree:
+        return {
+            name: part.view(parameter.shape).to(parameter.device, wide(parameter.dtype))
+            for (name, parameter), part in zip(self.parameters.items(), vector.split(self.sizes), strict=True)
+        }
+
+    def spread(self, numbers: dict[str, float]) -> Tensor:
+        """Each parameter's number, in all of its entries."""
+        values = torch.tensor([numbers[name] for name in self.parameters], dtype=torch.float64)
+        return values.repeat_interleave(torch.tensor(self.sizes)).to(self.device)
+
+
+class Rows:
+    """U as the factored gradients of several calls, in the model's precision. No row is ever formed.
+
+    `stretch` multiplies each parameter's columns by a number.
+    """
+
+    def __init__(
+        self, pieces: list[Gradients], columns: Columns, stretch: dict[str, float] | None = None
+    ) -> None:
+        self.columns, self._pieces = columns, pieces
+        self._stretch = stretch or dict.fromkeys(columns.parameters, 1.0)
+        self.stretch = columns.spread(self._stretch)
+        self._spans = _spans([len(piece) for piece in pieces])
+
+    def __len__(self) -> int:
+        return sum(map(len, self._pieces))
+
+    @property
+    def can_be_formed(self) -> bool:
+        return len(self) ** 2 * self.columns.count <= _AFFORDABLE_PRODUCTS
+
+    def times(self, vector: Tensor) -> Tensor:
+        """U v."""
+        tree = self.columns.unflatten(vector * self.stretch)
+        return torch.cat([piece.dot(tree).to(vector) for piece in self._pieces])
+
+    def combine(self, weights: Tensor) -> Tensor:
+        """Uᵀ w."""
+        total = torch.zeros_like(self.stretch)
+        for piece, span in zip(self._pieces, self._spans, strict=True):
+            total += self.columns.flatten(piece.sum(weights[span]))
+        return total.mul_(self.stretch)
+
+    def gram(self, ranks: Ranks) -> Tensor:
+        """U Uᵀ. Every rank holds all rows, and computes its share of the blocks."""
+        gram = self.stretch.new_zeros(len(self), len(self))
+        # A block on the diagonal is the cheaper kind, so those are dealt out last.
+        pairs = sorted(combinations_with_replacement(range(len(self._pieces)), 2), key=lambda p: p[0] == p[1])
+        blocks = [gram[self._spans[first], self._spans[second]] for first, second in pairs]
+        for pair, block in list(zip(pairs, blocks, strict=True))[ranks.rank :: ranks.size]:
+            self._add_products(block, *pair)
+        ranks.sum_(blocks)
+        return gram.triu_().add_(gram.triu(1).T)
+
+    def _add_products(self, block: Tensor, first: int, second: int) -> None:
+        alike = defaultdict(list)
+        for name, factor in self._stretch.items():
+            alike[factor].append(name)
+        for factor, names in alike.items():
+            ours, theirs = self._pieces[first], self._pieces[second]
+            if len(alike) > 1:
+                ours, theirs = ours.select(names), theirs.select(names)
+            block.add_(ours.gram(None if first == second else theirs).to(block), alpha=factor**2)
+
+
+class FormedRows(Rows):
+    """U in float64, whatever the model's precision. If it exceeds `max_bytes`, each use forms it chunk by chunk."""
+
+    def __init__(
+        self,
+        pieces: list[Gradients],
+        columns: Columns,
+        stretch: dict[str, float] | None = None,
+        max_bytes: int = MAX_BYTES,
+    ) -> None:
+        height = max(1, max_bytes // (8 * columns.count))
+        chunks = [
+            piece if len(piece) <= height else piece[start : start + height]
+            for piece in pieces
+            for start in range(0, len(piece), height)
+        ]
+        super().__init__(chunks, columns, stretch)
+        self._is_stretched = any(factor != 1 for factor in self._stretch.values())
+        self._kept: list[Tensor] = []
+        if len(self) <= height:
+            self._kept = [self._formed(at) for at in range(len(chunks))]
+
+    def times(self, vector: Tensor) -> Tensor:
+        return torch.cat([vector[:0], *(chunk @ vector for _, chunk in self._chunks())])
+
+    def combine(self, weights: Tensor) -> Tensor:
+        total = torch.zeros_like(self.stretch)
+        for span, chunk in self._chunks():
+            total.addmv_(chunk.T, weights[span])
+        return total
+
+    def normal_matrix(self, weights: Tensor | None) -> Tensor:
+        """Uᵀ diag(weights) U."""
+        size = self.columns.count
+        total = self.stretch.new_zeros(size, size)
+        for span, chunk in self._chunks():
+            weighted = chunk if weights is None else chunk * weights[span, None]
+            # torch has no symmetric product. Leaving out what lies below four bands saves 3/8 of the work.
+            for start in range(0, size, band := max(128, -(-size // 4))):
+                rows = slice(start, start + band)
+                total[rows, start:].addmm_(weighted[:, rows].T, chunk[:, start:])
+        return total.triu_().add_(total.triu(1).T)
+
+    def _add_products(self, block: Tensor, first: int, second: int) -> None:
+        ours = self._formed(first)
+        block.addmm_(ours, (ours if first == second else self._formed(second)).T)
+
+    def _chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        return ((span, self._formed(at)) for at, span in enumerate(self._spans))
+
+    def _formed(self, at: int) -> Tensor:
+        if self._kept:
+            return self._kept[at]
+        chunk = self._pieces[at].flat().to(self.stretch)
+        return chunk * self.stretch if self._is_stretched else chunk
+
+
+def _spans(lengths: list[int]) -> list[slice]:
+    return [slice(*span) for span in pairwise(accumulate(lengths, initial=0))]

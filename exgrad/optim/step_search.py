@@ -1,0 +1,129 @@
+"""Find a step that lowers a sum of squares, and the damping to try next."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from exgrad.optim.linearization import Linearization
+
+_TRIALS = 16  # each raises the damping by twice the factor before, so they span 40 orders of magnitude
+_PROBE = 0.1  # the finite difference for the acceleration, as a share of the step
+_MOST_ACCELERATION = 0.75  # ‖a‖ / ‖v‖, past which the expansion means nothing
+_CORRECTIONS = 8
+_GOOD_GAIN = 0.9
+
+
+@dataclass
+class Outcome:
+    step: Tensor | None
+    next_damping: float
+
+
+class StepSearch:
+    """`rates` multiplies the step entry by entry. The *gain* of a step is its decrease over the predicted one."""
+
+    def __init__(self, problem: Linearization, rates: Tensor, eps: float) -> None:
+        self._problem, self._rates = problem, rates
+        self._negligible = problem.loss * eps
+        self.finite_trials = self.other_trials = 0
+
+    def run(self, damping: float, drift: Tensor | None, *, geodesic: bool) -> Outcome | None:
+        """Raise the damping until a step succeeds. `drift` is the momentum's share of the step."""
+        problem, last_bend = self._problem, math.inf
+        for trial in range(1, _TRIALS + 1):
+            tried, damping = damping, damping * 2**trial
+            if not problem.system.damp(tried):
+                continue
+            velocity = self._velocity(drift)
+            target = problem.r + problem.times(velocity)
+            predicted = problem.loss - problem.half_square(target)
+            if drift is not None:
+                drift = None  # no damping shortens it, so it gets one try
+                if predicted <= self._negligible:
+                    continue
+            if predicted <= self._negligible:
+                # The loss cannot judge so short a step, but the gradient still gives it digits.
+                is_no_worse = trial == 1 and self._evaluate(velocity)[1] <= problem.loss
+                return Outcome(velocity, tried / 10) if is_no_worse else None
+            step = velocity
+            if geodesic:
+                acceleration = self._acceleration(velocity, target)
+                bend = (acceleration.norm() / velocity.norm()).item()
+                if not bend <= _MOST_ACCELERATION:
+                    if last_bend <= bend < math.inf:
+                        return None  # a shorter step bends no less, so this is rounding error or a kink
+                    last_bend = bend if math.isfinite(bend) else math.inf
+                    continue
+                step = velocity + acceleration / 2
+            residuals, loss = self._evaluate(step)
+            gain = (problem.loss - loss) / predicted
+            factor = _damping_factor(gain)
+            if geodesic and gain > 0:
+                factor = min(factor, 0.5)  # be bold, since a step that fails can be corrected
+            elif geodesic and math.isfinite(loss):
+                step, loss = self._corrected(
+                    step, residuals, loss, target, problem.loss - _GOOD_GAIN * predicted
+                )
+                factor = _damping_factor((problem.loss - loss) / predicted)
+            if loss < problem.loss:
+                return Outcome(step, tried * factor)
+        return None
+
+    def _velocity(self, drift: Tensor | None) -> Tensor:
+        problem = self._problem
+        if drift is None:
+            return self._rates * problem.cancel(problem.r)
+        return self._rates * (drift + problem.cancel(problem.r + problem.times(drift)))
+
+    def _acceleration(self, velocity: Tensor, target: Tensor) -> Tensor:
+        """Transtrum and Sethna's a = −(JᵀJ + λI)⁻¹ Jᵀ r″, with r″ the second derivative along the velocity."""
+        slope = (self._evaluate(_PROBE * velocity)[0] - self._problem.r) / _PROBE
+        return self._cancel(2 / _PROBE * (slope - (target - self._problem.r)))
+
+    def _corrected(
+        self, step: Tensor, residuals: Tensor, loss: float, target: Tensor, enough: float
+    ) -> tuple[Tensor, float]:
+        """The best of some steps towards r(θ + d) = r + J v, which the acceleration meets to second order only.
+
+        Each costs a call of the closure and no new Jacobian. Anderson's method extrapolates from the earlier ones.
+        """
+        best, setbacks = (step, loss), 0
+        corrections: list[Tensor] = []
+        results: list[Tensor] = []
+        while len(results) < _CORRECTIONS and setbacks < 2 and best[1] > enough and math.isfinite(loss):
+            corrections.append(self._cancel(residuals - target))
+            results.append(step + corrections[-1])
+            step = _anderson(torch.stack(results), torch.stack(corrections))
+            residuals, loss = self._evaluate(step)
+            if loss < best[1]:
+                best = step, loss
+            else:
+                setbacks += 1
+        return best
+
+    def _cancel(self, residuals: Tensor) -> Tensor:
+        return self._problem.cancel(residuals).where(self._rates > 0, 0)
+
+    def _evaluate(self, step: Tensor) -> tuple[Tensor, float]:
+        residuals = self._problem.at(step)
+        loss = self._problem.half_square(residuals)
+        if math.isfinite(loss):
+            self.finite_trials += 1
+            return residuals, loss
+        self.other_trials += 1
+        return residuals, math.inf
+
+
+def _damping_factor(gain: float) -> float:
+    """Nielsen's rule, but faster where the residuals are all but linear."""
+    return 0.1 if abs(gain - 1) < 1e-3 else max(1 / 3, 1 - (2 * min(max(gain, 0), 1) - 1) ** 3)
+
+
+def _anderson(results: Tensor, corrections: Tensor) -> Tensor:
+    """The affine combination of a fixed-point iteration's results whose corrections cancel best."""
+    if len(results) == 1 or not corrections.isfinite().all():
+        return results[-1]
+    weights: Tensor = -corrections[-1] @ torch.linalg.pinv(corrections[:-1] - corrections[-1])
+    return results[-1] + weights @ (results[:-1] - results[-1])
