@@ -127,7 +127,7 @@ class LevenbergMarquardt(CheckedOptimizer):
         search, drift = StepSearch(problem, rates, columns.eps), self._drift(problem, slots, columns)
         outcome = search.run(damping, drift, geodesic=True) if self._option("geodesic") else None
         outcome = outcome or search.run(damping, drift, geodesic=False)
-        if outcome is None and search.other_trials and not search.finite_trials:
+        if outcome is None and search.failed_trials and not search.finite_trials:
             warn(
                 "The residuals were not finite after any step, however short, so the parameters were left as they "
                 "were. They may lie on the edge of a root's or a logarithm's domain: start further inside it.",

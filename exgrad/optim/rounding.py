@@ -41,7 +41,7 @@ def overall_error(results: list[tuple[Tensor, Tensor]]) -> float:
 
 def warn_if_inaccurate(error: float, option: str) -> None:
     """`error` estimates a step's relative error, and `option` is the hyper-parameter that bounds the inverse."""
-    if error > TOLERANCE / 2:  # the estimates are good to a factor of about two
+    if error > 0.75 * TOLERANCE:  # the estimates can fall a little short
         # The text holds no figure of this step, so that Python shows it once and not at every step.
         warn(
             f"Rounding error may have changed this step by about {TOLERANCE:.0%} or more: the preconditioner spans "

@@ -26,8 +26,8 @@ class StepSearch:
 
     def __init__(self, problem: Linearization, rates: Tensor, eps: float) -> None:
         self._problem, self._rates = problem, rates
-        self._negligible = problem.loss * eps
-        self.finite_trials = self.other_trials = 0
+        self._negligible = 4 * eps * problem.loss
+        self.finite_trials = self.failed_trials = 0
 
     def run(self, damping: float, drift: Tensor | None, *, geodesic: bool) -> Outcome | None:
         """Raise the damping until a step succeeds. `drift` is the momentum's share of the step."""
@@ -39,10 +39,9 @@ class StepSearch:
             velocity = self._velocity(drift)
             target = problem.r + problem.times(velocity)
             predicted = problem.loss - problem.half_square(target)
-            if drift is not None:
-                drift = None  # no damping shortens it, so it gets one try
-                if predicted <= self._negligible:
-                    continue
+            had_drift, drift = drift is not None, None  # no damping shortens it, so it gets one try
+            if not predicted >= (self._negligible if had_drift else -self._negligible):
+                continue  # the rates, the drift or an inaccurate solve have spoilt the step
             if predicted <= self._negligible:
                 # The loss cannot judge so short a step, but the gradient still gives it digits.
                 is_no_worse = trial == 1 and self._evaluate(velocity)[1] <= problem.loss
@@ -112,7 +111,7 @@ class StepSearch:
         if math.isfinite(loss):
             self.finite_trials += 1
             return residuals, loss
-        self.other_trials += 1
+        self.failed_trials += 1
         return residuals, math.inf
 
 

@@ -1,7 +1,7 @@
-"""Exact against batch forms, and the Fishers against each other, each at its own tuned rate.
+"""The matrix methods over 100 steps: exact against batch forms, and the Fishers, each at its own tuned rate.
 
 python -m experiments.optim.compare [METHOD_PATTERN ...]    # trains; resumes if interrupted
-python -m experiments.optim.report                          # tables and plots
+python -m experiments.optim.report                          # tables and plot
 """
 
 import sys
@@ -10,13 +10,14 @@ from functools import partial
 
 import torch
 
+from experiments.optim.runs import Runs
 from experiments.optim.tasks import MODELS
-from experiments.optim.training import METHODS, Runs
+from experiments.optim.training import METHODS, RUNS, curve
 
 STEPS = 100
 BATCH_SIZES = (8, 64, 512)
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
-FIRST_RATE = {"adagrad": 0.03, "adam": 0.01, "shampoo": 0.1, "full": 0.1, "sgd": 0.1}
+FIRST_RATE = {"adam": 0.01, "shampoo": 0.1, "full": 0.1, "sgd": 0.1}
 FIRST_RATE_BY_DAMPING = {0.1: 0.05, 1.0: 0.3}
 
 
@@ -62,9 +63,9 @@ def tune(runs, task, method, batch_size):
 
     def loss(rate, **options):
         size = {"batch_size": batch_size, "steps": STEPS}
-        return runs.curve(task, method, lr=rate, seed=TUNING_SEED, split="validation", **size, **options)[-1][
-            2
-        ]
+        return curve(runs, task, method, lr=rate, seed=TUNING_SEED, split="validation", **size, **options)[
+            -1
+        ][2]
 
     if (family := method.split("/")[0]) in FIRST_RATE:
         _, rate, bracketed = search(loss, FIRST_RATE[family], trials=6)
@@ -79,17 +80,17 @@ def tune(runs, task, method, batch_size):
 def result(runs, task, method, batch_size):
     tuned, bracketed = tune(runs, task, method, batch_size)
     options = {"batch_size": batch_size, "steps": STEPS, "split": "test", **tuned}
-    curves = [runs.curve(task, method, seed=seed, **options) for seed in SEEDS]
+    curves = [curve(runs, task, method, seed=seed, **options) for seed in SEEDS]
     return {**tuned, "bracketed": bracketed, "curves": curves}
 
 
 def main(patterns):
     torch.set_num_threads(1)
-    runs = Runs()
+    runs = Runs(RUNS)
     for task, method, batch_size in cells():
         if any(fnmatch(method, pattern) for pattern in patterns):
             found = result(runs, task, method, batch_size)
-            ends = " ".join(f"{curve[-1][2]:.3f}" for curve in found["curves"])
+            ends = " ".join(f"{one[-1][2]:.3f}" for one in found["curves"])
             seconds = found["curves"][0][-1][1]
             print(
                 f"{task} {method} {batch_size}: lr {found['lr']:.2g}, loss {ends}, {seconds:.2f} s",

@@ -1,6 +1,5 @@
-"""One training run, stored so that an interrupted experiment resumes where it stopped."""
+"""One short training run of a matrix method, or of SGD or Adam beside it."""
 
-import json
 import math
 import time
 from functools import partial
@@ -13,15 +12,8 @@ from exgrad import ExgradError, optim
 from experiments.optim.tasks import MODELS, splits
 
 RUNS = Path(__file__).parent / "runs" / "runs.jsonl"
-FORMAT_VERSION = 1
-
-
-# The batch forms of AdaGrad and Adam are torch's own classes, which `per_example=False` equals.
 METHODS = {
-    "adagrad/batch": torch.optim.Adagrad,
-    "adagrad/exact": optim.ExactAdaGrad,
     "adam/batch": torch.optim.Adam,
-    "adam/exact": optim.ExactAdam,
     "shampoo/batch": partial(optim.ExactShampoo, per_example=False),
     "shampoo/exact": optim.ExactShampoo,
     "full/batch": partial(optim.FullMatrixAdaGrad, window=512, per_example=False),
@@ -79,27 +71,9 @@ def train(task, build_optimizer, *, batch_size, steps, seed, split):
     return curve
 
 
-class Runs:
-    """Every finished run, one JSON line each. With ``frozen``, a run that is missing raises KeyError."""
-
-    def __init__(self, path=RUNS, *, frozen=False):
-        self._path, self._frozen, self._curves = path, frozen, {}
-        for line in path.read_text().splitlines() if path.exists() else []:
-            try:
-                run = json.loads(line)
-            except json.JSONDecodeError:
-                continue  # cut short by an interruption
-            if run["format_version"] > FORMAT_VERSION:
-                raise ValueError(f"{path} was written by a newer version. Move it away, or update.")
-            self._curves[tuple(run["key"])] = run["curve"]
-
-    def curve(self, task, method, *, lr, batch_size, steps, seed, split, **options):
-        key = task, method, float(f"{lr:.3g}"), batch_size, steps, seed, split, *options.values()
-        if key not in self._curves and not self._frozen:
-            build = partial(METHODS[method], lr=key[2], **options)
-            self._curves[key] = train(task, build, batch_size=batch_size, steps=steps, seed=seed, split=split)
-            run = {"format_version": FORMAT_VERSION, "key": key, "curve": self._curves[key]}
-            self._path.parent.mkdir(exist_ok=True)
-            with self._path.open("a") as file:
-                file.write("\n" + json.dumps(run))
-        return self._curves[key]
+def curve(runs, task, method, *, lr, batch_size, steps, seed, split, **options):
+    key = task, method, float(f"{lr:.3g}"), batch_size, steps, seed, split, *options.values()
+    build = partial(METHODS[method], lr=key[2], **options)
+    return runs.curve(
+        key, partial(train, task, build, batch_size=batch_size, steps=steps, seed=seed, split=split)
+    )

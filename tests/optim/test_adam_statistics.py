@@ -6,7 +6,7 @@ import torch
 from exgrad import ExgradError
 from exgrad.optim import ExactAdam
 from tests.optim.problems import assert_near, assert_same, batches, forward, fresh, snapshot, train
-from tests.optim.test_formulas import LR, by_formula, rows
+from tests.optim.test_formulas import LR, average, by_formula, rows
 
 
 def mean_product_of_pairs(g):
@@ -20,10 +20,6 @@ def mean_product_of_pairs(g):
 )
 def test_formula(statistic, estimate, longest):
     seen = []
-
-    def average(values, beta):
-        shares = [beta**age for age in reversed(range(len(values)))]
-        return sum(share * value for share, value in zip(shares, values, strict=True)) / sum(shares)
 
     def direction(model, losses, outputs):
         seen.append(rows(model, losses))

@@ -34,6 +34,11 @@ def power(matrix, exponent):
     return vectors * values**exponent @ vectors.T
 
 
+def average(values, beta):
+    shares = [beta**age for age in reversed(range(len(values)))]
+    return sum(share * value for share, value in zip(shares, values, strict=True)) / sum(shares)
+
+
 def test_adagrad():
     seen = []
 
@@ -46,10 +51,6 @@ def test_adagrad():
 
 def test_adam():
     seen = []
-
-    def average(values, beta):
-        shares = [beta**age for age in reversed(range(len(values)))]
-        return sum(share * value for share, value in zip(shares, values, strict=True)) / sum(shares)
 
     def direction(model, losses, outputs):
         seen.append(rows(model, losses))

@@ -288,12 +288,12 @@ def test_points_drawn_inside_the_closure_stay_the_same_within_a_step():
     assert_same(run(True), run(False))
 
 
-@pytest.mark.parametrize("damping", [1e-40, 1e25])
-def test_any_first_damping_recovers(damping):
+@pytest.mark.parametrize(("damping", "lr"), [(1e-40, 1), (1e25, 1), (1e-6, 2.5)])
+def test_any_first_damping_recovers(damping, lr):
     model = tanh_network()
-    optimizer = LevenbergMarquardt(model.parameters(), damping)
+    optimizer = LevenbergMarquardt(model.parameters(), damping, lr=lr)
     losses = [optimizer.step(partial(regression, model, points(40))) for _ in range(60)]
-    assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0] / 100
+    assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0] / (100 if lr == 1 else 2)
 
 
 def test_steps_at_the_minimum_stay_there_and_can_leave_it():

@@ -1,0 +1,119 @@
+"""The Jacobian's time beside torch.func's, and where the rest of a step's time goes. On one thread.
+
+python -m experiments.least_squares.timing
+"""
+
+import statistics
+import time
+from collections import Counter
+from contextlib import ExitStack
+from unittest import mock
+
+import torch
+from torch.func import functional_call, grad, jacfwd, jacrev, vmap
+
+import exgrad
+from exgrad.optim import LevenbergMarquardt
+from exgrad.optim.damped_system import DampedSystem
+from exgrad.optim.residuals import Residuals
+from exgrad.optim.rows import FormedRows
+from experiments.least_squares.problems import PROBLEMS, VISCOSITY
+from experiments.optim.report import print_table
+
+ROUNDS, STEPS = 15, 60
+PARTS = {
+    "closure": [(Residuals, "_call")],
+    "Jacobian": [(Residuals, "linearize"), (FormedRows, "__init__")],
+    "JᵀJ": [(FormedRows, "normal_matrix")],
+    "factorizations": [(DampedSystem, "damp")],
+    "solves and products": [(DampedSystem, "_divide"), (FormedRows, "times"), (FormedRows, "combine")],
+}
+
+
+def ours(problem, model, points):
+    return torch.cat([exgrad.gradients(block, model).flat() for block in problem.residuals(model, *points)])
+
+
+def torch_func(name, model, points, outer):
+    """vmap(grad) of one point's residual, whose second derivatives come from `outer` over `grad`."""
+    parameters = {key: parameter.detach() for key, parameter in model.named_parameters()}
+
+    def u(weights, x):
+        return functional_call(model, weights, x[None])[0]
+
+    def slopes_twice(weights, x):
+        slopes = grad(u, 1)(weights, x)
+        return slopes, slopes
+
+    def inside(weights, x):
+        hessian, slopes = outer(slopes_twice, 1, has_aux=True)(weights, x)
+        if name == "burgers":
+            return slopes[0] + u(weights, x) * slopes[1] / 2 - VISCOSITY * hessian[1, 1] / 4
+        return hessian.diagonal().sum()
+
+    blocks = [(u, points[0])] if name == "regression" else zip((inside, u), points, strict=True)
+    trees = [vmap(grad(residual), (None, 0))(parameters, x) for residual, x in blocks]
+    return torch.cat([torch.cat([part.flatten(1) for part in tree.values()], 1) for tree in trees])
+
+
+def seconds(function):
+    started = time.perf_counter()
+    function()
+    return time.perf_counter() - started
+
+
+def jacobian_row(name, model, points):
+    contenders = [
+        lambda: ours(PROBLEMS[name], model, points),
+        lambda: torch_func(name, model, points, jacfwd),
+        lambda: torch_func(name, model, points, jacrev),
+    ]
+    jacobian, *others = (contender() for contender in contenders)
+    for other in others:
+        torch.testing.assert_close(jacobian, other)
+    rounds = [[seconds(contender) for contender in contenders] for _ in range(ROUNDS)]
+    own, *theirs = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
+    return [
+        name,
+        "{:,} x {:,}".format(*jacobian.shape),
+        f"{own:.1f}",
+        f"{min(theirs):.1f}",
+        f"{min(theirs) / own:.1f}",
+    ]
+
+
+def step_row(name, model, points):
+    spent, calls = Counter(), Counter()
+
+    def timed(part, method):
+        def wrapper(*arguments):
+            started = time.perf_counter()
+            result = method(*arguments)
+            spent[part] += time.perf_counter() - started
+            calls[part] += 1
+            return result
+
+        return wrapper
+
+    optimizer, closure = LevenbergMarquardt(model.parameters()), PROBLEMS[name].closure(model, points)
+    with ExitStack() as patches:
+        for part, methods in PARTS.items():
+            for owner, method in methods:
+                patches.enter_context(mock.patch.object(owner, method, timed(part, getattr(owner, method))))
+        total = sum(seconds(lambda: optimizer.step(closure)) for _ in range(STEPS))
+    shares = [f"{part / total:.0%}" for part in (*map(spent.get, PARTS), total - spent.total())]
+    return [name, f"{1e3 * total / STEPS:.0f}", f"{calls['closure'] / STEPS:.1f}", *shares]
+
+
+def main():
+    torch.set_num_threads(1)
+    torch.manual_seed(1)
+    cases = [(name, problem.network(), problem.points()) for name, problem in PROBLEMS.items()]
+    print_table(
+        ["problem", "N x P", "exgrad, ms", "torch.func, ms", "ratio"], [jacobian_row(*case) for case in cases]
+    )
+    print_table(["problem", "step, ms", "closure calls", *PARTS, "rest"], [step_row(*case) for case in cases])
+
+
+if __name__ == "__main__":
+    main()
