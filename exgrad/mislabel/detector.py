@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from exgrad.checks import require_count
 from exgrad.data import Group, Ranks
+from exgrad.errors import ExgradError
 from exgrad.mislabel import fingerprints, spot_check
 from exgrad.mislabel.duplicates import duplicate_notes
 from exgrad.mislabel.examples import as_examples
@@ -73,6 +74,10 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         ranks = Ranks(self.group)
         with ranks.together():
             labels = as_labels(y, self.task)
+            if isinstance(X, np.ndarray) and X.ndim == 1 and X.dtype.kind == "f":
+                raise ExgradError(
+                    "X is a vector, which could be one row or one column. Reshape your data: X.reshape(-1, 1)."
+                )
             examples = as_examples(X, labels)
             seed = ranks.gather_objects(self._seed())[0]
         findings = examine(

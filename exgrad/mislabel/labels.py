@@ -23,6 +23,8 @@ MAX_ROWS = 2_000_000
 MAX_ROWS_TIMES_CLASSES = 200_000_000
 _FEW = 20
 _SET = (list, tuple, set, frozenset, np.ndarray)
+_AMOUNT = re.compile(r"[^\w\[]{0,3}\d+([.,' ]\d+)*\s?(\W|[A-Z]{3})?")
+_FOR_VALUES = "Pass --task regression (in Python, task='regression'), or use another column."
 _FOR_SETS = "If a row can have several labels, pass --task multilabel (in Python, task='multilabel')."
 
 
@@ -157,11 +159,14 @@ def _spelling_notes(names: list[str]) -> list[str]:
 
 def _joined_label(names: list[str]) -> str | None:
     """A label that lists others, or shares a part with another."""
-    parts = {name: split_labels(name) for name in names[: 5 * MAX_CLASSES] if np.isinf(_number(name))}
+    parts = {name: split_labels(name) for name in names[: 5 * MAX_CLASSES]}
     uses = Counter(chain(*map(set, parts.values())))
-    return next(
-        (name for name, own in parts.items() if len(own) > 1 and max(map(uses.__getitem__, own)) > 1), None
-    )
+    for name, own in parts.items():
+        # 1,5 is a number, unless 1 and 5 are labels too.
+        shared = set(own) <= parts.keys() if _AMOUNT.fullmatch(name) else any(uses[part] > 1 for part in own)
+        if len(own) > 1 and shared:
+            return name
+    return None
 
 
 def _number(name: str) -> float:
@@ -182,12 +187,17 @@ def _check_classes(rows: int, names: list[str]) -> None:
             "Use a label with two or more classes."
         )
     numbers = np.array([_number(name) for name in names[: 5 * MAX_CLASSES]])
-    numeric = np.isfinite(numbers).mean() > 0.9
+    numeric = (
+        np.mean(
+            [np.isfinite(_number(name)) or bool(_AMOUNT.fullmatch(name)) for name in names[: len(numbers)]]
+        )
+        > 0.9
+    )
     thin = len(names) > min(max(_FEW, rows / 3), 0.6 * rows)
     if numeric and (thin or len(names) > (_FEW if (numbers != numbers.round()).any() else MAX_CLASSES)):
         raise ExgradError(
             f"The label looks continuous: {len(names):,} different numbers in {rows:,} rows "
-            f"({some(names, 3)}). Pass --task regression (in Python, task='regression'), or use another column."
+            f"({some(names, 3)}). {_FOR_VALUES}"
         )
     if thin:
         raise ExgradError(

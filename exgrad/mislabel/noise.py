@@ -8,6 +8,7 @@ from torch import Tensor
 
 _PRIOR_ROWS_PER_CLASS = 5
 _TYPICAL_ROWS = 100  # per class, but between a fifth and a half of it
+_ANCHORS = 30  # per class, at least
 _LEARNED_SHARE = 0.05
 _SHARPENING = 1.5  # logits averaged over a run are less sure of themselves than they could be
 
@@ -51,6 +52,23 @@ def estimate_noise(logits: Tensor, labels: Tensor, neighbours: Tensor) -> Noise:
     # all rows give the rate more precisely than some of them.
     rate = disputed if disputed - rate <= 3 * sampling_error else rate
     return Noise(rate, counts / counts.sum(1, keepdim=True), unlearned)
+
+
+def anchored_rate(logits: Tensor, labels: Tensor) -> float:
+    """About the most noise that held-out `logits` leave room for: that among their surest rows of each class.
+
+    Where classes overlap, even the typical members of a predicted class belong to others.
+    """
+    sureness, predicted = logits.log_softmax(1).max(1)
+    rate, variance = 0.0, 0.0
+    for label in predicted.unique():
+        rows = (predicted == label).nonzero()[:, 0]
+        count = min(len(rows), max(_ANCHORS, len(rows) // 5))
+        wrong = float((labels[rows[sureness[rows].topk(count).indices]] != label).sum())
+        weight, smoothed = len(rows) / len(labels), (wrong + 0.5) / (count + 1)
+        rate += weight * wrong / count
+        variance += weight**2 * smoothed * (1 - smoothed) / count
+    return rate + 1.5 * math.sqrt(variance)
 
 
 def _unlearned(predicted: Tensor, labels: Tensor, neighbours: Tensor, classes: int) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 SIDE = 28
-THUMBNAIL_SIDE = 96
+THUMBNAIL_SIDE = 128
 _ORIENTATIONS = 8
 _CHANNELS = (1, 3, 4)
 

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,14 @@ import torch
 from exgrad.checks import require_count
 from exgrad.data import Group, Ranks, progress_bar
 from exgrad.errors import ExgradError
+from exgrad.mislabel.blend import Evidence, blend
 from exgrad.mislabel.duplicates import group_duplicates
 from exgrad.mislabel.examples import Examples
 from exgrad.mislabel.findings import Findings
+from exgrad.mislabel.held_out import VOTERS
 from exgrad.mislabel.labels import Labels
 from exgrad.mislabel.learner import Learner, robust_losses
+from exgrad.mislabel.neighbours import nearest_neighbours
 from exgrad.mislabel.objections import find_objections
 from exgrad.mislabel.pilot import Plan, make_plan, steps_per_epoch
 from exgrad.mislabel.pretrained import Encoder
@@ -26,6 +30,8 @@ CHECKPOINTS = 10
 _PLAIN_CHECKPOINTS = 2  # the noise can only be estimated, and allowed for, once the model knows something
 _CHUNK_SIZE = 1024
 _EXPLAINED = 5000  # suspects, at least, for which we find what speaks against the label
+_COMPARED = 10  # neighbours among which duplicates are looked for
+_HARDLY_ANY = 0.01
 _TOO_LITTLE_EXPLAINED = 0.05
 _IMPLAUSIBLE_RATE = 0.25  # from a model that cannot beat guessing
 
@@ -52,7 +58,7 @@ def examine(
     with ranks.together(), torch.inference_mode(False):
         where = _usable_device(device)
         targets = Targets.of(labels)
-        opinions = {} if probabilities is None else {"user": targets.read_predictions(probabilities)}
+        predictions = None if probabilities is None else targets.read_predictions(probabilities)
         cache = embeddings_file(state_file) if state_file else None
         features = examples.features(
             Encoder(encoder, where, ranks, progress, cache) if encoder else None, seed
@@ -111,13 +117,18 @@ def examine(
                     save_run(own_file, key, SavedRun(plan, learner.state(), tracker.state_dict()))
                 advance()
 
-    findings = tracker._findings(opinions)
+        neighbours = nearest_neighbours(plain, min(VOTERS, max(_COMPARED, len(plain) // 20)), seed)
+        evidence = Evidence(plain, neighbours, plan.accuracy, predictions, seed)
+        findings = tracker._findings(partial(blend, labels.task, evidence))
+
     findings.model = f"{plan.design}, trained for {plan.epochs} epochs"
     findings.notes += labels.notes + examples.notes
     targets.restore(findings)
-    _weigh_accuracy(findings, plan)
-    near = examples.nearly_equal(plain.numpy(), findings.neighbours)
-    findings.duplicates = group_duplicates(examples.contents(), findings.neighbours, near)
+    _weigh_accuracy(findings, plan, alone=predictions is None)
+    nearest = neighbours[:, :_COMPARED].numpy()
+    findings.duplicates = group_duplicates(
+        examples.contents(), nearest, examples.nearly_equal(plain.numpy(), nearest)
+    )
     slopes = tracker._recorded().loss_slope_mean * plan.column_weights
     findings.against = find_objections(
         findings, examples, plain.numpy(), slopes.numpy(), max(explained, _EXPLAINED)
@@ -132,7 +143,7 @@ def _pace(checkpoint: int, checkpoints: int, steps: int) -> list[float]:
     return [min(1.0, (step + 1) / 10, 2.02 - 2 * step / (checkpoints * each)) for step in part]
 
 
-def _weigh_accuracy(findings: Findings, plan: Plan) -> None:
+def _weigh_accuracy(findings: Findings, plan: Plan, *, alone: bool) -> None:
     findings.held_out_rows = plan.held_out_rows
     if findings.task == "regression":
         findings.held_out_r2 = plan.accuracy
@@ -146,9 +157,14 @@ def _weigh_accuracy(findings: Findings, plan: Plan) -> None:
     findings.held_out_accuracy = plan.accuracy
     error = math.sqrt(plan.majority_share * (1 - plan.majority_share) / plan.held_out_rows)
     if plan.accuracy > plan.majority_share + 2 * error:
+        if (findings.noise_rate or 0) < _HARDLY_ANY:
+            findings.notes.append(
+                "Hardly any label stands out, but the estimated rate is only a lower bound: errors that a rule, a "
+                "model or a habit makes consistently look right. An audit of a sample measures the real rate."
+            )
         return
     advice = "Treat the suspects and the noise rate with doubt."
-    if (findings.noise_rate or 0) > _IMPLAUSIBLE_RATE:
+    if alone and (findings.noise_rate or 0) > _IMPLAUSIBLE_RATE:
         findings.flagged[:], findings.suggested = False, findings.labels
         advice = "The noise rate measures only that the features say little, so no row is flagged."
     findings.notes.insert(

@@ -24,7 +24,7 @@ from exgrad.mislabel.neighbours import nearest_neighbours
 from exgrad.mislabel.report import MAX_SUSPECTS, write_report
 from exgrad.mislabel.tasks import TASKS
 from exgrad.mislabel.tracked_cards import tracked_cards
-from exgrad.mislabel.verdicts import Opinions, judge
+from exgrad.mislabel.verdicts import Revision, judge
 
 STATE_VERSION = 1
 MAX_SEED = 2**32 - 1  # scikit-learn takes no larger one
@@ -211,14 +211,14 @@ class Tracker:
             raise ExgradError("Nothing has been recorded yet. Call tracker.record() after each epoch.")
         return self._history
 
-    def _findings(self, opinions: Opinions | None = None) -> Findings:
+    def _findings(self, revise: Revision | None = None) -> Findings:
         history, task = self._recorded(), self._task
         count = {"tokens": history.classes, "regression": 0, "loss": 0}.get(
             task.name, history.logit_sum.shape[1]
         )
         names = self._class_names or [str(label) for label in range(int(count or 0))]
         model = type(self._stream.model).__name__
-        return judge(history, task, names, opinions or {}, seed=self._resolution.seed, model=model)
+        return judge(history, task, names, revise, seed=self._resolution.seed, model=model)
 
 
 def _as_points(features: Any, size: int) -> Tensor:

@@ -1,6 +1,6 @@
 """From a history to a verdict on every label, in each task."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +11,12 @@ from torch.nn import functional as F
 
 from exgrad.mislabel.findings import Findings, some
 from exgrad.mislabel.history import History, z_score
-from exgrad.mislabel.noise import true_class_evidence
+from exgrad.mislabel.noise import Noise, true_class_evidence
 from exgrad.mislabel.tasks import UNLABELLED, Task, split_off_label
-
-Opinions = Mapping[str, Tensor]  # held-out predictions from outside the tracked run
 
 _COSINE_WEIGHT = 0.5
 _STANDS_OUT = 4.0  # robust standard deviations
+SURE = 2.0  # the log-odds against one of a row's several labels at which it is flagged
 _FITTED = 0.97
 _HARDLY_ANY = 0.025
 
@@ -34,10 +33,14 @@ class Verdict(NamedTuple):
     unlearned: tuple[int, ...] = ()
 
 
+Revision = Callable[[History, Verdict], Verdict]
+
+
 def judge(
-    history: History, task: Task, classes: list[str], opinions: Opinions, *, seed: int, model: str
+    history: History, task: Task, classes: list[str], revise: Revision | None, *, seed: int, model: str
 ) -> Findings:
-    verdict = _JUDGES[task.name](history, opinions)
+    verdict = _JUDGES[task.name](history)
+    verdict = revise(history, verdict) if revise else verdict
     trusted, notes = int(history.trusted), []
     fitted = float((verdict.margins[:, -1] > 0).double().mean())
     memorised = (
@@ -80,37 +83,47 @@ def judge(
     )
 
 
-def _classification(history: History, opinions: Opinions) -> Verdict:
+def _classification(history: History) -> Verdict:
     labels, trusted, noise = history.labels, int(history.trusted), history.noise()
     evidence = true_class_evidence(history.trusted_logits, labels, noise)
-    given, others = split_off_label(evidence, labels)
-    odds = (others.logsumexp(1) - given).double()
+    odds = odds_against(evidence, labels)
     scores = (
         z_score(odds)
         - z_score(history.margins[:, :trusted].double().mean(1))
         - _COSINE_WEIGHT * z_score(history.cosines[:, :trusted].double().mean(1))
     )
-    ranking = scores.argsort(descending=True, stable=True)
-    flagged = torch.zeros_like(labels, dtype=torch.bool)
-    flagged[ranking[~noise.unlearned[labels[ranking]]][: round(noise.rate * len(labels))]] = True
+    flagged, suggested = flag_classes(scores, evidence, labels, noise)
     around = labels[history.neighbours]
     return Verdict(
         labels,
-        torch.where(flagged, others.argmax(1), evidence.argmax(1)),
+        suggested,
         scores,
         flagged,
         noise.rate,
         {"noise_odds": odds, **history.signals()},
         history.margins,
-        _share(around.mode(1).values != labels),
+        share(around.mode(1).values != labels),
         tuple(noise.unlearned.nonzero()[:, 0].tolist()),
     )
 
 
-def _regression(history: History, opinions: Opinions) -> Verdict:
+def odds_against(logits: Tensor, labels: Tensor) -> Tensor:
+    given, others = split_off_label(logits, labels)
+    return (others.logsumexp(1) - given).double()
+
+
+def flag_classes(scores: Tensor, evidence: Tensor, labels: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+    """The highest scores, as many as labels are estimated to be wrong, and a suggestion for every row."""
+    ranking = scores.argsort(descending=True, stable=True)
+    flagged = torch.zeros_like(labels, dtype=torch.bool)
+    flagged[ranking[~noise.unlearned[labels[ranking]]][: round(noise.rate * len(labels))]] = True
+    return flagged, torch.where(flagged, split_off_label(evidence, labels)[1].argmax(1), evidence.argmax(1))
+
+
+def _regression(history: History) -> Verdict:
     labels, predicted = history.labels.double(), history.trusted_logits.double()
     errors = (labels - predicted).square().mean(1).sqrt()
-    scale = _robust_scale(errors)
+    scale = robust_scale(errors)
     scores = errors / scale
     flagged = scores > _STANDS_OUT
     apart = (labels - labels[history.neighbours].median(1).values).square().mean(1).sqrt()
@@ -119,32 +132,37 @@ def _regression(history: History, opinions: Opinions) -> Verdict:
         predicted.to(history.labels).squeeze(1),
         scores,
         flagged,
-        _share(flagged),
+        share(flagged),
         {"residual": scores, **history.signals()},
         history.margins + _STANDS_OUT * scale,
-        _share(apart > _STANDS_OUT * _robust_scale(apart)),
+        share(apart > _STANDS_OUT * robust_scale(apart)),
     )
 
 
-def _multilabel(history: History, opinions: Opinions) -> Verdict:
+def _multilabel(history: History) -> Verdict:
     labels, logits = history.labels, history.trusted_logits.double()
     odds = -logits.where(labels, -logits)
-    wrong = odds > 2
     votes = F.embedding_bag(history.neighbours, labels.double(), mode="mean")
     scores = odds.logsumexp(1)
+    flagged = scores > SURE
     return Verdict(
         labels,
-        labels ^ wrong,
+        mend_sets(labels, odds, flagged),
         scores,
-        wrong.any(1),
-        _share(wrong.any(1)),
+        flagged,
+        share(flagged),
         {"noise_odds": scores, **history.signals()},
         history.margins,
-        _share(((votes - labels.double()).abs() > 0.75).any(1)),
+        share(((votes - labels.double()).abs() > 0.75).any(1)),
     )
 
 
-def _tokens(history: History, opinions: Opinions) -> Verdict:
+def mend_sets(labels: Tensor, odds: Tensor, flagged: Tensor) -> Tensor:
+    """Turn each label that has the odds against it, and in a flagged row at least the worst."""
+    return labels ^ ((odds > 0) | (flagged[:, None] & (odds == odds.amax(1, keepdim=True))))
+
+
+def _tokens(history: History) -> Verdict:
     assert history.rivals is not None
     margins = history.trusted_logits.double()
     worst, positions = margins.where(history.labels != UNLABELLED, margins.max()).min(1, keepdim=True)
@@ -157,15 +175,15 @@ def _tokens(history: History, opinions: Opinions) -> Verdict:
         rivals.where((scores > 0) & (labels != UNLABELLED), labels),
         scores,
         flagged,
-        _share(flagged),
+        share(flagged),
         {"position": positions[:, 0], **history.signals()},
         history.margins,
         # Sequences have no votes to compare. A model that fitted them all at the outset has shown nothing.
-        float(_share(history.margins[:, 0] > 0) >= _FITTED),
+        float(share(history.margins[:, 0] > 0) >= _FITTED),
     )
 
 
-def _any_loss(history: History, opinions: Opinions) -> Verdict:
+def _any_loss(history: History) -> Verdict:
     signals = history.signals()
     losses = -signals.pop("aum")
     del signals["vog"]
@@ -176,18 +194,18 @@ def _any_loss(history: History, opinions: Opinions) -> Verdict:
         history.labels,
         scores,
         flagged,
-        _share(flagged),
+        share(flagged),
         {"loss": losses, **signals},
         history.margins,
         0.0,
     )
 
 
-def _share(rows: Tensor) -> float:
+def share(rows: Tensor) -> float:
     return float(rows.double().mean())
 
 
-def _robust_scale(deviations: Tensor) -> float:
+def robust_scale(deviations: Tensor) -> float:
     """The standard deviation, if they are normal."""
     sizes = deviations.abs()
     return float(1.4826 * sizes.median()) or float(sizes.mean()) or 1.0
@@ -195,7 +213,7 @@ def _robust_scale(deviations: Tensor) -> float:
 
 def _robust_z(values: Tensor) -> Tensor:
     deviations = values - values.median()
-    return deviations / _robust_scale(deviations)
+    return deviations / robust_scale(deviations)
 
 
 _JUDGES = {

@@ -1,17 +1,25 @@
-"""Average precision of the default detector, of each signal and of cleanlab, and how good the flags are.
+"""Average precision of the detector, its parts and cleanlab; how good the flags are; and simulated audits.
 
-python -m experiments.mislabel.compare --letter letter.csv.gz --news noisy_ag_news.csv.gz
+python -m experiments.mislabel.compare FOLDER [real encoded made injected]
+
+FOLDER holds letter.csv.gz (with a column `label`), and weak_trec.csv.gz, weak_chemprot.csv.gz and
+noisy_ag_news.csv.gz (with `text`, `label` and `true_label`).
 """
 
-import pandas as pd
+import argparse
+from pathlib import Path
+
+import numpy as np
+from scipy.stats import binomtest
 from sklearn.metrics import average_precision_score
 
-from exgrad.mislabel import MislabelDetector
-from experiments import datasets
+from experiments.mislabel.ablation import variants
 from experiments.mislabel.baselines import cleanlab_scores
-from experiments.mislabel.settings import FASHION_ROWS, arguments, flip_uniformly, settings
+from experiments.mislabel.settings import GROUPS
+from experiments.mislabel.tables import show
 
 LOW_IS_SUSPECT = ("aum", "neighbour_cosine")
+AUDITS = 200
 
 
 def precisions(setting, scores):
@@ -22,54 +30,50 @@ def flags(detector, wrong):
     return {
         "wrong": 100 * wrong.mean(),
         "estimated": 100 * detector.noise_rate_,
-        "precision": 100 * wrong[detector.flagged_].mean(),
+        "precision": 100 * wrong[detector.flagged_].sum() / max(1, detector.flagged_.sum()),
         "recall": 100 * detector.flagged_[wrong].mean(),
     }
 
 
-def show(title, rows, mean=True):
-    table = pd.DataFrame(rows).T
-    if mean:
-        table.loc["mean"] = table.mean()
-    print(f"\n{title}\n{table.round(1).to_string()}", flush=True)
-    return table
+def audits(detector, wrong):
+    """Against Wilson's interval for a uniform sample of the same size."""
+    samples = (detector.audit_rows(seed=seed) for seed in range(AUDITS))
+    values, low, high = np.array([detector.audited_rate(rows, wrong[rows]) for rows in samples]).T
+    rng = np.random.default_rng(0)
+    counts = (rng.choice(wrong, 200, replace=False).sum() for _ in range(AUDITS))
+    uniform = [binomtest(count, 200).proportion_ci(method="wilson") for count in counts]
+    return {
+        "wrong": 100 * wrong.mean(),
+        "mean estimate": 100 * values.mean(),
+        "covered": 100 * np.mean((low <= wrong.mean()) & (wrong.mean() <= high)),
+        "width": 100 * np.mean(high - low),
+        "uniform width": 100 * np.mean(np.diff(uniform)),
+    }
 
 
-def compare(letter, news):
-    ours, peers, peers_on_our_features, flagged = {}, {}, {}, {}
-    for setting in settings(letter, news):
-        detector = MislabelDetector(random_state=0).fit(setting.inputs, setting.labels)
-        signals = {name: -s if name in LOW_IS_SUSPECT else s for name, s in detector.signals_.items()}
-        ours[setting.name] = precisions(setting, {"score": detector.scores_, **signals})
-        flagged[setting.name] = flags(detector, setting.wrong)
-        peers[setting.name] = precisions(setting, cleanlab_scores(setting))
-        same = cleanlab_scores(setting, ["logistic", "mlp"], same_features=True)
-        peers_on_our_features[setting.name] = precisions(setting, same)
-    score = show("Average precision, %: exgrad", ours)["score"]
-    for title, rows in [("cleanlab", peers), ("cleanlab on exgrad's features", peers_on_our_features)]:
-        table = show(title, rows)
-        lead = score - table.max(axis=1)
-        print(
-            f"Lead over the best single set-up: {lead['mean']:.1f}; least lead: {lead.drop('mean').min():.1f}"
+def compare(group, folder):
+    parts, alone, peers, flagged, audited = {}, {}, {}, {}, {}
+    for setting in GROUPS[group](folder):
+        detector, name = setting.detector(), setting.name
+        parts[name] = precisions(setting, variants(setting, detector))
+        alone[name] = precisions(
+            setting, {key: -s if key in LOW_IS_SUSPECT else s for key, s in detector.signals_.items()}
         )
-    show("Flags, %", flagged, mean=False)
-
-
-def flags_over_seeds():
-    inputs, truth = (part.numpy() for part in datasets.digits())
-    rows = {}
-    for seed in range(10):
-        labels = flip_uniformly(truth, 0.1, seed)
-        rows[seed] = flags(MislabelDetector(random_state=seed).fit(inputs, labels), labels != truth)
-        rows[seed]["flagged if clean"] = (
-            100 * MislabelDetector(random_state=seed).fit(inputs, truth).flagged_.mean()
-        )
-    show("Digits with 10% uniform flips, by seed, %", rows)
-    clean = MislabelDetector(random_state=0).fit(*(part[:FASHION_ROWS] for part in datasets.fashion_mnist()))
-    print(f"\nFlagged in fashion-10k without flips: {clean.flagged_.mean():.1%}")
+        # Boosting on many classes takes minutes a set, so only one group gets it.
+        cleanlab = cleanlab_scores(setting, boosting=group == "real")
+        peers[name] = precisions(setting, {"exgrad": detector.scores_, **cleanlab})
+        flagged[name], audited[name] = flags(detector, setting.wrong), audits(detector, setting.wrong)
+    show(f"{group}: average precision against cleanlab, %", peers)
+    show(f"{group}: ablation", parts)
+    show(f"{group}: each signal alone", alone)
+    show(f"{group}: flags", flagged, mean=False)
+    show(f"{group}: {AUDITS} audits of 200 rows", audited, mean=False)
 
 
 if __name__ == "__main__":
-    paths = arguments(__doc__)
-    compare(paths.letter, paths.news)
-    flags_over_seeds()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("groups", nargs="*", default=list(GROUPS))
+    asked = parser.parse_args()
+    for group in asked.groups:
+        compare(group, asked.folder)

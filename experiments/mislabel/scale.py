@@ -16,7 +16,7 @@ import pandas as pd
 from sklearn.metrics import average_precision_score
 
 from experiments import datasets
-from experiments.mislabel.settings import flip_uniformly
+from experiments.mislabel.labellers import flip_uniformly
 
 
 def measure(rows, processes, threads, folder):

@@ -47,7 +47,12 @@ def test_it_writes_three_results_and_prints_the_suspects(exgrad, data, tmp_path)
     result = exgrad("mislabels", data, "--label", "Label", "--out", tmp_path / "out")
     assert result.exit_code == 0 and sorted(contents(tmp_path / "out")) == RESULTS
     scores = read_scores(tmp_path / "out")
-    assert ",".join(scores) == "row,label,suggested_label,score,flagged," + SIGNALS + ",duplicate_group,line"
+    assert (
+        ",".join(scores)
+        == "row,label,suggested_label,score,flagged,"
+        + SIGNALS
+        + ",held_out_odds,neighbour_vote,duplicate_group,line"
+    )
     assert scores["score"].is_monotonic_decreasing and sorted(scores["row"]) == [*range(5), *range(6, 90)]
     top = scores[:3].sort_values("row")[["row", "label", "suggested_label"]]
     assert top.to_numpy().tolist() == [[3, "NA", "007"], [40, "None", "NA"], [77, "007", "None"]]

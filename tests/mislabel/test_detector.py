@@ -10,6 +10,7 @@ from sklearn.datasets import load_digits
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
 
 from exgrad import ExgradError
 from exgrad.mislabel import MislabelDetector, Tracker
@@ -58,6 +59,14 @@ def test_it_is_a_scikit_learn_estimator(tmp_path):
     assert detector.n_features_in_ == 4
     np.testing.assert_array_equal(detector.suggested_labels_, names[truth])
     assert detector.write_report(tmp_path).exists()
+
+
+def test_it_passes_scikit_learns_checks(monkeypatch):
+    monkeypatch.setattr("exgrad.mislabel.pilot.MAX_EPOCHS", 1)  # they fit a hundred times
+    results = check_estimator(MislabelDetector(checkpoints=2), on_fail=None, on_skip=None)
+    assert {
+        result["check_name"]: result["exception"] for result in results if result["status"] == "failed"
+    } == {}
 
 
 def mixed_table():

@@ -1,5 +1,6 @@
 """Encoders, on tiny models with random weights that are saved to a folder."""
 
+import json
 import sys
 
 import numpy as np
@@ -79,3 +80,73 @@ def test_what_cannot_be_embedded_or_loaded_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(ExgradError, match=r"exgrad\[pretrained\]"):
         encoder("timm/resnet18.a1_in1k").embed_pictures(None, None)
+
+
+def test_a_classifiers_checkpoint_is_read_at_its_class_token(vit, tmp_path):
+    model = transformers.ViTForImageClassification(vit.config).eval()
+    model.save_pretrained(tmp_path)
+    pixels, _ = stripes(3)
+    first = model.vit(torch.from_numpy(pixels)[:, None].repeat(1, 3, 1, 1) / 127.5 - 1)[0][:, 0].detach()
+    embedded = encoder(tmp_path).embed_pictures(lambda row: Image.fromarray(pixels[row]), pixels)
+    np.testing.assert_allclose(embedded, torch.nn.functional.normalize(first), atol=1e-5)
+
+
+RECIPES = {
+    "class token": ("m", {"pooling_mode_cls_token": True}, {}, "", lambda states: states[0]),
+    "last token": ("m", {"pooling_mode": "lasttoken"}, {}, "", lambda states: states[-1]),
+    "two ways": ("m", {"pooling_mode": ["max", "cls"]}, {}, "", lambda s: torch.cat([s.amax(0), s[0]])),
+    "prefix by name": ("e5-small-v2", {}, {}, "query: ", lambda states: states.mean(0)),
+    "prefix left out": (
+        "m",
+        {"pooling_mode_mean_tokens": True, "include_prompt": False},
+        {"prompts": {"query": "a ", "classification": "query "}},
+        "query ",
+        lambda states: states[2:].mean(0),
+    ),
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_text_in_a_batch_is_embedded_as_its_models_makers_would_alone(recipe, tmp_path):
+    name, pooling, settings, prefix, pool = RECIPES[recipe]
+    folder, texts = tmp_path / name, ["a b a b b", "b", "a b"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "query", ":"]
+    tokenizer = transformers.BertTokenizer(vocab={w: n for n, w in enumerate(words)}, padding_side="left")
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **SIZES)).eval()
+    for part in (tokenizer, model):
+        part.save_pretrained(folder)
+    alone = torch.stack(
+        [pool(model(**tokenizer(prefix + text, return_tensors="pt"))[0][0]) for text in texts]
+    )
+    dense = torch.nn.Linear(alone.shape[1], 5)
+    files = {
+        "modules.json": [{"path": "p", "type": "x.Pooling"}, {"path": "d", "type": "x.Dense"}],
+        "config_sentence_transformers.json": settings,
+        "p/config.json": pooling,
+        "d/config.json": {
+            "in_features": alone.shape[1],
+            "out_features": 5,
+            "activation_function": "torch.nn.Tanh",
+        },
+    }
+    for file, content in files.items():
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_text(json.dumps(content))
+    pytest.importorskip("safetensors.torch").save_file(
+        dense.state_dict(prefix="linear."), folder / "d/model.safetensors"
+    )
+    expected = torch.nn.functional.normalize(dense(alone).tanh()).detach()
+    np.testing.assert_allclose(encoder(folder).embed_texts(texts), expected, atol=1e-5)
+
+
+def test_a_models_own_code_is_neither_run_nor_asked_about(tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda *_: "y")
+    names = {"AutoConfig": "own.Config", "AutoModel": "own.Model", "AutoImageProcessor": "own.Processor"}
+    for file in ("config.json", "preprocessor_config.json"):
+        (tmp_path / file).write_text(json.dumps({"model_type": "own", "auto_map": names}))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(ExgradError, match="could not be loaded"):
+        encoder(tmp_path).embed_texts(["a"])
+    with pytest.raises(ExgradError, match="could not be loaded"):
+        encoder(tmp_path).embed_pictures(None, None)
+    assert not (tmp_path / "ran").exists()

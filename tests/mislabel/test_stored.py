@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from exgrad import ExgradError
-from exgrad.mislabel import Tracker
+from exgrad.mislabel import MislabelDetector, Tracker
 from exgrad.mislabel.learner import Design, Learner
 from exgrad.mislabel.saved_run import load_run
 from tests.mislabel.problems import mlp, tensors
@@ -63,3 +63,30 @@ def test_a_newer_or_damaged_run_is_refused(tmp_path):
     (tmp_path / "run.npz").write_bytes((STORED / "run-v1.npz").read_bytes()[:999])
     with pytest.raises(ExgradError, match="damaged"):
         load_run(tmp_path / "run.npz", "fingerprint")
+
+
+def test_damage_anywhere_in_a_saved_run_gives_a_message_or_does_no_harm(tmp_path):
+    whole = (STORED / "run-v1.npz").read_bytes()
+    expected = load_run(STORED / "run-v1.npz", "fingerprint").tracker["history"]
+    for place in range(0, len(whole), 149):
+        (tmp_path / "run.npz").write_bytes(whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :])
+        try:
+            history = load_run(tmp_path / "run.npz", "fingerprint").tracker["history"]
+        except ExgradError as error:
+            assert "damaged" in str(error)
+        else:
+            assert all(
+                torch.equal(history[name], expected[name]) for name in history.keys() & expected.keys()
+            )
+
+
+@pytest.mark.parametrize("lost", ["learner/0.weight.exp_avg", "history/margins"])
+def test_a_saved_run_that_lacks_a_part_gives_a_message_and_no_draft_stays(lost, tmp_path):
+    (tmp_path / ".run.npz.0badcafe.draft").write_text("of a run that was killed while it saved")
+    detector = MislabelDetector(0, checkpoints=2, state_file=tmp_path / "run.npz").fit(*DATA)
+    assert [path.name for path in tmp_path.iterdir()] == ["run.npz"]
+    with np.load(tmp_path / "run.npz") as stored:
+        arrays = {name: stored[name] for name in stored if name != lost}
+    np.savez(tmp_path / "run.npz", **arrays)
+    with pytest.raises(ExgradError, match=r"damaged.*Delete it"):
+        detector.fit(*DATA)
