@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from exgrad import einsum
+from exgrad import einsum, losses
 from exgrad.curvature.curvature import Curvature
 from exgrad.curvature.entry import gauss_newton, hessians
 from exgrad.einsum.memory import empty_cache
@@ -28,6 +28,7 @@ __all__ = [
     "gradients",
     "hessians",
     "input_gradients",
+    "losses",
     "register_rule",
 ]
 

@@ -81,6 +81,13 @@ def _left_in_containers() -> Iterator[int]:
                 yield left + int(counters.get(cache, 0))
 
 
+def describe(value: Any) -> str:
+    """What was passed, for a message."""
+    if isinstance(value, torch.Tensor):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
 def describe_bytes(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.5:

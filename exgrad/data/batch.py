@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from exgrad.errors import ExgradError
 
 Pair = tuple[Any, Any]
+_ANSWER_SPAN = "start_positions", "end_positions"  # the targets of Hugging Face's question answering
 
 
 class Batch(NamedTuple):
@@ -85,7 +86,10 @@ def split_collated(collated: Any) -> Pair:
     """Inputs and targets of what a loader yields: the targets come last, or under the key "labels"."""
     if isinstance(collated, Mapping):
         key = next((key for key in ("labels", "label") if key in collated), None)
-        return {name: value for name, value in collated.items() if name != key}, collated.get(key)
+        keywords = {name: value for name, value in collated.items() if name != key}
+        if key is None and keywords.keys() >= set(_ANSWER_SPAN):
+            return keywords, tuple(keywords[name] for name in _ANSWER_SPAN)
+        return keywords, collated.get(key)
     if not isinstance(collated, tuple | list):
         return collated, None
     if len(collated) == 1:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from exgrad.checks import describe
 from exgrad.errors import ExgradError
 
 Loss = Callable[[Any, Any], Tensor]
@@ -17,9 +17,15 @@ _PASS_A_LOSS = "Pass loss=, a function of (outputs, targets) that gives one numb
 
 def cross_entropy(outputs: Any, targets: Any) -> Tensor:
     """Cross-entropy per example. It refuses what torch would turn into a meaningless number."""
+    if isinstance(outputs, Tensor) and outputs.ndim == 3:
+        raise ExgradError(
+            f"The model returned {describe(outputs)}, but the default loss, cross-entropy, needs logits of shape "
+            "(N, classes). Pass loss=exgrad.losses.causal_lm if position t predicts label t + 1, "
+            "loss=exgrad.losses.tokens if it predicts label t, or a function that gives one number per example."
+        )
     if not isinstance(outputs, Tensor) or outputs.ndim != 2 or outputs.shape[1] < 2:
         raise ExgradError(
-            f"The model returned {_describe(outputs)}, but the default loss, cross-entropy, needs logits of "
+            f"The model returned {describe(outputs)}, but the default loss, cross-entropy, needs logits of "
             f"shape (N, classes) for two or more classes. {_PASS_A_LOSS}"
         )
     if isinstance(targets, Tensor) and targets.is_floating_point():
@@ -39,7 +45,7 @@ def cross_entropy(outputs: Any, targets: Any) -> Tensor:
             )
         return F.cross_entropy(outputs, classes, reduction="none")
     raise ExgradError(
-        f"The targets are {_describe(targets)}, but the default loss, cross-entropy, needs one integer class "
+        f"The targets are {describe(targets)}, but the default loss, cross-entropy, needs one integer class "
         f"or one row of probabilities per example. {_PASS_A_LOSS}"
     )
 
@@ -59,10 +65,4 @@ def one_per_example(losses: Any, count: int) -> Tensor:
         )
     else:
         advice = "its first axis does not count the examples. Reshape to (N, -1) and reduce over the rest."
-    raise ExgradError(f"loss returned {_describe(losses)}, expected shape ({count},): {advice}")
-
-
-def _describe(value: Any) -> str:
-    if torch.is_tensor(value):
-        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
-    return "None" if value is None else f"a {type(value).__name__}"
+    raise ExgradError(f"loss returned {describe(losses)}, expected shape ({count},): {advice}")

@@ -27,16 +27,19 @@ def preserved_random_state(device: torch.device | None = None) -> Iterator[None]
         np.random.set_state(numpy_state)
 
 
+def seed_globally(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
 def repeatably(items: Iterable[T], seed: int) -> Iterator[T]:
     """Iterate with the global generators seeded during each fetch, so that random transforms repeat."""
     seeds = random.Random(seed)
     iterator = None
     while True:
         with preserved_random_state():
-            fetch_seed = seeds.getrandbits(32)
-            random.seed(fetch_seed)
-            np.random.seed(fetch_seed)
-            torch.default_generator.manual_seed(fetch_seed)
+            seed_globally(seeds.getrandbits(32))
             try:
                 iterator = iter(items) if iterator is None else iterator
                 item = next(iterator)

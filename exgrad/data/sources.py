@@ -16,9 +16,10 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 
 from exgrad.data.batch import Pair, as_arrays, count_rows, leaves, map_leaves, split_collated, take_rows
 from exgrad.data.randomness import repeatably
+from exgrad.data.workers import fetch, loader_like
 from exgrad.errors import ExgradError
 
-Data: TypeAlias = DataLoader[Any] | Dataset[Any] | tuple[Any, Any]
+Data: TypeAlias = DataLoader[Any] | Dataset[Any] | tuple[Any, Any] | Mapping[str, Any]
 
 DEFAULT_CHUNK_SIZE = 256
 _RANDOM_SAMPLERS = (
@@ -56,7 +57,9 @@ def fingerprint(nests: Iterable[Any]) -> bytes:
 
 
 def open_source(data: Any, chunk_size: int | None, seed: int) -> Source:
-    if isinstance(data, tuple | list) and len(data) == 2:
+    if isinstance(data, Mapping):
+        data = split_collated(data)
+    if isinstance(data, tuple | list) and len(data) == 2 and not _are_alike(*data):
         return _from_pair(data[0], data[1], chunk_size or DEFAULT_CHUNK_SIZE)
     if isinstance(data.dataset if isinstance(data, DataLoader) else data, Iterator):
         raise ExgradError(
@@ -67,15 +70,21 @@ def open_source(data: Any, chunk_size: int | None, seed: int) -> Source:
         if not _is_dataset(data):
             raise ExgradError(
                 f"data is a {type(data).__name__}, which does not say what the examples are. Pass a "
-                "DataLoader, a Dataset or a pair (inputs, targets); a list of examples goes in a DataLoader."
+                "DataLoader, a Dataset, a pair (inputs, targets) or one batch as a dict. A list of examples goes in a "
+                "DataLoader, and a list of batches in a DataLoader with batch_size=None."
             )
         data = DataLoader(data, batch_size=chunk_size or DEFAULT_CHUNK_SIZE)
     plain = type(data).__iter__ is DataLoader.__iter__
     if plain and data.batch_sampler is not None and not isinstance(data.dataset, IterableDataset):
         return _from_indices(data, chunk_size, seed)
     if plain and data.drop_last:
-        data = _loader_like(data, batch_size=data.batch_size)
+        data = loader_like(data, batch_size=data.batch_size)
     return _from_batches(data, chunk_size, seed)
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    """Two labelled batches or examples, which are no pair of inputs and targets."""
+    return all(isinstance(item, Mapping) and "labels" in item for item in (first, second))
 
 
 def _is_dataset(data: Any) -> bool:
@@ -134,7 +143,7 @@ def _from_indices(loader: DataLoader[Any], chunk_size: int | None, seed: int) ->
 
     def read(wanted: Sequence[Tensor]) -> Iterator[Pair]:
         indices = [chunk.tolist() if by_index else keys[_span(chunk)] for chunk in wanted]
-        return map(split_collated, repeatably(_loader_like(loader, batch_sampler=indices), seed))
+        return map(split_collated, fetch(loader, indices, seed))
 
     return Source(chunks, read, shuffles, distributed)
 
@@ -152,20 +161,6 @@ def _draw_twice(batch_sampler: Any, dataset: Any, seed: int) -> list[list[list[A
         return [[key.item() if hasattr(key, "item") else key for key in batch] for batch in batch_sampler]
 
     return list(repeatably((epoch() for _ in range(2)), seed))
-
-
-def _loader_like(loader: DataLoader[Any], **batching: Any) -> DataLoader[Any]:
-    return DataLoader(
-        loader.dataset,
-        collate_fn=loader.collate_fn,
-        num_workers=loader.num_workers,
-        pin_memory=loader.pin_memory,
-        timeout=loader.timeout,
-        worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context,
-        prefetch_factor=loader.prefetch_factor,
-        **batching,
-    )
 
 
 def _from_batches(loader: DataLoader[Any], chunk_size: int | None, seed: int) -> Source:

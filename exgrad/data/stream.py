@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from exgrad.data.batch import Batch, to_device
+from exgrad.data.encoder_decoder import decoder_keywords, is_encoder_decoder
 from exgrad.data.loss import Loss, cross_entropy, one_per_example
 from exgrad.data.randomness import preserved_random_state
 from exgrad.data.ranks import Group, Ranks
@@ -17,13 +18,14 @@ from exgrad.data.replicas import one_model
 from exgrad.data.shares import check_all_shares_present, find_share
 from exgrad.data.sources import Data, open_source
 from exgrad.errors import ExgradError
+from exgrad.losses import tokens
 from exgrad.progress import progress_bar
 
 
 class Stream:
     """This rank's share of `data`, in batches on the model's device. Every pass yields the same batches.
 
-    `data` is a DataLoader, a Dataset or a pair (inputs, targets). No row is dropped and no padding repeated.
+    `data` is a DataLoader, a Dataset, a pair (inputs, targets) or a dict. No row is dropped and no padding repeated.
     `ordered=True` is for callers that return one result per example, and refuses a loader that shuffles.
     `seed` fixes a data set's random transforms. With `group`, each rank passes its share, through a
     DistributedSampler or as a slice of its own (rows then count through the shares in rank order); data
@@ -68,7 +70,8 @@ class Stream:
         self.model: nn.Module = (
             model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
         )
-        self.loss = cross_entropy if loss is None else loss
+        default: Loss = tokens if is_encoder_decoder(self.model) else cross_entropy
+        self.loss = default if loss is None else loss
         self.size = self._share.total
         self.local_size = sum(len(rows) for rows in self._share.rows)
         self.progress = progress and self.ranks.rank == 0
@@ -92,20 +95,24 @@ class Stream:
                 yield Batch(inputs, targets, rows)
                 advance(len(rows))
 
-    def outputs(self, inputs: Any) -> Any:
-        """Call the model: a tuple is its arguments, a dict its keywords. `.logits` is unwrapped."""
-        if isinstance(inputs, Mapping):
-            outputs = self.model(**inputs)
-        elif type(inputs) in (tuple, list):
-            outputs = self.model(*inputs)
-        else:
-            outputs = self.model(inputs)
+    def outputs(self, inputs: Any, targets: Any = None) -> Any:
+        """Call the model: a tuple is its arguments, a dict its keywords. `.logits` is unwrapped.
+
+        An encoder-decoder gets its decoder's inputs from `targets`.
+        """
+        keywords = dict(inputs) if isinstance(inputs, Mapping) else {}
+        arguments = (
+            () if isinstance(inputs, Mapping) else inputs if type(inputs) in (tuple, list) else (inputs,)
+        )
+        if len(arguments) < 3:  # or the third is the decoder's input
+            keywords |= decoder_keywords(self.model, keywords, targets)
+        outputs = self.model(*arguments, **keywords)
         logits = getattr(outputs, "logits", None)
         return outputs if logits is None else logits
 
     def forward(self, batch: Batch) -> tuple[Tensor, Any]:
         """The losses, of shape (N,), and the outputs that they were computed from."""
-        outputs = self.outputs(batch.inputs)
+        outputs = self.outputs(batch.inputs, batch.targets)
         return one_per_example(self.loss(outputs, batch.targets), len(batch.rows)), outputs
 
     @contextmanager
@@ -121,9 +128,11 @@ class Stream:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(one_model(self.model, self.ranks))
-            if self.device.type == "cuda" and any(isinstance(module, nn.RNNBase) for module, _ in modes):
-                # cuDNN's recurrent layers have no backward pass in eval mode.
-                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            if any(isinstance(module, nn.RNNBase) for module, _ in modes):
+                # cuDNN's recurrent layers have no backward pass in eval mode. cudnn.flags() would reset the other
+                # flags too, and raises once fp32_precision has been set.
+                stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+                torch.backends.cudnn.enabled = False
             try:
                 self.model.eval()
                 yield

@@ -1,8 +1,12 @@
+import gc
+import os
 import random
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -151,6 +155,40 @@ def test_random_transforms_repeat_and_leave_the_global_state_alone():
     assert torch.equal(torch.get_rng_state(), before[0])
     assert random.getstate() == before[1]
     assert (np.random.get_state()[1] == before[2]).all()
+
+
+class NoisyWithProcess(Noisy):
+    def __getitem__(self, index):
+        return super().__getitem__(index)[0], os.getpid()
+
+
+def test_persistent_workers_serve_every_pass_and_repeat_their_transforms():
+    loader = DataLoader(NoisyWithProcess(), batch_size=3, num_workers=1, persistent_workers=True)
+
+    def read(stream):
+        return [torch.cat(part) for part in zip(*(batch[:2] for batch in stream), strict=True)]
+
+    stream = Stream(MODEL, loader)
+    inputs, processes = read(stream)
+    next(iter(stream))  # a pass that is broken off
+    torch.testing.assert_close(read(stream), [inputs, processes])
+    redrawn, same_processes = read(Stream(MODEL, loader, seed=1))
+    assert torch.equal(same_processes, processes) and (redrawn != inputs).all()
+    for first, second in zip(stream, stream, strict=True):
+        assert torch.equal(first.inputs, second.inputs)
+    del stream, loader
+    gc.collect()
+    assert not psutil.pid_exists(int(processes[0]))
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="this torch has no fp32_precision")
+def test_recurrent_layers_leave_cudnn_as_it_was(request):
+    conv = torch.backends.cudnn.conv
+    request.addfinalizer(partial(setattr, conv, "fp32_precision", conv.fp32_precision))
+    conv.fp32_precision = "ieee"
+    with Stream(nn.GRU(3, 4), (X, Y)).measuring():
+        assert not torch.backends.cudnn.enabled and conv.fp32_precision == "ieee"
+    assert torch.backends.cudnn.enabled
 
 
 def test_a_model_that_works_in_place_leaves_the_data_alone():
