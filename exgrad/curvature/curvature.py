@@ -103,7 +103,7 @@ class Curvature:
         return estimate(what, self._products, self._layout, probes, seed)
 
     def mean(self) -> MeanCurvature:
-        """The batch's mean matrix, with ``matvec``, ``diagonal``, ``eigenvalues`` and ``to_scipy``."""
+        """The batch's mean matrix, with ``matvec``, ``diagonal``, ``eigenvalues``, ``eigenpairs`` and ``to_scipy``."""
         self._freshness.require()
         return MeanCurvature(self._matrices, self._freshness)
 

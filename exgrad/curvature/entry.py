@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from torch import Tensor
 
 from exgrad.capture import Capture
+from exgrad.capture.slow import how_examples_mix
 from exgrad.checks import require_count
 from exgrad.curvature.curvature import Curvature
 from exgrad.curvature.gauss_newton import GaussNewton
@@ -38,13 +41,22 @@ def hessians(losses: Tensor, wrt: Wrt) -> Curvature:
 
 @no_side_effects
 def gauss_newton(
-    losses: Tensor, outputs: Tensor, wrt: Wrt, *, samples: int | None = None, seed: int = 0
+    losses: Tensor,
+    outputs: Tensor,
+    wrt: Wrt,
+    *,
+    samples: int | None = None,
+    seed: int = 0,
+    mixing: Literal["exact", "split"] = "exact",
 ) -> Curvature:
     """The matrices J_iᵀ·(∂²loss_i/∂outputs_i²)·J_i, with J_i the Jacobian of example i's outputs by ``wrt``.
 
     For cross-entropy with logits as ``outputs``, that is the Fisher. The exact matrix takes a column for each
     entry of an example's outputs. With ``samples`` it takes that many random ones instead, which leaves the
     matrix unbiased, but not its norms.
+
+    With ``mixing="split"``, a batch norm in training mode gives each example its own rows' share of every
+    column, as in :func:`exgrad.gradients`. That is fast and has Kronecker factors, but it is not J_i.
 
     >>> import torch
     >>> model = torch.nn.Linear(4, 3)
@@ -53,18 +65,21 @@ def gauss_newton(
     >>> gauss_newton(losses, logits, model).norms("spectral").shape
     torch.Size([5])
     """
+    if mixing not in ("exact", "split"):
+        raise ExgradError(f"mixing is {mixing!r}. Pass 'exact' or 'split'.")
     if samples is not None:
         require_count(samples, "samples")
     layout, tensors = resolve(wrt)
     count = count_examples(losses)
     freshness, loss = Freshness(capture_of(losses, tensors).graph, tensors), LossHessian(losses, outputs)
-    model = Capture([outputs], [loss.owners], count, tensors)
+    model = Capture([outputs], [loss.owners], count, tensors, mixing == "split")
     if model.is_empty:
         raise ExgradError(
             "outputs does not depend on anything in wrt. Pass outputs that come after the parameters."
         )
     _warn_of_bypass(Graph([losses], [*tensors, outputs]), layout)
-    return Curvature(GaussNewton(layout, tensors, loss, model, samples, seed), freshness)
+    shares = mixing == "split" and how_examples_mix(model.graph, ()) is not None
+    return Curvature(GaussNewton(layout, tensors, loss, model, samples, seed, shares), freshness)
 
 
 def _warn_of_bypass(graph: Graph, layout: Layout) -> None:

@@ -43,6 +43,10 @@ class Block(NamedTuple):
 
 
 class GaussNewton(Matrices):
+    """With ``shares``, the columns are each example's share of a pass through batch statistics."""
+
+    can_split = True
+
     def __init__(
         self,
         layout: Layout,
@@ -51,10 +55,11 @@ class GaussNewton(Matrices):
         model: Capture,
         samples: int | None,
         seed: int,
+        shares: bool = False,
     ) -> None:
         super().__init__(layout, tensors, loss.count)
         self._loss, self._model = loss, model
-        self._samples, self._seed = samples, seed
+        self._samples, self._seed, self._shares = samples, seed, shares
         self._kept: dict[range, Block] = {}
         self._column_bytes = (model.graph.entries() + loss.outputs.numel()) * layout.working.itemsize
         self._step = columns_per_pass(model, layout.working.itemsize, loss.outputs.numel())
@@ -64,7 +69,8 @@ class GaussNewton(Matrices):
         return self._loss.columns(self._samples, self._seed)
 
     def products(self, vectors: Vectors) -> Arrays:
-        if self._samples is None and self._loss.entries.width > self._step and self._transposed:
+        defined_by_columns = self._samples is not None or self._shares
+        if not defined_by_columns and self._loss.entries.width > self._step and self._transposed:
             return self._products_without_columns(vectors, *self._transposed)
         terms: list[list[Einsum]] = [[] for _ in self.tensors]
         for arrays, signs in self._blocks():

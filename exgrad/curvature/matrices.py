@@ -48,6 +48,8 @@ class DiagonalPart(NamedTuple):
 class Matrices(ABC):
     """One symmetric matrix for each of ``count`` examples."""
 
+    can_split = False  # whether the call that made them takes ``mixing=``
+
     def __init__(self, layout: Layout, tensors: Sequence[Tensor], count: int) -> None:
         self.layout, self.tensors, self.count = layout, tensors, count
         self.everything = range(len(tensors))
@@ -113,7 +115,8 @@ class Matrices(ABC):
         return [by_position.get(position) for position in self.everything]
 
     def report(self, slow: dict[int, SlowReason]) -> None:
-        report_slow({at: reason for at, reason in slow.items() if at not in self._reported}, self.layout)
+        new = {at: reason for at, reason in slow.items() if at not in self._reported}
+        report_slow(new, self.layout, can_split=self.can_split)
         self._reported.update(slow)
 
 

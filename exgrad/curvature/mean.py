@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from exgrad import solvers
+from exgrad.checks import require_count
 from exgrad.curvature.matrices import ENTRIES, Matrices
+from exgrad.errors import ExgradError
 from exgrad.first_order.trees import Tree
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.freshness import Freshness
@@ -43,11 +45,29 @@ class MeanCurvature:
 
     def eigenvalues(self, k: int = 1) -> Tensor:
         """The k algebraically largest, descending and with repeats, by Lanczos iteration."""
-        layout = self._layout
-        operator = solvers.Operators(
-            lambda v: self._flat(v[0])[None], 1, layout.size, layout.working, layout.leaves[0].device
-        )
-        return solvers.largest_eigenvalues(operator, k, solvers.Limits())[0]
+        return solvers.largest_eigenvalues(self._operator(), self._checked(k))[0]
+
+    def eigenpairs(self, k: int = 1, *, start: Tree = None, rtol: float | None = None) -> tuple[Tensor, Tree]:
+        """``eigenvalues(k)``, and their orthonormal eigenvectors as a tree of ``(k, *shape)``.
+
+        Args:
+            start: the vectors of an earlier call, as on another batch or some steps ago. They save iterations.
+            rtol: stop once ‖Hv − λv‖ is below this share of ‖H‖. The default is 1e-7 in float64, and else 1e-4.
+
+        >>> import exgrad
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> losses = (torch.tensor([[3.0, 0.0], [0.0, 1.0]]) @ weight).square()
+        >>> values, vectors = exgrad.hessians(losses, weight).mean().eigenpairs()
+        >>> values.round(), vectors.abs().round()
+        (tensor([9.]), tensor([[1., 0.]]))
+        """
+        layout, k = self._layout, self._checked(k)
+        if start is not None:
+            start = layout.flatten(layout.parse(start, "start", (k,)), 1, k).detach()
+            if not start.isfinite().all():
+                raise ExgradError("start holds NaN or infinity. Pass an earlier call's vectors, or None.")
+        values, vectors = solvers.largest_eigenpairs(self._operator(), k, solvers.Limits(rtol), start)
+        return values[0], layout.build(layout.unflatten(vectors[0]))
 
     def to_scipy(self) -> LinearOperator:
         """H as a ``scipy.sparse.linalg.LinearOperator`` on flat vectors, in the order of ``wrt``."""
@@ -60,6 +80,16 @@ class MeanCurvature:
 
         dtype = np.float64 if self._layout.working == torch.float64 else np.float32
         return LinearOperator((self._layout.size,) * 2, matvec=times, rmatvec=times, dtype=dtype)
+
+    def _checked(self, k: int) -> int:
+        size = self._layout.size
+        return require_count(k, "k", most=size, why=f" on a matrix with {size} eigenvalues")
+
+    def _operator(self) -> solvers.Operators:
+        layout = self._layout
+        return solvers.Operators(
+            lambda v: self._flat(v[0])[None], 1, layout.size, layout.working, layout.leaves[0].device
+        )
 
     @no_side_effects
     def _times(self, vectors: list[Tensor]) -> list[Tensor]:

@@ -74,9 +74,7 @@ def report_slow(
             f"{listed(names)}: {reason.cause}. {reason.remedy}, or leave these parameters out of wrt."
         )
         if can_split and reason is slow.BATCH_NORM:
-            findings.append(
-                "exgrad.gradients(..., mixing='split') gives each example's share of the sum instead."
-            )
+            findings.append("mixing='split' gives each example's share of the sum instead.")
     if strict:
         raise ExgradError(
             f"strict=True, but one backward pass per example is needed for {' '.join(findings)}"

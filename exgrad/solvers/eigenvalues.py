@@ -18,6 +18,9 @@ from exgrad.solvers.operators import Operators, orthonormalise, random_vectors
 # Past this length, orthogonalising costs more than a longer basis saves.
 _LONGEST_BASIS = 128
 _RESTART_COLUMNS = 2**14
+# A given start is blurred, so that it holds this many tolerances of every eigenvector, and a larger eigenvalue
+# than its own still shows in the residual. The blur's length has a bound, to leave the start its use.
+_BLUR, _LONGEST_BLUR = 100, 0.3
 
 
 @dataclass(frozen=True)
@@ -79,9 +82,11 @@ def largest_eigenvalues(operators: Operators, k: int = 1, limits: Limits = _DEFA
     return _solve_largest(operators, k, limits).values(list(range(k)))
 
 
-def largest_eigenpairs(operators: Operators, k: int = 1, limits: Limits = _DEFAULTS) -> Eigenpairs:
-    """As ``largest_eigenvalues``, with orthonormal eigenvectors."""
-    return _solve_largest(operators, k, limits).pairs(list(range(k)))
+def largest_eigenpairs(
+    operators: Operators, k: int = 1, limits: Limits = _DEFAULTS, start: Tensor | None = None
+) -> Eigenpairs:
+    """As ``largest_eigenvalues``, with orthonormal eigenvectors. ``start`` is a guess at them."""
+    return _solve_largest(operators, k, limits, start).pairs(list(range(k)))
 
 
 def extreme_eigenpairs(operators: Operators, limits: Limits = _DEFAULTS) -> Eigenpairs:
@@ -100,7 +105,7 @@ class _Krylov:
     ritz_values: Tensor  # descending
     rotation: Tensor  # the Ritz vectors as columns, in the basis' coordinates
 
-    def __init__(self, operators: Operators, band: int, limits: Limits) -> None:
+    def __init__(self, operators: Operators, band: int, limits: Limits, guesses: Tensor | None) -> None:
         length = min(operators.vectors_within(limits.max_bytes), _LONGEST_BASIS + 4 * band)
         length = max(length, 3 * band + 5)
         if length > operators.size:  # the whole space fits, so the last vectors are zeros that only wait
@@ -109,12 +114,17 @@ class _Krylov:
         self.generator = torch.Generator().manual_seed(limits.seed)
         self.basis = operators.empty_basis(length)
         self.projected = torch.zeros(operators.count, length, length, dtype=torch.float64, device="cpu")
-        self.starts = self.projected.new_zeros(operators.count, band, length)  # in the basis' coordinates
+        self.starts = self.projected.new_zeros(operators.count, band, length)  # the random ones, in the basis
         self.broken = torch.zeros(operators.count, dtype=torch.bool, device="cpu")
+        blur = min(_BLUR * limits.rtol_for(operators.dtype), _LONGEST_BLUR / operators.size**0.5)
         for index in range(band):
             start = random_vectors(self.basis, self.generator)
+            if guesses is None:
+                self.starts[:, index, index] = 1
+            else:
+                guess, _ = orthonormalise(guesses[:, index].to(start), self.basis[:, :0], self.generator)
+                start = guess.add_(start, alpha=blur)
             self.basis[:, index], _ = orthonormalise(start, self.basis[:, :index], self.generator)
-            self.starts[:, index, index] = 1
 
     @property
     def is_full(self) -> bool:
@@ -170,12 +180,12 @@ class _Krylov:
             return self.rotation[:, :, indices].mT.to(basis) @ basis[:, : self.done]
 
 
-def _solve_largest(operators: Operators, k: int, limits: Limits) -> _Krylov:
+def _solve_largest(operators: Operators, k: int, limits: Limits, start: Tensor | None = None) -> _Krylov:
     if not 1 <= k <= operators.size:
         raise ExgradError(
             f"k is {k}, but the matrix has {operators.size} eigenvalues. Pass a k from 1 to {operators.size}."
         )
-    return _solve(operators, limits, k, lambda _, errors: errors[:, :k].amax(1), both_ends=False)
+    return _solve(operators, limits, k, lambda _, errors: errors[:, :k].amax(1), both_ends=False, start=start)
 
 
 def _solve(
@@ -185,9 +195,10 @@ def _solve(
     wanted_error: Callable[[Tensor, Tensor], Tensor],
     *,
     both_ends: bool,
+    start: Tensor | None = None,
 ) -> _Krylov:
     rtol = limits.rtol_for(operators.dtype)
-    krylov = _Krylov(operators, band, limits)
+    krylov = _Krylov(operators, band, limits, start)
     settled = torch.zeros_like(krylov.broken)
     for step in range(1, band * limits.max_steps + 1):
         if krylov.is_full:

@@ -340,10 +340,11 @@ def test_hessians_name_an_operation_without_a_second_derivative(k):
         lambda h, run: exgrad.gauss_newton(run.losses, run.outputs.detach(), run.model),
         lambda h, run: exgrad.gauss_newton(run.losses, run.outputs.softmax(1), run.model),
         lambda h, run: exgrad.gauss_newton(run.losses, run.model, run.outputs),
+        lambda h, run: exgrad.gauss_newton(run.losses, run.outputs, run.model, mixing="fast"),
     ],
     ids=[
         *("norm", "estimate", "no_probes", "no_eigenvalues", "too_many_eigenvalues", "too_few_vectors"),
-        *("no_samples", "detached_outputs", "outputs_off_the_path", "arguments_swapped"),
+        *("no_samples", "detached_outputs", "outputs_off_the_path", "arguments_swapped", "mixing"),
     ],
 )
 def test_bad_arguments(run, misuse):

@@ -24,12 +24,10 @@ def test_only_calls_that_take_mixing_advise_it(k):
     losses = k.cross_entropy(logits := m(x))
     assert "mixing='split'" in warning_of(lambda: exgrad.gradients(losses, m))
     exgrad.gradients(losses, m, mixing="split", strict=True)
-    for call in (
-        lambda: exgrad.hessians(losses, m).trace(),
-        lambda: exgrad.gauss_newton(losses, logits, m).trace(),
-    ):
-        message = warning_of(call)
-        assert "model.eval()" in message and "split" not in message
+    assert "mixing='split'" in warning_of(lambda: exgrad.gauss_newton(losses, logits, m).trace())
+    exgrad.gauss_newton(losses, logits, m, mixing="split").trace()
+    message = warning_of(lambda: exgrad.hessians(losses, m).trace())
+    assert "model.eval()" in message and "split" not in message
     exgrad.hessians(k.cross_entropy(m.eval()(x)), m).trace()
 
 
