@@ -12,11 +12,11 @@ import exgrad
 from exgrad.checks import require_count
 from exgrad.cluster._checks import check_finite
 from exgrad.cluster._geometry import directions
-from exgrad.cluster._layers import Layer, chosen_parameters
 from exgrad.cluster._partition import partition
 from exgrad.cluster.clustering import Clustering, check_clustering, numbered
 from exgrad.data import Batch, Data, Group, Loss, Stream
 from exgrad.data.batch import leaves
+from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.errors import ExgradError
 
 _DEFAULT_CLUSTERS = 64

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 import exgrad
 from exgrad.checks import require_count
 from exgrad.cluster._checks import check_finite
-from exgrad.cluster._layers import chosen_parameters
 from exgrad.cluster.sampler import StratifiedSampler
 from exgrad.data import Data, Group, Loss, Stream
+from exgrad.data.layers import chosen_parameters
 from exgrad.errors import ExgradError
 
 _ENTRIES_AT_ONCE = 2**21

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from exgrad import gradients
 from exgrad.errors import ExgradError
 from exgrad.optim.batch import wide
-from exgrad.optim.linalg import as_matrix, eigen
 from exgrad.optim.shampoo import outer_product
+from exgrad.solvers.dense import as_matrix, eigen
 
 _METHODS = ("diagonal", "shampoo", "full")
 

@@ -14,10 +14,10 @@ from exgrad.checks import require_memory
 from exgrad.data import Group
 from exgrad.optim.batch import Batch, Tree, wide
 from exgrad.optim.checked import Slot
-from exgrad.optim.linalg import eigen
 from exgrad.optim.options import LIMIT, POSITIVE
 from exgrad.optim.rounding import FLOAT64_EPS, is_rounding_error, multiple_of, share, warn_if_inaccurate
 from exgrad.optim.two_forms import TwoFormOptimizer
+from exgrad.solvers.dense import eigen
 
 _FLOAT64_ENTRIES_AT_ONCE = 2**20
 

@@ -9,14 +9,15 @@ from torch.optim.optimizer import ParamsT
 
 from exgrad.data import Group
 from exgrad.errors import warn
+from exgrad.factors import fisher_factors
 from exgrad.optim.base import used, used_sides
 from exgrad.optim.batch import Batch, Tree
 from exgrad.optim.checked import Slot
 from exgrad.optim.fisher import FisherOptimizer
 from exgrad.optim.kronecker import SIDES, blank_sides, divide_in_eigenbasis
-from exgrad.optim.linalg import diagonal
 from exgrad.optim.options import COUNT, FRACTION, LIMIT, one_of
 from exgrad.optim.rounding import overall_error, warn_if_inaccurate
+from exgrad.solvers.dense import diagonal
 
 
 class KFAC(FisherOptimizer):
@@ -67,11 +68,11 @@ class KFAC(FisherOptimizer):
 
     def _measure(self, losses: Tensor, outputs: Tensor | None, parameters: Tree) -> Batch:
         rows, _, gradient = self._rows(losses, outputs, parameters)
-        pairs: Any = rows.kronecker_factors(self._option("max_dim"))
+        pairs = fisher_factors(rows, len(losses), self._option("max_dim"))
         means = used_sides(pairs, rows)
         others = [name for name, pair in pairs.items() if pair is None]
         means["diagonal"] = used(rows.select(others).second_moment(), rows) if others else {}
-        for mean in (*means["left"].values(), *means["diagonal"].values()):
+        for mean in means["diagonal"].values():
             mean.mul_(len(rows) / len(losses))  # an example's rows add up
         return Batch(len(losses), means | {"gradient": gradient})
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from exgrad.factors import eigenbasis
 from exgrad.optim.checked import Slot
-from exgrad.optim.linalg import as_matrix, eigen
 from exgrad.optim.rounding import FLOAT64_EPS
+from exgrad.solvers.dense import as_matrix
 
 SIDES = ("left", "right")
 
@@ -65,8 +66,7 @@ def _decompose(slot: Slot, state: dict[str, Any], name: str) -> _Eigenbasis:
     if side.ndim == 1:
         return _Eigenbasis(None, side, torch.zeros_like(side))
     if vectors is None or (state["step"] - 1) % refresh_every == 0:
-        # Each entry is exact relative to its own row and column, which a solver in float32 would not preserve.
-        values, vectors = (part.to(side.dtype).contiguous() for part in eigen(side.double()))
+        values, vectors = eigenbasis(side)
     else:
         values = (side @ vectors).mul_(vectors).sum(0).clamp_(min=0)
     if refresh_every > 1:

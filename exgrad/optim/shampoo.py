@@ -13,10 +13,10 @@ from exgrad.optim.base import used_sides
 from exgrad.optim.batch import Batch, Tree
 from exgrad.optim.checked import Slot
 from exgrad.optim.kronecker import SIDES, blank_sides, divide_in_eigenbasis
-from exgrad.optim.linalg import as_matrix
 from exgrad.optim.options import COUNT, LIMIT, POSITIVE
 from exgrad.optim.rounding import overall_error, warn_if_inaccurate
 from exgrad.optim.two_forms import TwoFormOptimizer
+from exgrad.solvers.dense import as_matrix
 
 
 class ExactShampoo(TwoFormOptimizer):
