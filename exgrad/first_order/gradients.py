@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 
 from exgrad.checks import require_count, require_memory
+from exgrad.einsum.cost import full_precision
 from exgrad.einsum.memory import allocate
 from exgrad.einsum.norms import margin, safe_sqrt
 from exgrad.einsum.product import Product
 from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError, warn
 from exgrad.first_order.base import GradientsBase, evaluate, quantity
+from exgrad.first_order.bases import changed_basis, checked_bases
 from exgrad.first_order.kronecker import factor_moments, factor_scales
 from exgrad.first_order.parameter import ParameterGradients, squares_of, sum_and_squares
 from exgrad.first_order.sketch import BLOCK, projection
@@ -49,6 +51,13 @@ def _gram(g: ParameterGradients, other: ParameterGradients | None = None) -> Pro
 def _dot(g: ParameterGradients, vector: Tensor | None = None) -> Product:
     vector = g.leaf.zeros() if vector is None else vector.to(g.leaf.device)
     return g.times(EinsumSum.of(vector.reshape(g.array.shape[1:]), g.axes), g.axes, (g.example,))
+
+
+def _dots(g: ParameterGradients, vectors: Tensor | None = None) -> Product:
+    vectors = g.leaf.zeros(1) if vectors is None else vectors.to(g.leaf.device)
+    indices = ("vector", *g.axes)
+    stack = EinsumSum.of(vectors.reshape(len(vectors), *g.array.shape[1:]), indices)
+    return g.times(stack, indices, (g.example, "vector"))
 
 
 def _outer_moments(g: ParameterGradients, max_dim: int | None = None) -> list[Product]:
@@ -190,6 +199,36 @@ class Gradients(GradientsBase):
             if g.position in theirs:
                 result += _gram(g, theirs[g.position]).run().to(result.device)
         return result
+
+    @quantity(_dots)
+    def dots(self, vectors: Tree) -> Tensor:
+        """``(N, M)`` inner products with M trees, given as one tree of ``(M, *shape)``."""
+        first = self._layout.values(vectors, "vectors")[0]
+        count = len(first) if isinstance(first, Tensor) and first.ndim else 1
+        stacks = self._layout.parse(vectors, "vectors", (count,))
+        self._require_memory(2 * len(self) * count, "The result", "Pass fewer vectors at a time.")
+        result = self._added([], len(self), count)
+        for g in self._parameters:
+            result += _dots(g, stacks[g.position]).run().to(result.device)
+        return result
+
+    def in_basis(self, bases: Tree, scales: Tree = None) -> Gradients:
+        """The gradients Uᵀ·G_i·V, with each parameter's seen as a matrix ``(shape[0], -1)``. They stay factored.
+
+        ``bases`` is a tree of pairs (U, V) of square matrices, with None for a side or a parameter that stays as it
+        is. The tree ``scales`` then multiplies each entry. Results have at least single precision.
+        """
+        self._require_unchanged()
+        layout = self._layout
+        pairs = list(map(checked_bases, layout.values(bases, "bases"), layout.leaves))
+        factors = [None] * len(pairs) if scales is None else layout.parse(scales, "scales")
+        with full_precision():
+            found = {
+                g.position: changed_basis(g, pairs[g.position], factors[g.position]) for g in self._parameters
+            }
+        layout = layout._replace(leaves=tuple(leaf._replace(dtype=leaf.working) for leaf in layout.leaves))
+        arrays = [found.get(at) for at in range(len(pairs))]
+        return self._of(layout, arrays, self._count, self._max_bytes, self._provenance)
 
     @quantity(_dot)
     def dot(self, v: Tree) -> Tensor:

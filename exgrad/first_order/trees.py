@@ -77,7 +77,7 @@ class Layout(NamedTuple):
 
     def parse(self, tree: Tree, argument: str, *leadings: Shape) -> list[Tensor]:
         """A tree's tensors in order. All have their parameter's shape after the same one of ``leadings``."""
-        values = self._values(tree, argument)
+        values = self.values(tree, argument)
         for leading in leadings or ((),):
             wrong = [
                 (leaf, value)
@@ -120,7 +120,7 @@ class Layout(NamedTuple):
             for leaf, part in zip(self.leaves, parts, strict=True)
         ]
 
-    def _values(self, tree: Tree, argument: str) -> list[Any]:
+    def values(self, tree: Tree, argument: str) -> list[Any]:
         names = [leaf.name for leaf in self.leaves]
         if self.container == "tensor":
             return [tree]
