@@ -78,6 +78,8 @@ class TermCollector:
 
     def add(self, link: Link, terms: Iterable[Einsum], rule: str) -> None:
         for term in terms:
+            if 0 in self.graph.shape(link):
+                break
             if is_one_pass(term):  # evaluated now, it leaves less to keep, as for a bias or a norm's scale
                 term = Einsum.stored(
                     EinsumSum([term]).dense(self.dtype(link), self.options.max_bytes), term.output

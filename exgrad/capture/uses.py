@@ -81,7 +81,9 @@ class UseReader:
         collector, owned = self.collector, {}
         for output, delta in enumerate(deltas):
             link = Link(vertex, output)
-            if delta is None or not delta.numel() or isinstance(owners := self._owners[link], Unowned):
+            if delta is None or not delta.numel() or delta._is_zerotensor():
+                continue
+            if isinstance(owners := self._owners[link], Unowned):
                 continue
             if delta.is_complex():
                 collector.leave_to_loop(collector.topology.reach(link), slow.COMPLEX)

@@ -24,7 +24,7 @@ from exgrad.graph.topology import Mask
 
 Work: TypeAlias = Product | EinsumSum  # unevaluated, and so both something to run and something to describe
 Declaration: TypeAlias = Callable[
-    ..., Work | Sequence[Work]
+    ..., Work | Iterable[Work]
 ]  # from ParameterGradients, and optional arguments
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -38,16 +38,23 @@ class Provenance(NamedTuple):
     mixing: str | None = None  # how each loss depends on other examples, if it is known to
 
 
-def quantity(declaration: Declaration, bundles: bool = False) -> Callable[[Method], Method]:
+def quantity(
+    declaration: Declaration, bundles: bool = False, averages: bool = False
+) -> Callable[[Method], Method]:
     """Marks a method as the quantity whose work for one parameter is ``declaration``. ``explain`` prints that work.
 
-    One that treats all entries alike works on ``bundles`` too.
+    One that treats all entries alike works on ``bundles`` too. One that ``averages`` needs an example.
     """
 
     def declare(method: Method) -> Method:
         @functools.wraps(method)
         def run(self: GradientsBase, /, *args: Any, **keywords: Any) -> Any:
             self._require_unchanged()
+            if averages and not self._count:
+                raise ExgradError(
+                    f"{method.__name__}() is a mean over the examples, and the batch is empty. "
+                    "Skip this batch, or divide sum() by the expected batch size."
+                )
             with full_precision():
                 return method(self, *args, **keywords)
 
@@ -124,9 +131,13 @@ class GradientsBase:
         """Some examples' gradients, chosen by a slice, positions or a mask. One position gives a batch of one."""
         self._require_unchanged()
         chosen = torch.arange(self._count, device="cpu")[rows.cpu() if isinstance(rows, Tensor) else rows]
-        if chosen.ndim > 1 or not chosen.numel():
-            raise ExgradError(f"The index selects shape {tuple(chosen.shape)}. Choose one or more examples.")
+        if chosen.ndim > 1:
+            raise ExgradError(
+                f"The index selects shape {tuple(chosen.shape)}. Choose examples along one axis."
+            )
         chosen = chosen.reshape(-1)
+        if not len(chosen):
+            return type(self)(self._layout, [], 0, self._max_bytes, self._provenance)
         if isinstance(rows, slice) and rows.step in (None, 1):
             return self._derive(lambda array: array.narrow(0, int(chosen[0]), len(chosen)), len(chosen))
         return self._derive(lambda array: array.index_select(0, chosen.to(array.device)), len(chosen))
@@ -152,8 +163,11 @@ class GradientsBase:
         provenance = Provenance(rules, slow, unused, mixing)
         return self._of(layout, list(map(arrays.get, chosen)), self._count, self._max_bytes, provenance)
 
-    def explain(self, quantity: str = "norms") -> str:
-        """A table of what that method runs: per parameter the rule, equation, order, FLOPs and scratch bytes."""
+    def explain(self, quantity: str = "norms", **arguments: Any) -> str:
+        """A table of what that method runs: per parameter the rule, equation, order, FLOPs and scratch bytes.
+
+        Pass those of its ``arguments`` that change the work, as in ``explain("sketch", dim=4096, kind="kronecker")``.
+        """
         known = {name: getattr(getattr(type(self), name), "declared", None) for name in dir(type(self))}
         if (declared := known.get(quantity)) is None:
             choices = ", ".join(name for name, declared in known.items() if declared)
@@ -162,8 +176,8 @@ class GradientsBase:
         found: dict[int, tuple[str, list[str], Cost]] = {}  # the FLOPs are for each entry
         for g in self._bundles if bundles else self._parameters:
             with full_precision():
-                works = declaration(g)
-            parts = [describe(work, g.budget) for work in (works if isinstance(works, Sequence) else [works])]
+                works = declaration(g, **arguments)
+                parts = [describe(w, g.budget) for w in (works if isinstance(works, Iterable) else [works])]
             steps = [step for steps, _ in parts for step in steps]
             steps += [f"all this once for a bundle of {len(g.members)} small parameters"] * bool(g.members)
             cost = functools.reduce(Cost.then, [cost for _, cost in parts], Cost())

@@ -36,7 +36,7 @@ def gradients(
     of the model changes.
 
     Args:
-        losses: one number per example, ``(N,)`` or ``(N, 1)``.
+        losses: one number per example, ``(N,)`` or ``(N, 1)``. N may be 0.
         wrt: a module, a dict of tensors, an iterable of them, or one. Results have the same structure.
         create_graph: make the results differentiable.
         strict: raise where a pass per example would be needed, instead of warning.
@@ -55,6 +55,8 @@ def gradients(
         raise ExgradError(f"max_bytes is {max_bytes!r}. Pass a positive number of bytes.")
     max_bytes = int(min(max_bytes, sys.maxsize))
     layout, tensors = resolve(wrt)
+    if isinstance(losses, Tensor) and losses.shape in ((0,), (0, 1)):  # as Poisson sampling may draw
+        return Gradients._of(layout, [None] * len(tensors), 0, max_bytes)
     count_examples(losses)
     capture = capture_of(losses, tensors, mixing == "split")
     captured = capture.run(

@@ -6,10 +6,10 @@ arguments, evaluates that work and puts the results together; ``explain`` prints
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from exgrad.first_order.base import GradientsBase, evaluate, quantity
 from exgrad.first_order.bases import changed_basis, checked_bases
 from exgrad.first_order.kronecker import factor_moments, factor_scales
 from exgrad.first_order.parameter import ParameterGradients, squares_of, sum_and_squares
-from exgrad.first_order.sketch import BLOCK, projection
+from exgrad.first_order.sketch import KINDS, projections
 from exgrad.first_order.trees import Tree
 
 _USE_CHUNKS = "Go through chunks(), or use a reduced quantity such as norms() or gram()."
@@ -90,21 +90,33 @@ class Gradients(GradientsBase):
         return self._layout.build(norms)
 
     @quantity(ParameterGradients.squared_norms, bundles=True)
-    def clip(self, max_norm: float) -> Gradients:
-        """Each gradient scaled down, where needed, to the norm ``max_norm``."""
-        if not (isinstance(max_norm, Real | Tensor) and max_norm >= 0):
-            raise ExgradError(
-                f"max_norm is {max_norm!r}, but no norm is negative. Pass a number of at least 0."
-            )
+    def clip(self, max_norm: float | Tree) -> Gradients:
+        """Each gradient scaled down, where needed, to the norm ``max_norm``.
+
+        A tree of numbers bounds each parameter's part on its own.
+        """
+        is_tree = isinstance(max_norm, Mapping | list | tuple)
+        bounds = self._layout.values(max_norm, "max_norm", "number") if is_tree else [max_norm]
+        for bound in bounds:
+            is_number = isinstance(bound, Real) or (isinstance(bound, Tensor) and bound.numel() == 1)
+            if not (is_number and bound >= 0):
+                raise ExgradError(
+                    f"max_norm {'holds' if is_tree else 'is'} {bound!r:.80}, but no norm is negative. Pass a number "
+                    "of at least 0, or a tree with one for each parameter."
+                )
         if self._provenance.mixing:
             message = (
                 "Clipping bounds no example's influence here, since each changes the others' gradients: "
             )
             warn(message + self._provenance.mixing, UserWarning)
-        norms = self.norms()
-        over = norms > max_norm
-        scales = torch.where(over, max_norm / norms.masked_fill(~over, 1), 1)
-        return self._derive(lambda array: array.scaled(scales), self._count)
+        if not is_tree:
+            scales = _clipping_scales(self.norms(), max_norm)
+            return self._derive(lambda array: array.scaled(scales), self._count)
+        clipped = [
+            g.with_array(g.array.scaled(_clipping_scales(safe_sqrt(squares.values), bounds[g.position])))
+            for g, squares in zip(self._parameters, squares_of(self._parameters), strict=True)
+        ]
+        return type(self)(self._layout, clipped, self._count, self._max_bytes, self._provenance)
 
     @quantity(_themselves)
     def stack(self, out: Tree = None) -> Tree:
@@ -159,23 +171,23 @@ class Gradients(GradientsBase):
         weights = weights.reshape(-1)
         return self._derive(lambda array: array.scaled(weights), self._count).sum()
 
-    @quantity(_sum, bundles=True)
+    @quantity(_sum, bundles=True, averages=True)
     def mean(self) -> Tree:
         """The tree of the mean gradient."""
         return self._tree(lambda g: self._averaged(evaluate(g, _sum(g))))
 
-    @quantity(_squares, bundles=True)
+    @quantity(_squares, bundles=True, averages=True)
     def second_moment(self) -> Tree:
         """The tree of the mean of g_i², entry by entry."""
         return self._tree(lambda g: self._averaged(_not_negative(_squares(g))))
 
-    @quantity(_squares, bundles=True)
+    @quantity(_squares, bundles=True, averages=True)
     def moments(self) -> tuple[Tree, Tree]:
         """``mean()`` and ``second_moment()``, for less than both calls cost where gradients must be materialized."""
         pairs = {g: self._moments(g) for g in self._bundles}
         return self._tree(lambda g: pairs[g][0]), self._tree(lambda g: pairs[g][1])
 
-    @quantity(_squares, bundles=True)
+    @quantity(_squares, bundles=True, averages=True)
     def variance(self) -> Tree:
         """The tree of the mean of (g_i − mean g)², entry by entry."""
         return self._tree(self._variance)
@@ -236,24 +248,31 @@ class Gradients(GradientsBase):
         vectors = self._layout.parse(v, "v")
         return self._added([_dot(g, vectors[g.position]).run() for g in self._parameters], self._count)
 
-    @quantity(projection)
-    def sketch(self, dim: int, *, seed: int = 0) -> Tensor:
+    @quantity(projections)
+    def sketch(
+        self, dim: int, *, seed: int = 0, kind: Literal["rank_one", "kronecker"] = "rank_one"
+    ) -> Tensor:
         """An ``(N, dim)`` random projection that keeps inner products in expectation.
 
-        The map depends on ``dim``, ``seed`` and the parameters' shapes alone, so batches can be compared.
+        The map depends on ``dim``, ``seed``, ``kind`` and the parameters' shapes alone, so batches can be compared.
+        The cost of ``"kronecker"`` grows with √dim only, and it needs about four times the ``dim`` for equal error.
         """
         dim = require_count(dim, "dim")
+        if kind not in KINDS:
+            raise ExgradError(f"kind is {kind!r}, which is no map. Pass one of {KINDS}.")
         self._require_memory(
             2 * self._count * dim, "The sketch", "Pass a smaller dim, or take g[a:b] in turn."
         )
-        blocks = []
-        for start in range(0, dim, BLOCK):
-            width = min(BLOCK, dim - start)
-            pieces = [projection(g, seed, start, width).run() for g in self._parameters]
-            blocks.append(self._added(pieces, self._count, width))
-        return torch.cat(blocks, 1).div_(dim**0.5)
+        result = self._added([], self._count, dim)
+        for g in self._parameters:
+            start = 0
+            for work in projections(g, dim, seed, kind):
+                block = evaluate(g, work).flatten(1)[:, : dim - start]
+                result[:, start : start + block.shape[1]] += block.to(result.device)
+                start += block.shape[1]
+        return result.div_(dim**0.5)
 
-    @quantity(_outer_moments)
+    @quantity(_outer_moments, averages=True)
     def outer_moments(self, max_dim: int | None = None) -> Tree:
         """For each parameter, seen as a matrix ``(shape[0], -1)``, the pair mean G_i G_iᵀ, mean G_iᵀ G_i.
 
@@ -278,7 +297,7 @@ class Gradients(GradientsBase):
             [found.get(at) or tuple(s.zeros() for s in pair) for at, pair in enumerate(sides)]
         )
 
-    @quantity(factor_moments)
+    @quantity(factor_moments, averages=True)
     def kronecker_factors(self, max_dim: int | None = None) -> Tree:
         """For each parameter K-FAC's pair (L, R), or None if its gradient is not a product of two factors.
 
@@ -335,3 +354,8 @@ def _not_negative(squares: Product) -> Tensor:
     result = squares.run()
     may_be_negative = squares.route.factored and squares.left.can_cancel and not result.requires_grad
     return result.clamp_min_(0) if may_be_negative else result
+
+
+def _clipping_scales(norms: Tensor, bound: Any) -> Tensor:
+    over = norms > bound
+    return torch.where(over, bound / norms.masked_fill(~over, 1), 1)

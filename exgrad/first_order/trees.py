@@ -120,7 +120,7 @@ class Layout(NamedTuple):
             for leaf, part in zip(self.leaves, parts, strict=True)
         ]
 
-    def values(self, tree: Tree, argument: str) -> list[Any]:
+    def values(self, tree: Tree, argument: str, kind: str = "tensor") -> list[Any]:
         names = [leaf.name for leaf in self.leaves]
         if self.container == "tensor":
             return [tree]
@@ -130,13 +130,13 @@ class Layout(NamedTuple):
             missing, extra = [n for n in names if n not in tree], [key for key in tree if key not in names]
             raise ExgradError(
                 f"{argument} lacks the keys {missing} and has the extra keys {extra}. "
-                "It needs one tensor for each trainable parameter, as results have."
+                f"It needs one {kind} for each trainable parameter, as results have."
             )
         if self.container == "tuple" and isinstance(tree, Sequence) and len(tree) == len(names):
             return list(tree)
         raise ExgradError(
             f"{argument} is a {type(tree).__name__}, but must mirror wrt. "
-            f"Pass a {self.container} of {len(names)} tensors, as results are."
+            f"Pass a {self.container} of {len(names)} {kind}s, as results are."
         )
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from exgrad.graph.nodes import Node, SavedTensors
-from exgrad.ops.base import UNKNOWN, LocalHessian, NodeInput, Unowned, define, piecewise_linear
+from exgrad.graph.nodes import Node, Reader, SavedTensors
+from exgrad.ops.base import UNKNOWN, LocalHessian, NodeInput, Unfused, Unowned, define, piecewise_linear
 
 
 def off_the_axis(given: NodeInput, axis: int) -> int | Unowned:
@@ -45,6 +45,20 @@ def _log_softmax_hessian(node: Node, slot: int, delta: Tensor) -> LocalHessian:
     return LocalHessian(torch.where(weights < 0, -1.0, 1.0).expand(delta.shape), times_sqrt, None)
 
 
+def _unfused_logcumsumexp(node: Node, read: Reader) -> Unfused:
+    """As a scan in doubling steps. Torch's own second derivative is wrong wherever δ has a zero."""
+    dim = node.setting("dim")
+
+    def forward(inputs: Tensor) -> list[Tensor]:
+        sums, step = torch.atleast_1d(inputs).movedim(dim, 0), 1
+        while step < len(sums):
+            sums, step = torch.cat([sums[:step], torch.logaddexp(sums[step:], sums[:-step])]), 2 * step
+        return [sums.movedim(0, dim).reshape_as(inputs)]
+
+    return Unfused([read("self")], forward)
+
+
+define("Logcumsumexp", unfuse=_unfused_logcumsumexp)
 define("Softmax SafeSoftmax SoftmaxBackwardData LogSoftmaxBackwardData", axis_map=off_the_axis)
 define("LogSoftmax", axis_map=off_the_axis, local_hessian=_log_softmax_hessian)
 define("Cumprod Logcumsumexp Glu GluBackward Scatter ScatterAdd IndexAdd IndexCopy", axis_map=off_the_axis)

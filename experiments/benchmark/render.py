@@ -9,7 +9,6 @@ from .workloads import FURTHER, MAIN
 
 BEGIN, END = "<!-- results -->", "<!-- end of results -->"
 CHART = "images/benchmark-passes.png"
-VERDICTS = {True: "met", False: "**missed**", None: "not measured"}
 
 
 def number(value):
@@ -62,7 +61,7 @@ def passes(record):
 
 
 def speed_table(stored, chosen):
-    """One row for each race, with its targets against eager and against compiled peers."""
+    """One row for each race, against the eager and the compiled peers."""
     races, rows = {}, []
     for target in filter(chosen, SPEED_TARGETS):
         races.setdefault((target.workload, target.quantity), []).append(target)
@@ -70,27 +69,24 @@ def speed_table(stored, chosen):
         records = records_of(stored, workload, quantity)
         row = [f"`{quantity}`", workload, passes(records.get("exgrad"))]
         for target, compiled in zip(targets, (False, True), strict=False):
-            peer, (value, met) = fastest_peer(records, compiled=compiled), target.judge(stored)
+            peer, (value, _) = fastest_peer(records, compiled=compiled), target.judge(stored)
             tried = [records[name] for name in COMPILED if compiled and name in records]
             if not peer and tried and all(record["status"] != "missing" for record in tried):
                 row += ["none works", "–"]
             else:
                 row += [f"{passes(records[peer])} {peer}" if peer else "–"]
-                row += [f"{number(value)} ({bound_of(target)}: {VERDICTS[met]})"]
+                row += [number(value)]
         rows.append(row)
-    header = ["quantity", "workload", "exgrad", "fastest eager peer", "times faster (target)"]
-    return table([*header, "fastest compiled peer", "times faster (target)"][: len(rows[0])], rows)
+    header = ["quantity", "workload", "exgrad", "fastest eager peer", "times faster"]
+    return table([*header, "fastest compiled peer", "times faster"][: len(rows[0])], rows)
 
 
 def cost_table(stored):
     rows = {}
     for target in COST_TARGETS:
-        value, met = target.judge(stored)
-        key = f"`{target.quantity.split(':')[-1]}`", target.title, bound_of(target)
-        rows.setdefault(key, []).append(f"{target.workload} {number(value)} ({VERDICTS[met]})")
-    return table(
-        ["quantity", "figure", "target", "measured"], [[*key, ", ".join(v)] for key, v in rows.items()]
-    )
+        key = f"`{target.quantity.split(':')[-1]}`", target.title
+        rows.setdefault(key, []).append(f"{target.workload} {number(target.judge(stored)[0])}")
+    return table(["quantity", "figure", "measured"], [[*key, ", ".join(v)] for key, v in rows.items()])
 
 
 def contender_table(stored, quantity):
@@ -123,11 +119,9 @@ def markdown(stored):
         workload: records_of(stored, workload, "norms").get("plain", {}) for workload in [*MAIN, *FURTHER]
     }
     times = ", ".join(f"{name} {number(1e3 * r['seconds'])}" for name, r in plain.items() if "seconds" in r)
-    verdicts = [target.judge(stored)[1] for target in TARGETS]
     parts = [
         f"{machine['processor']} ({machine['device']}, {machine['threads']} threads), "
         f"torch {machine['torch']}{versions}.\n"
-        f"Of {len(verdicts) - verdicts.count(None)} targets measured, {verdicts.count(True)} are met. "
         "Times are in plain passes, ± half the interquartile range.\n"
         f"A plain pass in milliseconds: {times}.",
         f"![Time of exgrad and of the fastest peers, in plain passes]({CHART})",
@@ -179,11 +173,16 @@ def draw_chart(stored, path):
     figure.savefig(path, dpi=130)
 
 
+def replace_block(page, markers, content):
+    """Replace what stands between the markers, or append it."""
+    (begin, end), text = markers, page.read_text(encoding="utf-8") if page.exists() else ""
+    if begin not in text:
+        text += f"{begin}\n{end}\n"
+    block = f"{begin}\n\n{content}\n\n{end}"
+    page.write_text(re.sub(f"{begin}.*{end}", lambda _: block, text, flags=re.DOTALL), encoding="utf-8")
+
+
 def write_page(stored, page):
-    """Replace what stands between the markers, or append it. The chart goes into `images/` beside it."""
-    text = page.read_text(encoding="utf-8") if page.exists() else ""
-    if BEGIN not in text:
-        text += f"{BEGIN}\n{END}\n"
-    block = f"{BEGIN}\n\n{markdown(stored)}\n\n{END}"
+    """The chart goes into `images/` beside the page."""
     draw_chart(stored, page.parent / CHART)
-    page.write_text(re.sub(f"{BEGIN}.*{END}", lambda _: block, text, flags=re.DOTALL), encoding="utf-8")
+    replace_block(page, (BEGIN, END), markdown(stored))

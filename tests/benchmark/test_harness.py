@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from experiments.benchmark import agreement, memory, render, results, targets, workloads
+from experiments.benchmark import agreement, baseline, memory, render, results, targets, workloads
 from experiments.benchmark.contenders import Call, autograd, functional
 from experiments.benchmark.measure import measure
 from experiments.benchmark.races import FIRST_ORDER, Race
@@ -121,5 +121,10 @@ def test_rendering_replaces_only_its_own_part_of_the_page(stored, tmp_path):
     render.write_page(results.load(stored), page)
     text = page.read_text(encoding="utf-8")
     assert text.startswith("above\n") and text.endswith("\nbelow\n") and "stale" not in text
-    assert "| 1.60 ±5% backpack | 2.00 (≥ 1.7: met) | 0.40 ±5% jax | 0.50 (≥ 1: **missed**) |" in text
+    assert "| 1.60 ±5% backpack | 2.00 | 0.40 ±5% jax | 0.50 |" in text and "missed" not in text
     assert (tmp_path / render.CHART).stat().st_size > 1000
+
+
+def test_a_baseline_is_compared_round_by_round():
+    seconds = {"plain": [1, 2, 10], "exgrad": [2, 4, 20], "exgrad-then": [4, 8, 10]}
+    assert baseline.figures(seconds) == {"now": 2, "then": 4, "ratio": 0.5, "spread": 1.5}

@@ -130,6 +130,9 @@ def check_every_quantity(g, expected, wrt, tolerance):
     # The same gradients, held in another form, must meet the same projection and the same products.
     twin = with_gradients(expected, wrt)
     assert_close(g.sketch(5, seed=3), twin.sketch(5, seed=3), tolerance, "sketch")
+    assert_close(
+        g.sketch(5, kind="kronecker"), twin.sketch(5, kind="kronecker"), tolerance, "Kronecker sketch"
+    )
     assert_close(g.gram(twin), flat @ flat.T, tolerance, "gram with another form")
     table = str(g.explain())
     assert all(str(name) in table for name in expected if name not in g.unused_parameters)

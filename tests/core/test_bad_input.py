@@ -40,7 +40,6 @@ def test_the_error_is_a_value_error():
         (lambda run: (run.losses.mean(), run.model), "reduction=.none."),
         (lambda run: (run.outputs, run.model), r"(?s)\(5, 3\).*(sum|mean|[Rr]educe)"),
         (lambda run: (run.losses[None], run.model), r"\(1, 5\)"),
-        (lambda run: (run.losses[:0], run.model), "empty"),
         (lambda run: (run.losses.detach(), run.model), "no_grad|detach"),
         (lambda run: (run.losses.tolist(), run.model), "[Tt]ensor"),
         (lambda run: (run.losses * 1j, run.model), "complex"),
@@ -54,7 +53,7 @@ def test_the_error_is_a_value_error():
         (lambda run: (run.losses, run.model.named_parameters()), "wrt"),
     ],
     ids=[
-        *("scalar", "per_token", "row", "empty_batch", "detached", "list", "complex_losses", "no_parameters"),
+        *("scalar", "per_token", "row", "detached", "list", "complex_losses", "no_parameters"),
         *("empty_wrt", "all_frozen", "detached_wrt", "another_model", "a_name", "none", "name_tensor_pairs"),
     ],
 )
@@ -65,6 +64,13 @@ def test_bad_losses_or_wrt(run, call, spoil, pattern):
         call(losses, run.outputs, wrt)
     run.losses.mean().backward()
     assert_close({name: p.grad for name, p in run.model.named_parameters()}, expected, 1e-9)
+
+
+def test_curvature_of_an_empty_batch(run):
+    with pytest.raises(exgrad.ExgradError, match="empty"):
+        exgrad.hessians(run.losses[:0], run.model)
+    with pytest.raises(exgrad.ExgradError, match="empty"):
+        exgrad.gauss_newton(run.losses[:0], run.outputs, run.model)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

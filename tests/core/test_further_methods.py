@@ -54,3 +54,11 @@ def test_the_sketch_map_never_changes():
     loss = (weight * torch.arange(6.0).view(2, 3)).sum() + (bias * torch.tensor([10.0, 20.0])).sum()
     sketch = exgrad.gradients(loss[None], [weight, bias]).sketch(400, seed=7)
     assert (20 * sketch[0, [0, 1, 2, 3, 300, 399]]).tolist() == pytest.approx([-27, 45, 27, 5, 35, 25])
+
+
+def test_the_kronecker_map_never_changes():
+    """Stores hold such sketches."""
+    weight, bias = torch.zeros(2, 3, requires_grad=True), torch.zeros(2, requires_grad=True)
+    loss = (weight * torch.arange(6.0).view(2, 3)).sum() + (bias * torch.tensor([10.0, 20.0])).sum()
+    sketch = exgrad.gradients(loss[None], [weight, bias]).sketch(400, seed=7, kind="kronecker")
+    assert (20 * sketch[0, [0, 1, 2, 3, 300, 399]]).tolist() == pytest.approx([15, -5, -5, 5, 5, -33])

@@ -127,26 +127,33 @@ def test_gram_across_batches_of_different_shapes(text_model):
             assert_close(g.gram(other), flat @ other_flat.T, EXACT)
 
 
-def test_sketch_is_one_linear_map_whatever_the_batch(text_model):
+@pytest.mark.parametrize(
+    ("kind", "dim"), [("rank_one", 16), ("kronecker", 16), ("kronecker", 11), ("kronecker", 1)]
+)
+def test_sketch_is_one_linear_map_whatever_the_batch(text_model, kind, dim):
     model, losses = text_model
     size = sum(p.numel() for p in model.parameters())
-    matrix = with_gradients(unflatten(torch.eye(size).to(model.rarely), model), model).sketch(16, seed=7)
-    assert matrix.shape == (size, 16)
+    identity = with_gradients(unflatten(torch.eye(size).to(model.rarely), model), model)
+    matrix = identity.sketch(dim, seed=7, kind=kind)
+    assert_close(matrix.abs(), torch.full((size, dim), dim**-0.5).to(matrix), 1e-6)
     for shape, options in [((3, 1), {}), ((4, 5), {}), ((2, 40), {}), ((9, 12), {"max_bytes": 2**12})]:
         batch = losses(*shape)
         g = exgrad.gradients(batch, model, **options)
-        assert_close(g.sketch(16, seed=7), flatten(oracle.loop(batch, model)) @ matrix, EXACT, str(shape))
-    assert torch.equal(g.sketch(16), g.sketch(16, seed=0))
-    assert not torch.allclose(g.sketch(16, seed=7), g.sketch(16, seed=8))
+        expected = flatten(oracle.loop(batch, model)) @ matrix
+        assert_close(g.sketch(dim, seed=7, kind=kind), expected, EXACT, str(shape))
+    assert torch.equal(g.sketch(dim, kind=kind), g.sketch(dim, seed=0, kind=kind))
+    assert not torch.allclose(g.sketch(dim, seed=7, kind=kind), g.sketch(dim, seed=8, kind=kind))
+    assert ("left right" in g.explain("sketch", dim=dim, kind=kind)) == (kind == "kronecker")
 
 
-def test_sketch_keeps_inner_products_in_expectation(k):
+@pytest.mark.parametrize(("kind", "dim"), [("rank_one", 32), ("kronecker", 500)])
+def test_sketch_keeps_inner_products_in_expectation(k, kind, dim):
     # Two layers with equal gradients: a map that reused its random numbers for both would be biased.
     m = k.model(left=nn.Linear(k.d, k.c), right=nn.Linear(k.d, k.c), table=nn.Embedding(2, k.c))
     x = k.vectors()
     losses = k.cross_entropy(m.left(x) + m.right(x) + m.table(k.randint(2, k.n)))
     g, flat = exgrad.gradients(losses, m), flatten(oracle.loop(losses, m))
-    sketches = torch.stack([g.sketch(32, seed=seed) for seed in range(200)])
+    sketches = torch.stack([g.sketch(dim, seed=seed, kind=kind) for seed in range(200)])
     estimates, exact = sketches @ sketches.mT, flat @ flat.T
     standard_error = estimates.std(0) / 200**0.5
     assert ((estimates.mean(0) - exact).abs() <= 4 * standard_error).all()

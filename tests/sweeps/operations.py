@@ -18,6 +18,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 import exgrad
 from tests import oracle
 
+HALF_PRECISION = "half", "bfloat16", "chalf"  # casts, after which any two orders of summing differ
+# Torch's second derivative is no reference here. tests/unusual/test_sweep_findings.py has one.
+WRONG_IN_TORCH = {"logcumsumexp"}
 ROLES = "path", "parameter", "shared"
 MOST_ENTRIES, MOST_EXAMPLES, MOST_DENSE_HESSIAN = 400, 5, 12
 
@@ -94,7 +97,7 @@ def hessian_pairs(losses, parameters):
     return ours, (vector @ products, products.diagonal(dim1=1, dim2=2)) if dense else (products[:, 0],)
 
 
-def verdict(pairs, losses, parameters):
+def verdict(pairs, losses, parameters, tolerance):
     try:
         ours, expected = pairs(losses, parameters)
     except Exception:
@@ -108,7 +111,11 @@ def verdict(pairs, losses, parameters):
     except Exception as error:
         return "crashed", repr(error)
     errors = [float((a - e).norm() / (e.norm() + 1e-4)) for a, e in zip(actual, expected, strict=True)]
-    return ("right", "") if all(error < 1e-6 for error in errors) else ("wrong", f"relative errors {errors}")
+    return (
+        ("right", "")
+        if all(error < tolerance for error in errors)
+        else ("wrong", f"relative errors {errors}")
+    )
 
 
 def small_samples(info, dtype, count):
@@ -126,6 +133,7 @@ def small_samples(info, dtype, count):
 
 def sweep(info, count):
     """Yields (description, verdict, detail) for one operation."""
+    kinds = [gradient_pairs] if info.name in WRONG_IN_TORCH else [gradient_pairs, hessian_pairs]
     for dtype in (torch.float64, torch.complex128):
         if not info.supports_autograd or dtype not in info.supported_backward_dtypes("cpu"):
             continue
@@ -134,7 +142,7 @@ def sweep(info, count):
                 losses, parameters = build(info.op, sample, role, number)
             except Exception:  # this sample has no differentiable output, or not with these inputs
                 continue
-            for pairs in (gradient_pairs, hessian_pairs) if len(losses) else ():
+            for pairs in kinds if len(losses) else ():
                 name = (
                     f"{info.full_name} {dtype} {role} sample {number} {pairs.__name__.removesuffix('_pairs')}"
                 )
@@ -144,6 +152,7 @@ def sweep(info, count):
                         pairs,
                         losses if len(losses) <= 2 * MOST_EXAMPLES else losses[:MOST_EXAMPLES],
                         parameters,
+                        3e-2 if info.name in HALF_PRECISION else 1e-6,
                     ),
                 )
 

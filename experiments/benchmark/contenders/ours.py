@@ -9,11 +9,15 @@ import exgrad
 from . import Call
 from .autograd import direction
 
-Planned = partial(Call, warm_ups=6, release=exgrad.empty_cache)
+Planned = partial(Call, warm_ups=1, release=exgrad.empty_cache)
 
 
 def first_order(work, quantity):
     return Planned(lambda: getattr(exgrad.gradients(work.losses(), work.model), quantity)())
+
+
+def clipped_sum(work):
+    return Planned(lambda: exgrad.gradients(work.losses(), work.model).clip(1).sum())
 
 
 def under_cap(work, quantity, max_bytes):
@@ -49,10 +53,8 @@ def mean_matvec(work):
 
 
 def adagrad_step(work):
-    from exgrad.optim import ExactAdaGrad
-
     work = replace(work, model=copy.deepcopy(work.model))
-    optimizer = ExactAdaGrad(work.model.parameters(), lr=1e-6)
+    optimizer = exgrad.optim.ExactAdaGrad(work.model.parameters(), lr=1e-6)
 
     def run():
         optimizer.backward(work.losses())
@@ -63,7 +65,5 @@ def adagrad_step(work):
 
 
 def lazy_norm(work):
-    from exgrad.einsum import lazy
-
     a, b = work.inputs, work.targets
-    return Planned(lambda: lazy("ni,nj,mk,ml->kilj", a, a, b, b).norm())
+    return Planned(lambda: exgrad.einsum.lazy("ni,nj,mk,ml->kilj", a, a, b, b).norm())

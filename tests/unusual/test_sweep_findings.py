@@ -1,0 +1,28 @@
+"""What the sweep over torch's database of operations has found."""
+
+import pytest
+import torch
+
+import exgrad
+from tests import oracle
+from tests.core.checks import any_speed, check_curvature, check_gradients
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, w: x[:, :0] @ w.narrow(1, 0, 0).flatten(), lambda x, w: (x @ w.T).sgn().sum(1)],
+    ids=["empty_shared_tensor", "immutable_zero_gradient"],
+)
+def test_a_gradient_that_is_nothing(function):
+    x, wrt = torch.randn(3, 4), {"w": torch.randn(2, 4, requires_grad=True)}
+    losses = (function(x, wrt["w"]) + x @ wrt["w"][0]).sin()
+    check_gradients(exgrad.gradients(losses, wrt), oracle.loop(losses, wrt), wrt, 1e-9)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_hessians_through_logcumsumexp_where_a_gradient_is_zero(dim):
+    x, wrt = torch.randn(5, 5, 2), {"w": torch.randn(2, requires_grad=True)}
+    losses = (x @ wrt["w"]).logcumsumexp(dim)[:, :3].sin().sum(1)
+    written_out = (x @ wrt["w"]).exp().cumsum(dim).log()[:, :3].sin().sum(1)
+    with any_speed():
+        check_curvature(exgrad.hessians(losses, wrt), oracle.hessians(written_out, wrt), wrt, 1e-8)
