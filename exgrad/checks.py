@@ -81,6 +81,15 @@ def _left_in_containers() -> Iterator[int]:
                 yield left + int(counters.get(cache, 0))
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """Where to compute in float64, which some accelerators lack."""
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
+def as_float64(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(float64_device(tensor.device)).double()
+
+
 def describe(value: Any) -> str:
     """What was passed, for a message."""
     if isinstance(value, torch.Tensor):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from exgrad import Gradients
+from exgrad.checks import as_float64
 from exgrad.solvers.dense import eigen
 
 
@@ -25,6 +26,5 @@ def fisher_factors(
 def eigenbasis(side: Tensor) -> tuple[Tensor, Tensor]:
     """A factor's eigenvalues and eigenvectors, in its dtype and on its device."""
     # Each entry is exact relative to its own row and column, which a solver in float32 would not preserve.
-    # Apple's GPUs have no float64.
-    values, vectors = eigen((side if side.is_cuda else side.cpu()).double())
+    values, vectors = eigen(as_float64(side))
     return values.to(side).contiguous(), vectors.to(side).contiguous()

@@ -26,10 +26,8 @@ def shield(graph: Graph, links: Sequence[Link]) -> None:
         node = graph.nodes[link.vertex]
         if node.op_type == LEAF and (hooks := node.grad_fn.variable._backward_hooks):
             _mute(hooks)
-    if retaining := _retaining_tensors():
-        for tensor in [reference() for reference in retaining.valuerefs()]:
-            if tensor is not None and tensor.grad_fn in graph.places:
-                _keep_retained_gradient(tensor)
+    for tensor in retained_in(graph):
+        _keep_retained_gradient(tensor)
     for node in graph.custom:
         if node.name == "_DDPSink":
             # With a static graph, DDP would take our pass for its first, and then never synchronise.
@@ -37,6 +35,12 @@ def shield(graph: Graph, links: Sequence[Link]) -> None:
             if getattr(model, flag, True) is False:
                 on_exit(functools.partial(setattr, model, flag, False))
                 setattr(model, flag, True)
+
+
+def retained_in(graph: Graph) -> list[Tensor]:
+    """The tensors below the graph's roots on which ``retain_grad`` was called."""
+    tensors = [reference() for reference in _retaining_tensors().valuerefs()]
+    return [tensor for tensor in tensors if tensor is not None and tensor.grad_fn in graph.places]
 
 
 class _Muted:

@@ -2,6 +2,7 @@
 
 from exgrad.optim.adagrad import ExactAdaGrad
 from exgrad.optim.adam import ExactAdam
+from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.comparison import FormComparison, compare_forms
 from exgrad.optim.full_matrix import FullMatrixAdaGrad
 from exgrad.optim.kfac import KFAC
@@ -18,5 +19,6 @@ __all__ = [
     "FullMatrixAdaGrad",
     "LevenbergMarquardt",
     "NaturalGradient",
+    "PerExampleOptimizer",
     "compare_forms",
 ]

@@ -41,12 +41,18 @@ class ExactAdaGrad(DiagonalOptimizer):
         group: Group = None,
     ) -> None:
         super().__init__(
-            params, group, lr=lr, eps=eps, weight_decay=weight_decay, per_example=per_example, mixing=mixing
+            params,
+            lr,
+            group=group,
+            eps=eps,
+            weight_decay=weight_decay,
+            per_example=per_example,
+            mixing=mixing,
         )
 
-    def _directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        squares = [batch.means["square"][slot.name] for slot in slots]
-        sums = [self._buffer(slot, "sum") for slot in slots]
+    def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
+        squares = [batch["square"][slot.name] for slot in slots]
+        sums = [slot.buffer("sum") for slot in slots]
         torch._foreach_add_(sums, squares, alpha=batch.size)
         roots = self._roots(sums, spent=squares)
         self._add_eps_(roots, slots)

@@ -55,8 +55,8 @@ class ExactAdam(DiagonalOptimizer):
         mixing: str = "exact",
         group: Group = None,
     ) -> None:
-        options = {"weight_decay": weight_decay, "per_example": per_example, "mixing": mixing}
-        super().__init__(params, group, lr=lr, betas=betas, eps=eps, statistic=statistic, **options)
+        options: dict[str, Any] = {"weight_decay": weight_decay, "per_example": per_example, "mixing": mixing}
+        super().__init__(params, lr, group=group, betas=betas, eps=eps, statistic=statistic, **options)
 
     def _needs_unclipped(self) -> bool:
         return super()._needs_unclipped() or self._split_statistic() is not None
@@ -82,11 +82,11 @@ class ExactAdam(DiagonalOptimizer):
                 "Call backward() on two or more examples; for a DataLoader, pass drop_last=True."
             )
 
-    def _directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        steps = [self._count_step(slot) for slot in slots]
+    def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
+        steps = [slot.count_step() for slot in slots]
         first, second = zip(*(slot.options["betas"] for slot in slots), strict=True)
-        means = [self._buffer(slot, "exp_avg") for slot in slots]
-        squares = [self._buffer(slot, "exp_avg_sq") for slot in slots]
+        means = [slot.buffer("exp_avg") for slot in slots]
+        squares = [slot.buffer("exp_avg_sq") for slot in slots]
         torch._foreach_lerp_(means, [slot.grad for slot in slots], [1 - beta for beta in first])
         latest = [_estimate(slot.options["statistic"], batch, slot.name) for slot in slots]
         torch._foreach_lerp_(squares, latest, [1 - beta for beta in second])
@@ -108,9 +108,9 @@ class ExactAdam(DiagonalOptimizer):
 
 
 def _estimate(statistic: str, batch: Batch, name: str) -> Tensor:
-    mean_square = batch.means["square"][name]
+    mean_square: Tensor = batch["square"][name]
     if statistic == "mean_square":
         return mean_square
-    mean = batch.means["unclipped"][name]
+    mean = batch["unclipped"][name]
     variance = torch.addcmul(mean_square, mean, mean, value=-1).mul_(batch.size / (batch.size - 1))
     return variance if statistic == "variance" else mean_square.sub_(variance)

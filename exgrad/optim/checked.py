@@ -23,20 +23,38 @@ class Slot:
     name: str
     parameter: Tensor
     options: dict[str, Any]
+    _states: dict[Tensor, Any]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """What lasts from step to step, and is saved by `state_dict`."""
+        state: dict[str, Any] = self._states[self.parameter]
+        return state
 
     @property
     def grad(self) -> Tensor:
         assert self.parameter.grad is not None
         return self.parameter.grad.to(wide(self.parameter.dtype))
 
+    def buffer(self, name: str, like: Tensor | None = None) -> Tensor:
+        """A tensor of the state, which starts as zeros, by default of the parameter's shape."""
+        if name not in self.state:
+            self.state[name] = torch.zeros_like(self.grad if like is None else like)
+        buffer: Tensor = self.state[name]
+        return buffer
+
+    def count_step(self) -> int:
+        """Count a step of this parameter, and return its number, from 1."""
+        count: int = self.state.get("step", 0) + 1
+        self.state["step"] = count
+        return count
+
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """For the parameter's state, and by default of its shape."""
         dtype = dtype or wide(self.parameter.dtype)
-        return (
-            self.parameter.new_zeros(shape, dtype=dtype)
-            if shape
-            else torch.zeros_like(self.parameter, dtype=dtype)
-        )
+        if not shape:
+            return torch.zeros_like(self.parameter, dtype=dtype)
+        return torch.zeros(shape, dtype=dtype, device=checkpoint.home(self.parameter, dtype))
 
 
 class CheckedOptimizer(Optimizer):
@@ -45,14 +63,13 @@ class CheckedOptimizer(Optimizer):
     # Hyper-parameters that older stored states lack, with the value that they meant.
     _added_options: ClassVar[dict[str, Any]] = {}
 
-    # Class-level values, because a copy of a torch optimizer keeps only its state and groups.
-    _group: Group = None
+    # In the class, because a copy of a torch optimizer keeps only its state and groups.
     _weights_compared = False
 
     def __init__(self, params: ParamsT, group: Group, **defaults: Any) -> None:
         _choose_ranks(group)
         self._group = group
-        defaults = read_options(defaults, self._rules) | checkpoint.signature(self)
+        defaults |= read_options(defaults, self._rules) | checkpoint.signature(self)
         try:
             super().__init__(params, defaults)
         except ExgradError:
@@ -82,7 +99,7 @@ class CheckedOptimizer(Optimizer):
             return verified
 
         def restore(_: Optimizer) -> None:
-            checkpoint.restore_precision(verified, self, self._is_float64)
+            checkpoint.restore_precision(verified, self, self._state_dtype)
 
         checkpoint.require_dict(state_dict, self)
         with (
@@ -91,9 +108,9 @@ class CheckedOptimizer(Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _is_float64(self, key: str) -> bool:
-        """Whether this part of the state is kept in float64, whatever the parameter's precision."""
-        return False
+    def _state_dtype(self, key: str, saved: torch.dtype, parameter: Tensor) -> torch.dtype:
+        """The dtype that this part of the state is loaded in."""
+        return wide(parameter.dtype)
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         """State with the keys and shapes that steps would leave, and the effect of none."""
@@ -106,8 +123,12 @@ class CheckedOptimizer(Optimizer):
             s.options["lr"] or s.parameter.grad is None or s.parameter.grad.any() for s in slots
         ):
             return False
-        self.state.update({slot.parameter: self._blank_state(slot) for slot in slots})
+        if slots:
+            self._start_blank(slots)
         return bool(slots)
+
+    def _start_blank(self, slots: list[Slot]) -> None:
+        self.state.update({slot.parameter: self._blank_state(slot) for slot in slots})
 
     def _compare_weights(self, parameters: Tree, ranks: Ranks) -> None:
         if not self._weights_compared:
@@ -118,23 +139,16 @@ class CheckedOptimizer(Optimizer):
         # A process group cannot be copied; True and False can.
         return super().__getstate__() | {"_group": self._group if isinstance(self._group, bool) else None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in (self.defaults, *self.param_groups):
+            group.update(self._added_options | group)
+
     def _option(self, name: str) -> Any:
         return self.param_groups[0][name]
 
     def _ranks(self) -> Ranks:
         return _choose_ranks(self._group)
-
-    def _buffer(self, slot: Slot, name: str, like: Tensor | None = None) -> Tensor:
-        """A tensor of the parameter's state, which starts at zero."""
-        state: dict[str, Tensor] = self.state[slot.parameter]
-        if name not in state:
-            state[name] = torch.zeros_like(slot.grad if like is None else like)
-        return state[name]
-
-    def _count_step(self, slot: Slot) -> int:
-        state: dict[str, int] = self.state[slot.parameter]
-        state["step"] = state.get("step", 0) + 1
-        return state["step"]
 
     def _shared_state(self) -> dict[str, Any]:
         """State that belongs to no one parameter is kept with the first, as torch's LBFGS does."""
@@ -155,7 +169,7 @@ class CheckedOptimizer(Optimizer):
                     seen.add(parameter)
                     name = group["param_names"][position] if "param_names" in group else f"parameter {index}"
                     name = f"{name} (parameter {index})" if name in slots else name
-                    slots[name] = Slot(index, name, parameter, group)
+                    slots[name] = Slot(index, name, parameter, group, self.state)
         return list(slots.values())
 
     def _check_groups(self) -> None:
@@ -168,7 +182,7 @@ def _choose_ranks(group: Group) -> Ranks:
     if group is None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         raise ExgradError(
             f"This job has {dist.get_world_size()} ranks, but the optimizer was given no group=. Its "
-            "gradients do not go through DistributedDataParallel's averaging, so each replica would "
+            "statistics do not go through DistributedDataParallel's averaging, so each replica would "
             "follow its own examples. Pass group=torch.distributed.group.WORLD to train one model together, "
             "or group=False to keep this rank on its own."
         )

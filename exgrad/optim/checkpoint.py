@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from exgrad.checks import require_format_version
+from exgrad.checks import float64_device, require_format_version
 from exgrad.errors import ExgradError
-from exgrad.optim.batch import wide
 from exgrad.optim.options import Rule, read_options
 
 FORMAT_VERSION = 1
@@ -56,14 +55,21 @@ def verified(
     return {**saved, "param_groups": groups}
 
 
-def restore_precision(saved: dict[str, Any], optimizer: Optimizer, is_float64: Callable[[str], bool]) -> None:
+def restore_precision(
+    saved: dict[str, Any], optimizer: Optimizer, dtype_of: Callable[[str, torch.dtype, Tensor], torch.dtype]
+) -> None:
     """Undo torch's loading, which rounds state to the parameter's dtype and shares memory with `saved`."""
     for saved_group, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         for key, parameter in zip(saved_group["params"], group["params"], strict=True):
             for name, value in saved["state"].get(key, {}).items():
                 if isinstance(value, Tensor):
-                    dtype = torch.float64 if is_float64(name) else wide(parameter.dtype)
-                    optimizer.state[parameter][name] = value.to(parameter.device, dtype, copy=True)
+                    dtype = dtype_of(name, value.dtype, parameter)
+                    optimizer.state[parameter][name] = value.to(home(parameter, dtype), dtype, copy=True)
+
+
+def home(parameter: Tensor, dtype: torch.dtype) -> torch.device:
+    """Where state of this dtype lives."""
+    return float64_device(parameter.device) if dtype == torch.float64 != parameter.dtype else parameter.device
 
 
 def _foreign(optimizer: Optimizer) -> ExgradError:
@@ -74,8 +80,10 @@ def _foreign(optimizer: Optimizer) -> ExgradError:
 
 
 def _method(optimizer: Optimizer) -> str:
-    """The name of the exgrad class, which a user's subclass shares."""
-    return next(kind.__name__ for kind in type(optimizer).__mro__ if kind.__module__.startswith("exgrad."))
+    """The name of exgrad's method, which its subclasses share, or else that of the user's own."""
+    kinds = type(optimizer).__mro__
+    ours = next(at for at, kind in enumerate(kinds) if kind.__module__.startswith("exgrad."))
+    return kinds[ours - 1 if ours and kinds[ours].__name__ == "PerExampleOptimizer" else ours].__name__
 
 
 def _shapes(optimizer: Optimizer) -> list[list[list[int]]]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from exgrad import gradients
+from exgrad.checks import as_float64
 from exgrad.errors import ExgradError
 from exgrad.optim.batch import wide
 from exgrad.optim.shampoo import outer_product
@@ -107,14 +108,14 @@ def _cosine(first: Tensor, second: Tensor) -> Tensor:
 def _spectrum(side: Tensor) -> tuple[Tensor, Tensor | None]:
     """Eigenvalues, with those below the rounding error set to zero, and eigenvectors unless diagonal."""
     if side.ndim == 1:
-        return side.double(), None
-    values, vectors = eigen(side.double())
+        return as_float64(side), None
+    values, vectors = eigen(as_float64(side))
     noise = 2 * torch.finfo(wide(side.dtype)).eps * len(side) ** 0.5 * values[-1]
     return values.where(values > noise, 0), vectors
 
 
 def _diagonal_gap(mean: Tensor, square: Tensor) -> Gap:
-    mean, root = mean.double(), square.double().sqrt()
+    mean, root = as_float64(mean), as_float64(square).sqrt()
     return _gap(mean.abs().sum() / root.sum(), _cosine(mean.sign(), (mean / root).where(root > 0, 0)))
 
 
@@ -128,7 +129,7 @@ def _shampoo_gap(mean: Tensor, sides: tuple[Tensor, Tensor], max_dim: int | None
 
 
 def _shampoo(matrix: Tensor, sides: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    update = matrix.double()
+    update = as_float64(matrix)
     trace = update.new_ones(())
     for side in sides:
         values, vectors = _spectrum(side)

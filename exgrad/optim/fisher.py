@@ -6,39 +6,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from exgrad import Gradients, gauss_newton, gradients
+from exgrad import Gradients, gauss_newton
 from exgrad.errors import ExgradError
-from exgrad.optim.base import PerExampleOptimizer, used
-from exgrad.optim.batch import Batch, Tree
+from exgrad.optim.base import PerExampleOptimizer
+from exgrad.optim.batch import Batch, Examples, Tree, used
 from exgrad.optim.checked import Slot
 from exgrad.optim.options import COUNT, POSITIVE, SEED
-from exgrad.optim.two_forms import mean_gradient
 
 
 class FisherOptimizer(PerExampleOptimizer):
     _rules = PerExampleOptimizer._rules | {"damping": POSITIVE, "samples": COUNT, "seed": SEED}
-    _same_in_all_groups: ClassVar[tuple[str, ...]] = ("fisher", "samples", "seed")
+    _same_in_all_groups: ClassVar[tuple[str, ...]] = ("fisher", "samples", "seed", "mixing")
+    _added_options: ClassVar[dict[str, Any]] = {"mixing": "exact"}
 
-    def _rows(
-        self, losses: Tensor, outputs: Tensor | None, parameters: Tree
-    ) -> tuple[Gradients, Tensor, Tree]:
+    def _rows(self, examples: Examples) -> tuple[Gradients, Tensor, Tree]:
         """The rows u, their signs, and the mean gradient."""
-        fisher = self._option("fisher")
+        (losses, outputs, parameters, _), fisher, mixing = (
+            examples,
+            self._option("fisher"),
+            self._option("mixing"),
+        )
         if fisher != "empirical" and not isinstance(outputs, Tensor):
             raise ExgradError(
                 f"fisher={fisher!r} needs the model's outputs as a tensor, and got {type(outputs).__name__}: "
-                "losses alone do not say where the model ends. Call backward(losses, outputs) with the logits, "
-                "or return (losses, outputs) from the closure."
+                "losses alone do not say where the model ends. Call backward(losses, outputs) or "
+                "reduce(losses, outputs) with the logits, or return (losses, outputs) from the closure."
             )
         if fisher in ("empirical", "improved"):
-            g = gradients(losses, parameters)
+            g = examples.gradients(mixing)
             return g, torch.ones(len(g), device=losses.device), used(g.mean(), g)
         assert outputs is not None
-        gradient = mean_gradient(losses, parameters)
-        self._require_finite(Batch(means={"gradient": gradient}))
+        gradient = examples.mean_gradient()
         samples = self._option("samples") if fisher == "sampled" else None
         self._check_rows(outputs.numel() if samples is None else len(losses) * samples, parameters)
-        curvature = gauss_newton(losses, outputs, parameters, samples=samples, seed=self._draw_seed())
+        curvature = gauss_newton(
+            losses, outputs, parameters, samples=samples, seed=self._draw_seed(), mixing=mixing
+        )
         rows, signs = curvature.columns()
         return rows, signs.flatten(), gradient
 
@@ -47,7 +50,7 @@ class FisherOptimizer(PerExampleOptimizer):
 
     def _draw_seed(self) -> int:
         """Another seed for every step, call and rank, which a resumed run finds again."""
-        seen = self._pending[0].size if self._pending else 0
+        seen = self._pending.batch.size if self._pending.batch else 0
         place = self._peek_shared_state().get("steps_taken", 0), seen, self._ranks().rank
         return int(np.random.SeedSequence(self._option("seed") % 2**64, spawn_key=place).generate_state(1)[0])
 

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from torch.optim.optimizer import ParamsT
 
 from exgrad import Gradients
-from exgrad.checks import require_memory
+from exgrad.checks import as_float64, require_memory
 from exgrad.data import Group
 from exgrad.optim.batch import Batch, Tree, wide
 from exgrad.optim.checked import Slot
@@ -51,15 +51,15 @@ class FullMatrixAdaGrad(TwoFormOptimizer):
         mixing: str = "exact",
         group: Group = None,
     ) -> None:
-        options = {"weight_decay": weight_decay, "per_example": per_example, "mixing": mixing}
-        super().__init__(params, group, lr=lr, eps=eps, window=window, **options)
+        options: dict[str, Any] = {"weight_decay": weight_decay, "per_example": per_example, "mixing": mixing}
+        super().__init__(params, lr, group=group, eps=eps, window=window, **options)
         self._require_memory()
 
-    def _statistics(self, g: Gradients) -> Batch:
-        return Batch(len(g), pieces=[g])
+    def statistics(self, g: Gradients) -> dict[str, Any]:
+        return {"rows": g}
 
     def _statistics_of_one(self, gradient: Tree) -> Batch:
-        return Batch(1, pieces=[{name: mean[None] for name, mean in gradient.items()}])
+        return Batch(1, pieces={"rows": [{name: mean[None] for name, mean in gradient.items()}]})
 
     def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
         if self._members() != self._peek_shared_state().get("members"):
@@ -72,17 +72,17 @@ class FullMatrixAdaGrad(TwoFormOptimizer):
                 stacklevel=2,
             )
 
-    def _directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
+    def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
         everyone, indices = self._slots(), self._members()
         members = [everyone[index] for index in indices]
-        rows = torch.cat([_flatten(tree, members) for tree in self._latest(batch.pieces)])
-        gradient = _flatten({slot.name: slot.grad[None] for slot in slots}, members)[0].double()
+        rows = torch.cat([_flatten(tree, members) for tree in self._latest(batch["rows"])])
+        gradient = as_float64(_flatten({slot.name: slot.grad[None] for slot in slots}, members)[0])
         state = self._shared_state()
         state["members"] = indices
         eps, window = self._option("eps"), self._option("window")
         precision = max(torch.finfo(member.parameter.dtype).eps for member in members)
         # Summed again in float64, the gradient agrees with S even in its weakest directions.
-        total = rows.sum(0, dtype=torch.float64)
+        total = rows.to(gradient.device).sum(0, dtype=torch.float64)
         if (multiple := multiple_of(total, gradient, precision)) is not None:
             gradient = multiple * total
         if window is None:
@@ -91,13 +91,13 @@ class FullMatrixAdaGrad(TwoFormOptimizer):
             spectrum = _of_window(state, rows, gradient, window)
         flat = _divide(gradient, spectrum, eps, precision)
         for slot in slots:
-            self._count_step(slot)
+            slot.count_step()
         parts = dict(zip(indices, flat.split([member.parameter.numel() for member in members]), strict=True))
         return [parts[slot.index].view(slot.parameter.shape).to(slot.grad) for slot in slots]
 
-    def _is_float64(self, key: str) -> bool:
+    def _state_dtype(self, key: str, saved: torch.dtype, parameter: Tensor) -> torch.dtype:
         # A square root turns float32's rounding error of 1e-7 into 3e-4, which is about eps.
-        return key in ("sum", "gram")
+        return torch.float64 if key in ("sum", "gram") else super()._state_dtype(key, saved, parameter)
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         if slot.index:
@@ -195,7 +195,7 @@ def _divide(gradient: Tensor, spectrum: _Spectrum, eps: float, precision: float)
 
 
 def _of_full_matrix(state: dict[str, Any], rows: Tensor, gradient: Tensor) -> _Spectrum:
-    rows, size = rows.double(), len(gradient)
+    rows, size = as_float64(rows), len(gradient)
     state["sum"] = _padded(state.get("sum", rows.new_zeros(0, 0)), size, size).addmm_(rows.T, rows)
     roots, vectors = _nonzero_roots(state["sum"])
     return _Spectrum(roots, gradient @ vectors, lambda coordinates: coordinates @ vectors.T)
@@ -213,7 +213,7 @@ def _of_window(state: dict[str, Any], rows: Tensor, gradient: Tensor, window: in
 
     products = gradient.new_zeros(window - first)
     for columns, entries in zip(chunks, gradient.split(chunks[0].shape[1]), strict=True):
-        columns = columns.double()
+        columns = as_float64(columns)
         gram[kept:, first:].addmm_(columns[kept - first :], columns.T)
         products.addmv_(columns, entries)
     gram[:kept, kept:] = gram[kept:, :kept].T
@@ -223,7 +223,7 @@ def _of_window(state: dict[str, Any], rows: Tensor, gradient: Tensor, window: in
 
     def expand(coordinates: Tensor) -> Tensor:
         weights = coordinates / roots @ vectors.T
-        return torch.cat([weights @ columns.double() for columns in chunks], dim=1)
+        return torch.cat([weights @ as_float64(columns) for columns in chunks], dim=1)
 
     return _Spectrum(roots, products @ vectors / roots, expand)
 

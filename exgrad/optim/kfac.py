@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from exgrad import Gradients
 from exgrad.data import Group
 from exgrad.errors import warn
 from exgrad.factors import fisher_factors
-from exgrad.optim.base import used, used_sides
-from exgrad.optim.batch import Batch, Tree
+from exgrad.optim.batch import GRADIENT, Batch, Examples
 from exgrad.optim.checked import Slot
 from exgrad.optim.fisher import FisherOptimizer
-from exgrad.optim.kronecker import SIDES, blank_sides, divide_in_eigenbasis
+from exgrad.optim.kronecker import SIDES, blank_sides, by_side, divide_in_eigenbasis
 from exgrad.optim.options import COUNT, FRACTION, LIMIT, one_of
 from exgrad.optim.rounding import overall_error, warn_if_inaccurate
 from exgrad.solvers.dense import diagonal
@@ -58,23 +58,27 @@ class KFAC(FisherOptimizer):
         samples: int = 1,
         seed: int = 0,
         weight_decay: float = 0.0,
+        mixing: str = "exact",
         group: Group = None,
     ) -> None:
-        factors = {"decay": decay, "max_dim": max_dim, "refresh_every": refresh_every}
-        source = {"fisher": fisher, "samples": samples, "seed": seed}
+        factors: dict[str, Any] = {"decay": decay, "max_dim": max_dim, "refresh_every": refresh_every}
+        source: dict[str, Any] = {"fisher": fisher, "samples": samples, "seed": seed, "mixing": mixing}
         super().__init__(
-            params, group, lr=lr, damping=damping, weight_decay=weight_decay, **factors, **source
+            params, lr, group=group, damping=damping, weight_decay=weight_decay, **factors, **source
         )
 
-    def _measure(self, losses: Tensor, outputs: Tensor | None, parameters: Tree) -> Batch:
-        rows, _, gradient = self._rows(losses, outputs, parameters)
-        pairs = fisher_factors(rows, len(losses), self._option("max_dim"))
-        means = used_sides(pairs, rows)
+    def statistics(self, g: Gradients) -> dict[str, Any]:
+        """Here `g` holds the Fisher's rows."""
+        pairs = fisher_factors(g, len(g), self._option("max_dim"))
         others = [name for name, pair in pairs.items() if pair is None]
-        means["diagonal"] = used(rows.select(others).second_moment(), rows) if others else {}
-        for mean in means["diagonal"].values():
-            mean.mul_(len(rows) / len(losses))  # an example's rows add up
-        return Batch(len(losses), means | {"gradient": gradient})
+        return by_side(pairs) | {"diagonal": g.select(others).second_moment() if others else {}}
+
+    def _measure(self, examples: Examples) -> Batch:
+        rows, _, gradient = self._rows(examples)
+        means, count = Batch.of(self.statistics(rows), rows).means, len(examples.losses)
+        for mean in (*means["left"].values(), *means["diagonal"].values()):
+            mean.mul_(len(rows) / count)  # an example's rows add up
+        return Batch(count, means | {GRADIENT: gradient})
 
     def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
         names = [
@@ -88,23 +92,23 @@ class KFAC(FisherOptimizer):
             warn(
                 f"KFAC has no Kronecker factors for {', '.join(names)}, and uses only the Fisher's diagonal there. "
                 "Such a weight comes before a BatchNorm in training mode, is used in several ways (tied, or in a "
-                "derivative by the inputs), or is not that of a plain linear or convolutional layer. Use GroupNorm or "
-                "eval mode for the first, and otherwise ExactShampoo, NaturalGradient or LevenbergMarquardt.",
+                "derivative by the inputs), or is not that of a plain linear or convolutional layer. Pass "
+                "mixing='split' for the first, and otherwise use ExactShampoo, NaturalGradient or LevenbergMarquardt.",
                 UserWarning,
             )
 
-    def _directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
+    def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
         results = []
         for slot in slots:
-            state, options = self.state[slot.parameter], slot.options
+            state, options = slot.state, slot.options
             latest = {key: tree[slot.name] for key, tree in batch.means.items() if slot.name in tree}
             if "diagonal" in latest or "diagonal" in state or "left" not in latest | state:
                 _fold_into_diagonal(latest, slot.grad)
                 _fold_into_diagonal(state, slot.grad)
             # This weight makes the average unbiased from the first step.
-            weight = (1 - options["decay"]) / (1 - options["decay"] ** self._count_step(slot))
+            weight = (1 - options["decay"]) / (1 - options["decay"] ** slot.count_step())
             for key, mean in latest.items():
-                self._buffer(slot, key, like=mean).lerp_(mean, weight)
+                slot.buffer(key, like=mean).lerp_(mean, weight)
             if "diagonal" in state:
                 results.append(
                     (slot.grad / (state["diagonal"] + options["damping"]), slot.grad.new_zeros(()))

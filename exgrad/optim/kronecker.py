@@ -24,6 +24,14 @@ class _Eigenbasis(NamedTuple):
         return self.values < 2 * self.noise
 
 
+def by_side(pairs: dict[str, Any]) -> dict[str, Any]:
+    """A tree of pairs as the statistics "left" and "right". A parameter may have None for its pair."""
+    return {
+        side: {name: pair[position] for name, pair in pairs.items() if pair is not None}
+        for position, side in enumerate(SIDES)
+    }
+
+
 def blank_sides(slot: Slot, dtype: torch.dtype | None = None) -> dict[str, Any]:
     state = {}
     for name, size in zip(SIDES, as_matrix(slot.parameter).shape, strict=True):
@@ -42,7 +50,7 @@ def divide_in_eigenbasis(
     Between refreshes the eigenvectors are kept, and the eigenvalues are the sides' diagonals in that basis.
     """
     left, right = (_decompose(slot, state, name) for name in SIDES)
-    matrix = as_matrix(slot.grad).to(left.values.dtype)
+    matrix = as_matrix(slot.grad).to(left.values.device).to(left.values.dtype)
     matrix = matrix if left.vectors is None else left.vectors.T @ matrix
     matrix = matrix if right.vectors is None else matrix @ right.vectors
 
@@ -57,7 +65,7 @@ def divide_in_eigenbasis(
 
     step = step if left.vectors is None else left.vectors @ step
     step = step if right.vectors is None else step @ right.vectors.T
-    return step.reshape(slot.parameter.shape).to(slot.grad.dtype), error
+    return step.reshape(slot.parameter.shape).to(slot.grad), error
 
 
 def _decompose(slot: Slot, state: dict[str, Any], name: str) -> _Eigenbasis:

@@ -157,10 +157,10 @@ class LevenbergMarquardt(CheckedOptimizer):
                 group["damping"] = outcome.next_damping * self._damping_share(group, damping)
         steps = columns.unflatten(problem.stretch * (0 if outcome.step is None else outcome.step))
         for slot in self._slots():
-            self._count_step(slot)
+            slot.count_step()
         for slot in slots:
             if slot.options["momentum"]:
-                self.state[slot.parameter]["direction"] = steps[slot.name] / (float(slot.options["lr"]) or 1)
+                slot.state["direction"] = steps[slot.name] / (float(slot.options["lr"]) or 1)
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         return {"step": 0} | ({"direction": slot.zeros()} if slot.options["momentum"] else {})

@@ -39,7 +39,7 @@ class Linearization:
         self.loss = self.half_square(self.r)
         self.system: DampedSystem
         if is_wide:
-            pieces = gather_pieces(pieces, ranks, columns.device)
+            pieces = gather_pieces(pieces, ranks, columns.model_device)
             rows = Rows(pieces, columns, stretch)
             # A Gram matrix in float32 hides all singular values below 3e-4 of the largest.
             if columns.eps > FLOAT64_EPS and rows.can_be_formed:

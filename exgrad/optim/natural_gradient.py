@@ -6,25 +6,27 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from exgrad import Gradients, gradients
+from exgrad import Gradients
+from exgrad.checks import as_float64
 from exgrad.data import Group
 from exgrad.errors import ExgradError
-from exgrad.optim.batch import Batch, Tree
+from exgrad.optim.batch import GRADIENT, Batch, Examples, Tree
 from exgrad.optim.checked import Slot
 from exgrad.optim.damped_fisher import DampedFisher
 from exgrad.optim.damped_system import require_room
 from exgrad.optim.damping import adapted
 from exgrad.optim.fisher import FisherOptimizer
 from exgrad.optim.options import FLAG, one_of
+from exgrad.optim.pending import finite_norms
 from exgrad.optim.rows import Columns, Rows
-from exgrad.optim.watch import finite_norms
+from exgrad.training.step_losses import gradients_under
 
 
 class _Piece(NamedTuple):
     """The examples of one `backward` call on one rank."""
 
     rows: Gradients
-    numbers: Tensor  # per row: its sign in the Fisher, or s_i for the improved form
+    numbers: Tensor  # per row: its sign in the Fisher, or √s_i for the improved form
     names: list[str]
 
 
@@ -64,18 +66,24 @@ class NaturalGradient(FisherOptimizer):
         samples: int = 1,
         seed: int = 0,
         weight_decay: float = 0.0,
+        mixing: str = "exact",
         group: Group = None,
     ) -> None:
-        options = {"fisher": fisher, "samples": samples, "seed": seed, "adapt_damping": adapt_damping}
-        super().__init__(params, group, lr=lr, damping=damping, weight_decay=weight_decay, **options)
+        options: dict[str, Any] = {
+            "fisher": fisher,
+            "samples": samples,
+            "seed": seed,
+            "mixing": mixing,
+            "adapt_damping": adapt_damping,
+        }
+        super().__init__(params, lr, group=group, damping=damping, weight_decay=weight_decay, **options)
 
-    def _measure(self, losses: Tensor, outputs: Tensor | None, parameters: Tree) -> Batch:
-        rows, numbers, gradient = self._rows(losses, outputs, parameters)
+    def _measure(self, examples: Examples) -> Batch:
+        rows, numbers, gradient = self._rows(examples)
         if self._option("fisher") == "improved":
-            assert outputs is not None
-            numbers = _output_gradient_norms(losses, outputs).double().square()
-        piece = _Piece(rows, numbers.double(), list(parameters))
-        return Batch(len(losses), {"gradient": gradient}, [piece])
+            numbers = _output_gradient_norms(examples)
+        piece = _Piece(rows, numbers, list(examples.parameters))
+        return Batch(len(examples.losses), {GRADIENT: gradient}, {"rows": [piece]})
 
     def _check_rows(self, count: int, parameters: Tree) -> None:
         remedy = "Use a smaller batch, or fisher='sampled', which has one row per example and not per output."
@@ -83,28 +91,28 @@ class NaturalGradient(FisherOptimizer):
         require_room(count, columns.count, columns.device, f"a Fisher of {count:,} rows", remedy)
 
     def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
-        self._check_rows(sum(len(piece.rows) for piece in batch.pieces), self._parameters_of(batch))
-        if any(piece.names != batch.pieces[0].names for piece in batch.pieces):
+        self._check_rows(sum(len(piece.rows) for piece in batch["rows"]), self._parameters_of(batch))
+        if any(piece.names != batch["rows"][0].names for piece in batch["rows"]):
             raise ExgradError(
                 "The trainable parameters changed between two backward calls, so their rows do not form one "
                 "matrix. Call zero_grad(), and freeze or add parameters only between steps."
             )
 
-    def _directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        columns, pieces = Columns(self._parameters_of(batch)), [piece.rows for piece in batch.pieces]
-        numbers = torch.cat([piece.numbers.to(columns.device) for piece in batch.pieces])
+    def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
+        columns, pieces = Columns(self._parameters_of(batch)), [piece.rows for piece in batch["rows"]]
+        numbers = torch.cat([piece.numbers.to(columns.device).double() for piece in batch["rows"]])
         gradient = columns.flatten({slot.name: slot.grad for slot in slots})
         ranks, damping = self._ranks(), self._next_damping(slots)
         with ranks.together():
             if self._option("fisher") == "improved":
-                targets = numbers * _scale_along_mean(Rows(pieces, columns), gradient)
+                targets = numbers.square() * _scale_along_mean(Rows(pieces, columns), gradient)
                 flat = DampedFisher(pieces, columns, torch.ones_like(numbers), damping, ranks).fit(targets)
             else:
                 flat = DampedFisher(pieces, columns, numbers / batch.size, damping, ranks).solve(gradient)
             direction = columns.unflatten(flat)
-            finite_norms(direction, "natural gradient")
+            finite_norms({GRADIENT: direction})
         for slot in slots:
-            self._count_step(slot)
+            slot.count_step()
         if self._option("adapt_damping"):
             self._remember(slots, direction, damping)
         return [direction[slot.name] for slot in slots]
@@ -124,11 +132,11 @@ class NaturalGradient(FisherOptimizer):
             group["damping"] = damping
         for slot in slots:
             step = -float(slot.options["lr"]) * direction[slot.name].to(slot.grad.dtype)
-            self.state[slot.parameter].update(last_step=step, slope=_inner(step, slot.grad))
+            slot.state.update(last_step=step, slope=_inner(step, slot.grad))
 
     def _parameters_of(self, batch: Batch) -> Tree:
         known = {slot.name: slot.parameter for slot in self._slots()}
-        return {name: known[name] for name in batch.pieces[0].names}
+        return {name: known[name] for name in batch["rows"][0].names}
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         adapting = {"last_step": slot.zeros(), "slope": 0.0} if self._option("adapt_damping") else {}
@@ -136,12 +144,13 @@ class NaturalGradient(FisherOptimizer):
 
 
 def _inner(first: Tensor, second: Tensor) -> float:
-    return (first.double() * second).sum().item()
+    return (as_float64(first) * as_float64(second)).sum().item()
 
 
-def _output_gradient_norms(losses: Tensor, outputs: Tensor) -> Tensor:
+def _output_gradient_norms(examples: Examples) -> Tensor:
+    assert examples.outputs is not None
     try:
-        norms: Tensor = gradients(losses, outputs).norms()
+        norms: Tensor = gradients_under(examples.scale, examples.losses, examples.outputs).norms()
     except ExgradError as error:
         raise ExgradError(
             "The losses cannot be differentiated by outputs, which must come from the same forward pass and "

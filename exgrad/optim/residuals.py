@@ -51,7 +51,7 @@ class Residuals:
 
     def __init__(self, closure: Closure, columns: Columns, layouts: Layouts) -> None:
         self._closure, self._columns, self._layouts = closure, columns, layouts
-        self._random_states = _random_states(columns.device)
+        self._random_states = _random_states(columns.model_device)
         self._blocks = self._call()
         self._shapes = [block.shape for block in self._blocks]
         self.count = sum(block.numel() for block in self._blocks)
@@ -75,7 +75,7 @@ class Residuals:
 
     def again(self) -> Tensor:
         """r at the present parameters, with the random numbers that the first call drew."""
-        device = self._columns.device
+        device = self._columns.model_device
         later = _random_states(device)
         _set_random_states(device, self._random_states)
         try:
@@ -108,7 +108,7 @@ class Residuals:
         parts = [
             self._layouts[at][1].arrange(block.detach()) for at, block in enumerate(blocks) if block.numel()
         ]
-        return torch.cat([empty, *(part.reshape(-1).to(empty) for part in parts)])
+        return torch.cat([empty, *(part.reshape(-1).to(empty.device).double() for part in parts)])
 
     def _differentiate(self, position: int, block: Tensor) -> list[Gradients]:
         parameters = self._columns.parameters

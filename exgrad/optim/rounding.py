@@ -34,7 +34,8 @@ def overall_error(results: list[tuple[Tensor, Tensor]]) -> float:
     if not results:
         return 0.0
     sizes = [
-        torch.stack([error.float(), step.norm().float()]).to(results[0][0].device) for step, error in results
+        torch.stack([error.float().to(step.device), step.norm().float()]).to(results[0][0].device)
+        for step, error in results
     ]
     return share(*torch.stack(sizes, dim=1))
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from exgrad import Gradients
+from exgrad.checks import float64_device
 from exgrad.data import Ranks
 from exgrad.optim.batch import Tree, wide
 
@@ -23,13 +24,17 @@ class Columns:
         self.parameters = parameters
         self.sizes = [parameter.numel() for parameter in parameters.values()]
         self.count = sum(self.sizes)
-        self.device = next(iter(parameters.values())).device
+        self.model_device = next(iter(parameters.values())).device
+        self.device = float64_device(self.model_device)  # of the flat vectors
+        self.dtype = (
+            torch.float64 if any(p.dtype == torch.float64 for p in parameters.values()) else torch.float32
+        )
         self.eps = max(torch.finfo(parameter.dtype).eps for parameter in parameters.values())
 
     def flatten(self, tree: Tree) -> Tensor:
         """What `tree` lacks counts as zero."""
         parts = [tree[name] if name in tree else torch.zeros_like(p) for name, p in self.parameters.items()]
-        return torch.cat([part.detach().reshape(-1).to(self.device, torch.float64) for part in parts])
+        return torch.cat([part.detach().reshape(-1).to(self.device).double() for part in parts])
 
     def unflatten(self, vector: Tensor) -> Tree:
         return {
@@ -67,13 +72,13 @@ class Rows:
     def times(self, vector: Tensor) -> Tensor:
         """U v."""
         tree = self.columns.unflatten(vector * self.stretch)
-        return torch.cat([piece.dot(tree).to(vector) for piece in self._pieces])
+        return torch.cat([piece.dot(tree).to(vector.device).double() for piece in self._pieces])
 
     def combine(self, weights: Tensor) -> Tensor:
         """Uᵀ w."""
         total = torch.zeros_like(self.stretch)
         for piece, span in zip(self._pieces, self._spans, strict=True):
-            total += self.columns.flatten(piece.sum(weights[span]))
+            total += self.columns.flatten(piece.sum(weights[span].to(self.columns.dtype)))
         return total.mul_(self.stretch)
 
     def gram(self, ranks: Ranks) -> Tensor:
@@ -95,7 +100,7 @@ class Rows:
             ours, theirs = self._pieces[first], self._pieces[second]
             if len(alike) > 1:
                 ours, theirs = ours.select(names), theirs.select(names)
-            block.add_(ours.gram(None if first == second else theirs).to(block), alpha=factor**2)
+            block.add_(ours.gram(None if first == second else theirs).to(block.device), alpha=factor**2)
 
 
 class FormedRows(Rows):
@@ -151,7 +156,7 @@ class FormedRows(Rows):
     def _formed(self, at: int) -> Tensor:
         if self._kept:
             return self._kept[at]
-        chunk = self._pieces[at].flat().to(self.stretch)
+        chunk = self._pieces[at].flat().to(self.columns.device).double()
         return chunk * self.stretch if self._is_stretched else chunk
 
 

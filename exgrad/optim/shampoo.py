@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from exgrad import Gradients
+from exgrad.checks import as_float64
 from exgrad.data import Group
-from exgrad.optim.base import used_sides
 from exgrad.optim.batch import Batch, Tree
 from exgrad.optim.checked import Slot
-from exgrad.optim.kronecker import SIDES, blank_sides, divide_in_eigenbasis
+from exgrad.optim.kronecker import SIDES, blank_sides, by_side, divide_in_eigenbasis
 from exgrad.optim.options import COUNT, LIMIT, POSITIVE
 from exgrad.optim.rounding import overall_error, warn_if_inaccurate
 from exgrad.optim.two_forms import TwoFormOptimizer
@@ -49,36 +49,36 @@ class ExactShampoo(TwoFormOptimizer):
         mixing: str = "exact",
         group: Group = None,
     ) -> None:
-        options = {"weight_decay": weight_decay, "per_example": per_example, "mixing": mixing}
+        options: dict[str, Any] = {"weight_decay": weight_decay, "per_example": per_example, "mixing": mixing}
         super().__init__(
-            params, group, lr=lr, eps=eps, max_dim=max_dim, refresh_every=refresh_every, **options
+            params, lr, group=group, eps=eps, max_dim=max_dim, refresh_every=refresh_every, **options
         )
 
-    def _statistics(self, g: Gradients) -> Batch:
-        return Batch(len(g), used_sides(g.outer_moments(self._option("max_dim")), g))
+    def statistics(self, g: Gradients) -> dict[str, Any]:
+        return by_side(g.outer_moments(self._option("max_dim")))
 
     def _statistics_of_one(self, gradient: Tree) -> Batch:
         # One gradient's singular values lie far apart, and squaring them in float32 would lose the small ones.
         outer = partial(outer_product, max_dim=self._option("max_dim"))
-        matrices = {name: as_matrix(mean).double() for name, mean in gradient.items()}
+        matrices = {name: as_float64(as_matrix(mean)) for name, mean in gradient.items()}
         left = {name: outer(matrix) for name, matrix in matrices.items()}
         right = {name: outer(matrix.T) for name, matrix in matrices.items()}
         return Batch(1, {"left": left, "right": right})
 
-    def _directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
+    def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
         results = []
         for slot in slots:
-            self._count_step(slot)
+            slot.count_step()
             for side in SIDES:
-                mean = batch.means[side][slot.name]
-                self._buffer(slot, side, like=mean).add_(mean, alpha=batch.size)
+                mean = batch[side][slot.name]
+                slot.buffer(side, like=mean).add_(mean, alpha=batch.size)
             spectrum = partial(_fourth_roots, eps=slot.options["eps"])
-            results.append(divide_in_eigenbasis(slot, self.state[slot.parameter], spectrum))
+            results.append(divide_in_eigenbasis(slot, slot.state, spectrum))
         warn_if_inaccurate(overall_error(results), "eps")
         return [direction for direction, _ in results]
 
-    def _is_float64(self, key: str) -> bool:
-        return not self._option("per_example")
+    def _state_dtype(self, key: str, saved: torch.dtype, parameter: Tensor) -> torch.dtype:
+        return super()._state_dtype(key, saved, parameter) if self._option("per_example") else torch.float64
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         return {"step": 0} | blank_sides(slot, None if self._option("per_example") else torch.float64)

@@ -1,5 +1,6 @@
 """Two real gloo processes against one process on the joined batch."""
 
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
@@ -27,6 +29,7 @@ from tests.optim.problems import (
     train,
     weights,
 )
+from tests.optim.test_subclass import EveryKind
 from tests.ranks import error_of, run_on_ranks
 
 DATA = batches(4, 8)
@@ -81,6 +84,60 @@ def wrapped(rank, build, options):
     return torch.cat([after, grads(model)])
 
 
+def reduced(rank, build, options):
+    """Two passes a step, the first without synchronising, against `backward` in one process."""
+    model = network()
+    optimizer = build_on(rank, build, model)
+    if rank is None:
+        return train(model, optimizer, DATA[:3])
+    model = DistributedDataParallel(model, **options)
+    for batch in DATA[:3]:
+        for piece in (rank, 2 + rank):
+            # torch itself fails on no_sync with a static graph.
+            with model.no_sync() if piece < 2 and not model.static_graph else nullcontext():
+                before = dist.group.WORLD._get_sequence_number_for_group()
+                (
+                    optimizer.reduce(*forward(model, part(batch, slice(2 * piece, 2 * piece + 2)))) / 2
+                ).backward()
+                if batch is DATA[2] and not model.require_backward_grad_sync:
+                    assert dist.group.WORLD._get_sequence_number_for_group() == before
+        optimizer.step()
+        model.zero_grad()
+    return weights(model)
+
+
+class Branching(nn.Sequential):
+    def forward(self, inputs, has_head):
+        hidden = self[2](self[1](self[0](inputs)))
+        return self[3](hidden) if has_head else hidden[:, :3]
+
+
+def reduced_with_a_head_on_one_rank(rank):
+    model = Branching(*network())
+    optimizer = build_on(rank, ExactAdaGrad, model)
+    model = model if rank is None else DistributedDataParallel(model, find_unused_parameters=True)
+    for batch in DATA[:2]:
+        for owner in (0, 1) if rank is None else (rank,):
+            loss = optimizer.reduce(*forward(partial(model, has_head=owner), share(batch, 4, owner)))
+            (loss / 2 if rank is None else loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model)
+
+
+def reduced_without_averaging(rank):
+    model, optimizer = fresh(ExactAdaGrad, group=True)
+    optimizer.reduce(*forward(model, share(DATA[0], 4, rank))).backward()
+    optimizer.step()
+
+
+def reduced_under_fsdp(optimizer_first):
+    model, optimizer = fresh(ExactAdaGrad, group=True)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    optimizer = optimizer if optimizer_first else ExactAdaGrad(model.parameters(), group=True)
+    optimizer.reduce(*forward(model, DATA[0]))
+
+
 def least_squares(rank, size, **options):
     """With 3 residuals per example and 53 parameter entries, sizes 8 and 24 lie on the two sides."""
     model = network()
@@ -115,6 +172,13 @@ SCENARIOS = {
     **with_deterministic(uneven),
     **with_deterministic(accumulated_and_clipped),
     **with_deterministic(head_on_one_rank),
+    **{
+        f"reduced-{kind}-{name}": partial(reduced, build=EVERY[name], options=options)
+        for kind, options in DDP_OPTIONS.items()
+        for name in (["ExactAdaGrad"] if options else [*SIX, "ExactAdam-batch", "ExactAdam-variance"])
+    },
+    "reduced_with_a_head_on_one_rank": reduced_with_a_head_on_one_rank,
+    "a subclass": partial(uneven, build=EveryKind),
     **{
         f"least_squares-{size}-{momentum}": partial(least_squares, size=size, momentum=momentum)
         for size in (8, 24)
@@ -195,6 +259,8 @@ def everything(rank):
         "alone": train(*fresh(ExactAdaGrad, group=False), DATA[: rank + 1]),
         "different": error_of(train, different, build_on(rank, ExactAdaGrad, different), DATA),
         "sharded": error_of(sharded),
+        "not averaged": error_of(reduced_without_averaging, rank),
+        "fsdp": [error_of(reduced_under_fsdp, first) for first in (False, True)],
         "all empty": error_of(train, model, together, [part(DATA[0], slice(0))]),
     }
 
@@ -244,6 +310,12 @@ def test_a_sharded_parameter_is_refused(results):
     assert all(
         result["sharded"].startswith("ExgradError") and "DTensor" in result["sharded"] for result in results
     )
+
+
+def test_reduce_refuses_gradients_that_are_not_averaged_or_are_sharded(results):
+    for result in results:
+        assert "leaves the averaging to DistributedDataParallel" in result["not averaged"]
+        assert all(message.startswith("ExgradError") and "FSDP" in message for message in result["fsdp"])
 
 
 def test_group_false_keeps_a_rank_on_its_own(results):
