@@ -13,9 +13,9 @@ from exgrad.graph.nodes import LEAF
 from exgrad.graph.passes import Stops
 from exgrad.graph.topology import Link, Mask, Topology
 from exgrad.ops.base import MIXED, OPS, UNKNOWN, Unowned
-from exgrad.ownership.owners import Owners
+from exgrad.ownership.owners import simplest
 from exgrad.ownership.probe import Verdicts
-from exgrad.ownership.structure import State
+from exgrad.ownership.structure import Ownership, State, parameter_views
 
 Inputs: TypeAlias = list[tuple[int, Link]]  # some of a vertex's, with their slots
 
@@ -49,16 +49,15 @@ _boundary = lru_cache(maxsize=256)(Boundary)
 class Division:
     """One graph's boundary, the owners above it, and the targets for which there is none."""
 
-    def __init__(self, graph: Graph, states: Mapping[Link, State], count: int) -> None:
-        self._graph, self._states, self._count = graph, states, count
-        topology = graph.topology
-        self._unowned = frozenset([link.vertex for link, state in states.items() if type(state) is not int])
-        if (
-            count == 1
-        ):  # one example owns everything, but its parameters still have uses that rules can factor
+    def __init__(self, graph: Graph, ownership: Ownership, count: int) -> None:
+        self._graph, self.ownership, self._count = graph, ownership, count
+        topology, states, self.probing_passes = graph.topology, ownership.states, 0
+        self._unowned = frozenset([link.vertex for link, state in states.items() if type(state) is Unowned])
+        # One example owns everything, but its parameters still have uses that rules can factor.
+        if count == 1:
             self._unowned |= parameter_views(topology)
         self._mixed = sum([mask for link, mask in topology.targets_at.items() if states[link] is MIXED])
-        self.owners: Mapping[Link, Owners | Unowned] = states
+        self.owners: Mapping[Link, State] = states
         self.boundary = _boundary(topology, self._unowned, self._mixed)
         unknown = {link.vertex for link, state in states.items() if state is UNKNOWN}
         self.needs_probe = bool(self._batch_tables() or (unknown and unknown & self._doubtful()))
@@ -66,13 +65,17 @@ class Division:
     def probed(self, probe: Callable[[Collection[int]], Verdicts]) -> Division:
         """The probe's verdicts depend on values, so they serve one pass only."""
         topology, doubtful = self._graph.topology, self._doubtful()
-        division = Division(self._graph, self._states, self._count)
+        division = Division(self._graph, self.ownership, self._count)
         # The operations that use the targets are nearly always owned, and then nothing else matters.
         nearest = doubtful & _first_uses(topology)
         for vertices in (nearest, doubtful - nearest):
             if vertices and division.boundary.shared & doubtful:
-                owners, owned = probe(vertices)
-                division.owners = {**division.owners, **owners}
+                owners, owned, passes = probe(vertices)
+                division.probing_passes += passes
+                short = {
+                    link: simplest(t, self._graph.shape(link), self._count) for link, t in owners.items()
+                }
+                division.owners = {**division.owners, **short}
                 division._unowned -= owned
                 division.boundary = _boundary(topology, division._unowned, self._mixed)
         return division
@@ -97,25 +100,13 @@ class Division:
         """What the probe may test. A view is as owned as what it views, and a leaf's gradient is what we avoid."""
         topology = self._graph.topology
         targets = {link.vertex for link in topology.targets_at}
-        mixed = {link.vertex for link, state in self._states.items() if state is MIXED}
+        mixed = {link.vertex for link, state in self.ownership.states.items() if state is MIXED}
         return {
             vertex
             for vertex in self.boundary.shared & self._unowned - mixed
             if topology.op_types[vertex] != LEAF
             and (vertex in targets or not OPS[topology.op_types[vertex]].view)
         }
-
-
-@lru_cache(maxsize=256)
-def parameter_views(topology: Topology) -> frozenset[int]:
-    """The leaves, and the views of nothing but leaves."""
-    found: set[int] = set()
-    for vertex, (op_type, inputs) in enumerate(zip(topology.op_types, topology.inputs, strict=True)):
-        if op_type == LEAF or (
-            inputs and OPS[op_type].view and all(link.vertex in found for _, link in inputs)
-        ):
-            found.add(vertex)
-    return frozenset(found)
 
 
 def _shared(topology: Topology, unowned: frozenset[int], targets: list[int]) -> set[int]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from exgrad.capture import slow
-from exgrad.capture.boundary import Boundary, Division, Inputs, parameter_views
+from exgrad.capture.boundary import Boundary, Division, Inputs
 from exgrad.capture.collector import Captured, Options, TermCollector
 from exgrad.capture.loop import loop_over_graph, loop_over_node
 from exgrad.capture.shared import pull_back
@@ -20,11 +21,12 @@ from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import CUSTOM, Edge, Grads
 from exgrad.graph.passes import Seeds, deltas_at, gradients_at, visit
 from exgrad.graph.topology import Link, positions_in
-from exgrad.ops.base import MIXED, OPS
+from exgrad.ops.base import MIXED, OPS, Unowned
+from exgrad.ops.tables import NOBODY
 from exgrad.ops.unfusing import make_twice_differentiable
-from exgrad.ownership.owners import NOBODY, Owners
+from exgrad.ownership.owners import Owners
 from exgrad.ownership.probe import Verdicts, probe
-from exgrad.ownership.structure import follow_examples
+from exgrad.ownership.structure import Ownership, State, parameter_views
 
 
 class Capture:
@@ -42,9 +44,20 @@ class Capture:
         split: bool = False,
     ) -> None:
         self.graph, self.count, self.targets, self._split = Graph(roots, targets), count, targets, split
+        self._root_owners, self._divisions = owners, dict[bool, Division]()
         self._owners = [owner for owner, root in zip(owners, self.graph.topology.roots, strict=True) if root]
-        self.states = follow_examples(self.graph, owners, count, split)
-        self._division = Division(self.graph, self.states, count)
+
+    def division(self, first_order: bool = False) -> Division:
+        if first_order not in self._divisions:
+            device = self.targets[0].device
+            ownership = Ownership(self.graph, self._root_owners, self.count, self._split, first_order, device)
+            self._divisions[first_order] = Division(self.graph, ownership, self.count)
+        return self._divisions[first_order]
+
+    @property
+    def states(self) -> Mapping[Link, State]:
+        """As far as they hold for derivatives of any order."""
+        return self.division().owners
 
     @property
     def is_empty(self) -> bool:
@@ -53,7 +66,7 @@ class Capture:
     @property
     def is_plainly_fast(self) -> bool:
         """Whether structure alone shows that examples do not mix, and that rules cover every use of a target."""
-        division, topology = self._division, self.graph.topology
+        division, topology = self.division(), self.graph.topology
         op_types = {topology.op_types[vertex] for vertex in division.boundary.uses}
         return self.count == 1 or (
             not (division.needs_probe or division.slow_targets())
@@ -81,11 +94,11 @@ class Capture:
         """The owners of the one target, or None if several examples use an entry."""
         (link,) = self.graph.topology.targets
         assert link is not None
-        if isinstance(state := self.states[link], int) or state is MIXED:
-            return state if isinstance(state, int) else None
-        owners, owned = self.probe(self.seeded([seed]), Options(create_graph), [link.vertex])
-        nobody = torch.full((), NOBODY, device=seed.device).expand(self.graph.shape(link))
-        return owners.get(link, nobody) if owned else None
+        state = self.division(first_order=not create_graph).owners[link]
+        if not isinstance(state, Unowned) or state is MIXED:
+            return None if isinstance(state, Unowned) else state
+        owners, owned, _ = self.probe(self.seeded([seed]), Options(create_graph), [link.vertex])
+        return owners.get(link, np.full([1] * len(self.graph.shape(link)), NOBODY)) if owned else None
 
     def probe(self, seeds: Seeds, options: Options, vertices: Collection[int]) -> Verdicts:
         if options.columns:  # whatever any column reaches, a generic mixture of them reaches too
@@ -96,7 +109,7 @@ class Capture:
             )
 
     def run(self, seeds: Sequence[Tensor], options: Options) -> Captured:
-        live, division = self.seeded(seeds), self._division
+        live, division = self.seeded(seeds), self.division(first_order=not options.create_graph)
         if division.needs_probe:
             division = division.probed(partial(self.probe, live, options))
         with Scope():
@@ -121,6 +134,11 @@ class Capture:
     ) -> UseReader | None:
         """One backward pass, and the terms at the boundary. None if the pass overwrote a δ that they need."""
         collector, boundary = TermCollector(self.graph, self.count, options, self._split), division.boundary
+        if division.probing_passes:
+            everything = (1 << len(self.targets)) - 1
+            collector.costs.append(
+                (everything, slow.probing(self.graph, division.ownership.obstacles, division.probing_passes))
+            )
         for targets, reason in division.slow_targets():
             collector.leave_to_loop(targets, reason)
         reader = UseReader(collector, division, partial(_nested, self.count, options))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from exgrad.capture.slow import SlowReason
-from exgrad.capture.terms import COLUMN, EXAMPLE, is_one_pass, merged
+from exgrad.capture.terms import COLUMN, EXAMPLE, evened, is_one_pass, merged
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES, working_dtype
 from exgrad.einsum.expression import Einsum, Indices
 from exgrad.einsum.reshaping import with_common_shape
@@ -18,7 +18,7 @@ from exgrad.einsum.sums import EinsumSum
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import Node, SavedTensors
 from exgrad.graph.topology import Link, Mask, positions_in
-from exgrad.ops.base import OPS, NodeInput, ParameterUse, Term
+from exgrad.ops.base import OPS, NodeInput, ParameterUse
 
 
 class Options(NamedTuple):
@@ -34,6 +34,8 @@ class Captured(NamedTuple):
     gradients: list[EinsumSum | None]
     rules: list[tuple[Mask, str]]
     slow: dict[int, SlowReason]  # by a target's position
+    # For ``explain``: what took more than the one pass, or holds more than the factors.
+    costs: list[tuple[Mask, str]]
 
 
 class TermCollector:
@@ -49,14 +51,11 @@ class TermCollector:
         self.leading: Indices = (*self.columns, EXAMPLE)
         self.saved_tensors = SavedTensors()
         self.pending: dict[Link, list[Einsum]] = defaultdict(list)  # per-example gradients by shared tensors
-        self.pooled: dict[
-            Hashable, list[tuple[Link, Term, Tensor]]
-        ] = {}  # terms whose rows are not yet apart
         self.arrived: dict[int, list[Einsum]] = defaultdict(list)  # by a target's position
         self.rules: list[tuple[Mask, str]] = []
-        self.slow: dict[
-            int, SlowReason
-        ] = {}  # why a target took a pass per example, over a node or the graph
+        self.costs: list[tuple[Mask, str]] = []
+        # Why a target took a pass per example, over a node or the graph.
+        self.slow: dict[int, SlowReason] = {}
         self.needs_loop: Mask = 0  # the targets that need the loop over the whole graph
         self.borrowed: list[tuple[Tensor, int]] | None = None  # during the pass: what it must not overwrite
 
@@ -117,5 +116,8 @@ class TermCollector:
                 continue
             if len(terms) > 1 or terms[0].shape[len(self.leading) :] != shape:
                 terms = merged(with_common_shape(terms, len(self.leading), shape), self.dtype(link))
-            gradients.append(EinsumSum(terms))
-        return Captured(gradients, self.rules, self.slow)
+            at = len(self.columns)
+            gradients.append(
+                EinsumSum([term if term.is_plain else evened(term, term.output[at]) for term in terms])
+            )
+        return Captured(gradients, self.rules, self.slow, self.costs)

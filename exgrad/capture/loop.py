@@ -18,7 +18,7 @@ from exgrad.graph.columns import for_each_column
 from exgrad.graph.nodes import Grads
 from exgrad.graph.passes import Seeds, gradients_at, through_node
 from exgrad.graph.topology import Link
-from exgrad.ownership.owners import Owners, spelled_out
+from exgrad.ownership.owners import Owners, on_device
 
 
 def loop_over_graph(collector: TermCollector, seeds: Seeds, owners: Sequence[Owners]) -> None:
@@ -53,7 +53,7 @@ def _loop(
     )
     require_memory(count * prod(first.shape[:columns]) * each, first.device, subject, remedy)
     tables = [
-        spelled_out(owner, seed.shape[columns:], count, seed.device)
+        on_device(owner, seed.shape[columns:], count, seed.device)
         for owner, (_, seed) in zip(owners, seeds, strict=True)
     ]
     rows: list[list[Tensor | None]] = [[] for _ in links]

@@ -8,7 +8,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from exgrad.capture.boundary import Boundary, parameter_views
+from exgrad.capture import slow
+from exgrad.capture.boundary import Boundary
 from exgrad.capture.collector import TermCollector
 from exgrad.capture.terms import merged
 from exgrad.checks import require_memory
@@ -21,6 +22,7 @@ from exgrad.graph.nodes import CUSTOM, Grads
 from exgrad.graph.passes import Seeds, gradients_at, is_hooked
 from exgrad.graph.topology import Link
 from exgrad.ops.base import OPS
+from exgrad.ownership.structure import parameter_views
 
 _MOST_TERMS, _MOST_FACTORS = 4, 4  # beyond these, planning products of terms costs more than it saves
 
@@ -119,9 +121,8 @@ def _by_autograd(collector: TermCollector, link: Link, gradient: EinsumSum) -> N
     subject = f"Carrying every example's gradient through {graph.nodes[link.vertex].name}, which has no rule,"
     require_memory(size, gradient.device, subject, "Use a smaller batch.")
     dense = gradient.dense(dtype, collector.options.max_bytes).reshape(*lengths, -1)
-    by_entry = prod(shape) < prod(lengths) and bool(
-        dense.isfinite().all()
-    )  # a product would spread a masked NaN
+    # A product would spread a masked NaN.
+    by_entry = prod(shape) < prod(lengths) and bool(dense.isfinite().all())
     seeds = torch.eye(prod(shape), dtype=dtype, device=gradient.device) if by_entry else dense
     # Zeros for the node's other outputs: group norm, for one, answers None unless it gets them all.
     others = [other for other in topology.outputs(link.vertex) if other != link]
@@ -133,6 +134,9 @@ def _by_autograd(collector: TermCollector, link: Link, gradient: EinsumSum) -> N
         return gradients_at(graph, [*column, *zeros], list(targets))
 
     results = for_each_column(run, [(link, seeds.view(-1, *shape).to(graph.dtype(link)))])
+    collector.costs.append(
+        (wanted, slow.batched_passes(graph.nodes[link.vertex].name, seeds.numel() // prod(shape), size))
+    )
     for mask, result in zip(targets.values(), results, strict=True):
         if result is None:
             continue

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from exgrad.checks import describe_bytes
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import CUSTOM
 from exgrad.graph.passes import post_hooks
 from exgrad.graph.topology import Link
 from exgrad.ops import OPS
+from exgrad.ownership.structure import data_rows
 
 
 class SlowReason(NamedTuple):
@@ -62,15 +64,24 @@ def carries_batch(graph: Graph, link: Link, count: int) -> bool:
     return count > 1 and any(rows % count == 0 for rows in data_rows(graph, link))
 
 
-def data_rows(graph: Graph, link: Link) -> list[int]:
-    """How many rows each first layer below a tensor has: each one that takes data, and not another's output."""
-    topology, rows = graph.topology, []
-    for vertex, _ in topology.links_below([link]):
-        data_slot = OPS[topology.op_types[vertex]].data_slot
-        if (
-            data_slot is not None
-            and topology.below[vertex]
-            and data_slot not in dict(topology.inputs[vertex])
-        ):
-            rows.append((graph.nodes[vertex].shapes[0] or (1,))[0])
-    return rows
+def probing(graph: Graph, obstacles: Iterable[int], passes: int) -> str:
+    names = ", ".join(list(dict.fromkeys(graph.nodes[vertex].name for vertex in obstacles))[:3])
+    return (
+        f"{passes} more backward passes tested who owns each row, since {names or 'a product'} may mix the examples, "
+        "and only the gradients' values can tell"
+    )
+
+
+def batched_passes(name: str, columns: int, size: int) -> str:
+    return (
+        f"{name} works on parameters alone and has no rule, so {columns} gradients went back through it in a batch, "
+        f"and {describe_bytes(size)} of them are held"
+    )
+
+
+def copies_of_delta(name: str, count: int) -> str:
+    return f"the examples share the rows of {name}, so its output's gradient is held {count} times"
+
+
+def looping(reason: SlowReason, count: int) -> str:
+    return f"{reason.cause}, so it took {count} backward passes, and all {count} gradients are held"

@@ -3,35 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
-from math import prod
-from typing import TypeAlias
+from functools import lru_cache, partial
+from typing import TypeAlias, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from exgrad.einsum.expression import Einsum, Factor, Indices, unused_name
 from exgrad.einsum.one_hot import OneHot
-from exgrad.einsum.operands import Operand
-from exgrad.ops.base import Term
-from exgrad.ownership.owners import Owners, collapse, locate, rows_by_example
+from exgrad.einsum.operands import Operand, map_operand
+from exgrad.einsum.segments import Segments, take_segments
+from exgrad.graph.nodes import Shape
+from exgrad.ops.base import Table, Term
+from exgrad.ops.tables import NOBODY, collapse, reshaped
+from exgrad.ownership.owners import Owners, as_table, locate
 
-EXAMPLE, COLUMN, POSITION = "example", "column", "position"
+EXAMPLE, COLUMN, POSITION, ROW = "example", "column", "position", "own row"
 # The einsum is None if its indices cannot express the owners. The flag says that the input has rows for the examples
 # too, so that nothing is summed over them.
 Separated: TypeAlias = tuple[Einsum | None, bool]
 
 
-def separate(term: Term, owners: Owners, count: int, leading: int) -> Separated:
-    """The term with the example's index in its output, after the ``leading`` ones."""
+def separate(term: Term, owners: Owners, shape: Shape, count: int, leading: int) -> Separated:
+    """The term with the example's index in its output, after the ``leading`` ones. ``shape`` is that of δ."""
     if count == 1:
         index = next((index for index in term.rows if _is_summed(term.einsum, index)), None)
         einsum = term.einsum.split(index, {EXAMPLE: 1, index: term.einsum.size(index)}) if index else None
         has_rows = False
-    elif isinstance(owners, int):
-        einsum, has_rows = _by_stride(term, owners, count)
+    elif isinstance(owners, int) and term.sources is None and (place := locate(owners, term.shape, count)):
+        einsum, has_rows = _by_stride(term, *place, count)
     else:
-        einsum, has_rows = _by_table(term, owners.reshape(term.shape), count)
+        einsum, has_rows = _by_table(term, reshaped(as_table(owners, shape, count), shape, term.shape), count)
     return einsum and einsum.keeping((*einsum.output[:leading], EXAMPLE, *einsum.output[leading:])), has_rows
 
 
@@ -39,11 +42,8 @@ def _is_summed(einsum: Einsum, index: str) -> bool:
     return index in einsum.summed and einsum.can_rearrange(index)
 
 
-def _by_stride(term: Term, stride: int, count: int) -> Separated:
-    place, einsum = locate(stride, term.shape, count), term.einsum
-    if place is None:
-        return None, False
-    index, inner, size = term.rows[place[0]], place[1], term.shape[place[0]]
+def _by_stride(term: Term, axis: int, inner: int, count: int) -> Separated:
+    einsum, index, size = term.einsum, term.rows[axis], term.shape[axis]
     if index not in einsum.indices or not einsum.can_rearrange(index):
         return None, False
     parts = {f"{index}_outer": size // inner // count} if size > inner * count else {}
@@ -58,84 +58,73 @@ def _by_stride(term: Term, stride: int, count: int) -> Separated:
     return einsum.times(own_row, (EXAMPLE, "own_row")).keeping(output), True
 
 
-def _by_table(term: Term, owners: Tensor, count: int) -> Separated:
-    """Gather each example's rows, padded with zeros to the most that any has."""
-    einsum = term.einsum
-    summed = [dim for dim, index in enumerate(term.rows) if _is_summed(einsum, index)]
-    for dim in [*(dim for dim in range(owners.ndim) if dim not in summed), *reversed(summed[1:])]:
-        collapsed = collapse(owners, dim) if owners.shape[dim] > 1 else None
-        owners = owners if collapsed is None else collapsed
-    if (
-        summed
-        and owners.numel() > owners.shape[summed[0]]
-        and (collapsed := collapse(owners, summed[0])) is not None
-    ):
-        owners = collapsed
-    varying = [dim for dim, size in enumerate(owners.shape) if size > 1]
-    gathered = [dim for dim in varying if dim in summed] or ([] if varying else summed[:1])
-    kept = [dim for dim in varying if dim not in summed]
-    if not gathered:
-        return None, bool(kept) and all(term.rows[dim] in einsum.output for dim in kept)
-    names, kept_names = [term.rows[dim] for dim in gathered], tuple(term.rows[dim] for dim in kept)
-    touched = [(part, axes) for part, axes in einsum.factors() if set(names) & set(axes)]
-    simple = len(gathered) == 1 and not kept
-    if not simple and not all(
-        isinstance(part, Tensor | OneHot) and set(kept_names) <= set(axes) for part, axes in touched
-    ):
+def _by_table(term: Term, table: Table, count: int) -> Separated:
+    """Multiply by one-hot rows that pick each row's example. No row is moved, and none is padded."""
+    einsum, device = term.einsum, term.einsum.tensors()[0].device
+    summed = [axis for axis, index in enumerate(term.rows) if _is_summed(einsum, index)]
+    for axis in [*(axis for axis in range(table.ndim) if axis not in summed), *reversed(summed[1:])]:
+        collapsed = collapse(table, axis) if table.shape[axis] > 1 else None
+        table = table if collapsed is None else collapsed
+    if term.sources is not None and len(table) > 1:
+        table = table[term.sources]
+    if term.sources is not None and table.size > len(table):
         return None, False
-
-    rest = [dim for dim in range(owners.ndim) if dim not in kept + gathered]
-    table = owners.permute(kept + gathered + rest).reshape(prod(term.shape[dim] for dim in kept), -1)
-    rows, present = rows_by_example(table, count)
-    shape = (*(term.shape[dim] for dim in kept), count, rows.shape[-1])
-    indices, present = (*kept_names, EXAMPLE, POSITION), present.view(shape)
-    if simple:
-        einsum = einsum.select(names[0], rows.flatten()).split(
-            names[0], {EXAMPLE: count, POSITION: shape[-1]}
-        )
-    else:
-        places = dict(
-            zip(names, torch.unravel_index(rows.view(shape), [term.shape[d] for d in gathered]), strict=True)
-        )
-        for dim, name in enumerate(kept_names):
-            places[name] = torch.arange(shape[dim], device=rows.device).view(
-                -1, *[1] * (len(shape) - dim - 1)
-            )
-        factors = [
-            _picked(part, axes, places, indices) if set(names) & set(axes) else (part, axes)
-            for part, axes in einsum.factors()
-        ]
-        einsum = Einsum.of(einsum.output, *factors)
-    return _masked(einsum, present, indices), False
+    names = tuple([index for index, size in zip(term.rows, table.shape, strict=True) if size > 1])
+    if not names and summed:
+        names = (term.rows[summed[0]],)
+        table = np.full(einsum.size(names[0]), table.item())
+    kept = set(names) & set(einsum.output)
+    if not all(index in kept or _is_summed(einsum, index) for index in names):
+        return None, False
+    table = table.reshape(tuple(map(einsum.size, names)))
+    if kept == set(names) or _is_a_bias(einsum, count):
+        owners = OneHot(torch.tensor(table, device=device), count)
+        return einsum.times(owners, (*names, EXAMPLE)), bool(names) and kept == set(names)
+    rows = einsum.rename({names[0]: ROW}) if len(names) == 1 else _flattened(einsum, names, kept)
+    if rows is None:
+        return None, False
+    ids = table.reshape(-1)
+    if len(claimed := np.flatnonzero(ids != NOBODY)) < len(ids):
+        claimed = claimed if len(claimed) else np.arange(1)
+        rows, ids = rows.select(ROW, torch.tensor(claimed, device=device)), ids[claimed]
+    return rows.times(Segments.of(ids, count, device), (ROW, EXAMPLE)), False
 
 
-def _picked(operand: Operand, axes: Indices, places: dict[str, Tensor], indices: Indices) -> Factor:
-    dims = [dim for dim, name in enumerate(axes) if name in places]
-
-    def pick(tensor: Tensor) -> Tensor:
-        return tensor.movedim(dims, list(range(len(dims))))[tuple(places[axes[dim]] for dim in dims)]
-
-    picked = pick(operand) if isinstance(operand, Tensor) else operand.map(pick)
-    return picked, (*indices, *(name for name in axes if name not in places))
+def _is_a_bias(einsum: Einsum, count: int) -> bool:
+    """Whether adding up each example's rows takes one pass, and leaves fewer numbers than there are."""
+    rows = np.prod([einsum.size(index) for index in einsum.summed])
+    return bool(is_one_pass(einsum) and rows >= count)
 
 
-def _masked(einsum: Einsum, present: Tensor, indices: Indices) -> Einsum:
-    """Zero the padding in every tensor that has it, so that the factors also stand on their own."""
-    operands, done = [], False
+def _flattened(einsum: Einsum, names: Indices, kept: set[str]) -> Einsum | None:
+    """With these indices as one index of rows. Segments put each row in its place along those that are ``kept``."""
+    factors: list[Factor] = []
+    sizes, device = tuple(map(einsum.size, names)), einsum.tensors()[0].device
     for operand, axes in einsum.factors():
-        if isinstance(operand, Tensor) and set(indices) <= set(axes):
-            mask = present.permute([indices.index(name) for name in axes if name in indices])
-            operand = torch.where(
-                mask[tuple(slice(None) if name in indices else None for name in axes)], operand, 0
+        if set(axes) & set(names) - kept:
+            if not (set(names) <= set(axes) and isinstance(operand, Tensor | OneHot)):
+                return None
+            dims, plain = (
+                tuple(map(axes.index, names)),
+                operand.plain() if isinstance(operand, Segments) else operand,
             )
-            done = True
-        operands.append(operand)
-    einsum = einsum._replace(operands=tuple(operands))
-    return einsum if done else einsum.times(present.float(), indices)
+            operand = map_operand(plain, partial(_as_rows, dims))
+            axes = (ROW, *(index for index in axes if index not in names))
+        factors.append((operand, axes))
+    places = dict(zip(names, np.indices(sizes).reshape(len(names), -1), strict=True))
+    factors += [(Segments.of(places[i], einsum.size(i), device), (ROW, i)) for i in names if i in kept]
+    return Einsum.of(einsum.output, *factors)
+
+
+def _as_rows(dims: Shape, tensor: Tensor) -> Tensor:
+    return tensor.movedim(dims, tuple(range(len(dims)))).flatten(0, len(dims) - 1)
 
 
 def is_one_pass(term: Einsum) -> bool:
     """Whether evaluating it takes one pass over its largest tensor."""
+    if term.inputs[-1][-1:] == (EXAMPLE,) and type(term.operands[-1]) is OneHot and len(term.operands) > 1:
+        rest = Einsum(term.operands[:-1], term.inputs[:-1], ())  # rows that are added up by a table
+        return not set(term.inputs[-1][:-1]) <= set(term.output) and is_one_pass(rest)
     return _has_one_full_factor(term.inputs, term.output) and term.is_plain
 
 
@@ -152,26 +141,52 @@ def merged(terms: Sequence[Einsum], dtype: torch.dtype) -> list[Einsum]:
     groups: dict[object, list[Einsum]] = {}
     for number, term in enumerate(terms):
         term = term.relabel(output)
-        summed = set(term.summed)
-        uniform = all(isinstance(part, Tensor) and summed <= set(axes) for part, axes in term.factors())
+        summed, kinds = set(term.summed), tuple([type(part) is Segments for part in term.operands])
+        uniform = all(
+            (isinstance(part, Tensor) or (type(part) is Segments and {axes[0]} == summed))
+            and summed <= set(axes)
+            for part, axes in term.factors()
+        )
         layout = tuple(tuple(index for index in axes if index in output) for axes in term.inputs)
-        groups.setdefault(layout if uniform else number, []).append(term)
+        groups.setdefault((layout, kinds) if uniform else number, []).append(term)
     return [group[0] if len(group) == 1 else _concatenated(group, dtype) for group in groups.values()]
 
 
 def _concatenated(terms: list[Einsum], dtype: torch.dtype) -> Einsum:
     output = terms[0].output
     position = unused_name(POSITION, output)
-    operands, inputs = [], []
-    for number, axes in enumerate(terms[0].inputs):
+    operands: list[Operand] = []
+    inputs = []
+    for number, (first, axes) in enumerate(terms[0].factors()):
         kept = [index for index in axes if index in output]
+        inputs.append((position, *kept))
+        if isinstance(first, Segments):
+            ids = np.concatenate([cast(Segments, term.operands[number]).numbers() for term in terms])
+            operands.append(Segments.of(ids, first.classes, first.ids.device))
+            continue
         pieces = []
         for term in terms:
             tensor, names = term.tensors()[number], term.inputs[number]
             tensor = tensor.permute([names.index(index) for index in (*term.summed, *kept)])
             pieces.append(tensor.reshape(-1, *tensor.shape[tensor.ndim - len(kept) :]).to(dtype))
         operands.append(torch.cat(pieces))
-        inputs.append((position, *kept))
-    if len(operands) == 1:
+    if len(operands) == 1 and isinstance(operands[0], Tensor):
         return Einsum((operands[0].sum(0),), (inputs[0][1:],), output)
     return Einsum(tuple(operands), tuple(inputs), output)
+
+
+def evened(term: Einsum, example: str) -> Einsum:
+    """If ragged examples turn out to have equally many rows, as in a shuffled batch, they get an axis after all."""
+    if sum([type(part) is Segments for part in term.operands]) != 1 or not (
+        taken := take_segments(term, example)
+    ):
+        return term
+    (rest, row, ids), count = taken, term.size(example)
+    if (
+        ids.min() < 0
+        or (np.bincount(ids, minlength=count) * count != len(ids)).any()
+        or example in rest.indices
+    ):
+        return term
+    rest = rest.select(row, torch.tensor(ids.argsort(kind="stable"), device=term.tensors()[0].device))
+    return rest.split(row, {example: count, row: len(ids) // count} if len(ids) > count else {example: count})

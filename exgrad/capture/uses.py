@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from exgrad.capture import slow
-from exgrad.capture.boundary import Division, Inputs, parameter_views
+from exgrad.capture.boundary import Division, Inputs
 from exgrad.capture.collector import Captured, TermCollector
 from exgrad.capture.terms import separate
 from exgrad.einsum.expression import Einsum, axis_names
 from exgrad.errors import ExgradError
-from exgrad.graph.nodes import CUSTOM, LEAF, Grads
-from exgrad.graph.passes import post_hooks
+from exgrad.graph.columns import for_each_column
+from exgrad.graph.nodes import CUSTOM, Grads
+from exgrad.graph.passes import Seeds, post_hooks
+from exgrad.graph.releases import recomputing_once
 from exgrad.graph.topology import Link
 from exgrad.ops.base import OPS, Op, Term, Unowned
-from exgrad.ownership.owners import NOBODY, Owners, collapse, spelled_out
+from exgrad.ops.elementwise import broadcast
+from exgrad.ops.tables import NOBODY, along, collapse
+from exgrad.ownership.node_probe import NodeProbe, is_linear
+from exgrad.ownership.owners import Owners, as_table, joined, on_device, simplest
+from exgrad.ownership.structure import parameter_views
 
 OwnedDeltas: TypeAlias = dict[int, tuple[Tensor, Owners]]  # by output
 # A capture on another graph: from roots, their owners, their seeds and targets, to each target's gradients.
@@ -50,7 +58,6 @@ class UseReader:
     def finish(self) -> None:
         while self.waiting:
             self._read(*self.waiting.pop())
-        self._separate_pooled()
 
     def _read(self, vertex: int, deltas: Grads) -> bool:
         """Whether every input was covered."""
@@ -72,6 +79,8 @@ class UseReader:
                 ]
             elif op.unfuse is not None:
                 inputs = self._read_unfused(op, vertex, inputs, owned)
+            else:
+                inputs = self._read_unsummed(vertex, inputs, owned)
         if inputs:
             self.unread.append((vertex, inputs, owned))
         return not inputs
@@ -87,11 +96,7 @@ class UseReader:
                 continue
             if delta.is_complex():
                 collector.leave_to_loop(collector.topology.reach(link), slow.COMPLEX)
-            elif (
-                collector.split
-                and isinstance(owners, Tensor)
-                and torch.where(owners == NOBODY, delta, 0).any()
-            ):
+            elif collector.split and self._has_unclaimed_rows(delta, owners):
                 collector.leave_to_loop(collector.topology.reach(link), slow.UNCLAIMED_ROWS)
             elif isinstance(owners, int) or owners.max() > NOBODY:
                 owned[output] = delta, owners
@@ -99,6 +104,11 @@ class UseReader:
                     collector.deliver(targets, [self._own_rows(link, delta, owners)])
                     collector.rules.append((targets, "own rows"))
         return owned
+
+    def _has_unclaimed_rows(self, delta: Tensor, owners: Owners) -> bool:
+        if isinstance(owners, int) or owners.min() > NOBODY:
+            return False
+        return bool(torch.where(torch.tensor(owners == NOBODY, device=delta.device), delta, 0).any())
 
     def _read_by_rule(
         self, op: Op, vertex: int, slot: int, link: Link, deltas: Grads, owned: OwnedDeltas
@@ -110,13 +120,10 @@ class UseReader:
         if terms is None:
             return False
         owners = owned[0][1] if len(owned) == 1 and 0 in owned else self._row_owners(vertex, owned)
-        if isinstance(owners, Tensor) and len(terms) == 1 and self._pool(link, terms[0], owners):
-            collector.add(link, (), name)
-            return True
         einsums = []
         for term in terms if owners is not None else ():
             assert owners is not None
-            einsum, has_rows = separate(term, owners, collector.count, len(collector.columns))
+            einsum, has_rows = separate(term, owners, node.shapes[0], collector.count, len(collector.columns))
             if has_rows and self._mixes_rows(vertex, link):
                 return True
             if einsum is not None:
@@ -126,6 +133,9 @@ class UseReader:
             if (terms := op.rule(collector.use(node, slot, link, masked, collector.leading))) is None:
                 return False
             einsums = [term.einsum for term in terms]
+            collector.costs.append(
+                (collector.topology.reach(link), slow.copies_of_delta(node.name, collector.count))
+            )
         collector.add(link, einsums, name)
         return True
 
@@ -161,58 +171,61 @@ class UseReader:
             outputs = unfused.forward(*arguments)
         seeds, owners = zip(*owned.values(), strict=True)
         roots = [root for output in owned if (root := outputs[output]) is not None]
-        gradients, _, slow_ones = self._nested(roots, owners, seeds, weights)
+        gradients, _, slow_ones, _ = self._nested(roots, owners, seeds, weights)
         for position, ((_, link), gradient) in enumerate(zip(inputs, gradients, strict=True)):
             collector.add(link, () if gradient is None else gradient.terms, "unfused recurrence")
             if position in slow_ones:
                 collector.note_slow(collector.topology.reach(link), slow.mixed(f"inside {node.name}"))
         return []
 
-    def _pool(self, link: Link, term: Term, owners: Tensor) -> bool:
-        """Set a layer's rows aside, to be joined with those of its other uses.
+    def _read_unsummed(self, vertex: int, inputs: Inputs, owned: OwnedDeltas) -> Inputs:
+        """With no rule, call the node. If it leaves the sum over a broadcast input to autograd, its rows have owners.
 
-        Separating pads every example to the most rows that any has. Done for each use, as when a model is called on
-        one example after the other, that would take N times the memory.
+        That covers ``h[mask] = token``, and in-place work on a view, such as ``h[:, :2] *= scale``.
         """
-        topology, einsum = self.collector.topology, term.einsum
-        transposed = topology.op_types[link.vertex] == "T" and topology.below[link.vertex]
-        weight = topology.inputs[link.vertex][0][1] if transposed else link
-        if topology.op_types[weight.vertex] != LEAF or not term.rows or einsum.summed != term.rows[:1]:
-            return False
-        if not all(
-            isinstance(operand, Tensor) and term.rows[0] in axes for operand, axes in einsum.factors()
-        ):
-            return False
-        if (rows := collapse(owners.reshape(term.shape[0], -1), 1)) is None:
-            return False
-        key = weight, link == weight, einsum.inputs, einsum.output, term.rows[0]
-        self.collector.pooled.setdefault(key, []).append((link, term, rows))
-        return True
+        collector, node, count = self.collector, self._graph.nodes[vertex], self.collector.count
+        if count == 1 or (collector.options.create_graph and not is_linear(node)):
+            return inputs
+        seeds = [(Link(vertex, output), delta) for output, (delta, _) in owned.items()]
+        tables = {
+            output: as_table(owners, node.shapes[output], count) for output, (_, owners) in owned.items()
+        }
+        probe = NodeProbe(node, tables, count, seeds[0][1].device)
+        found = {slot: probe.owners(slot, self._graph.shape(link)) for slot, link in inputs}
+        read = [(slot, link, table) for slot, link in inputs if not isinstance(table := found[slot], Unowned)]
 
-    def _separate_pooled(self) -> None:
-        collector = self.collector
-        for uses in collector.pooled.values():
-            (link, first, _), owners = uses[0], torch.cat([rows for _, _, rows in uses])
-            row, stacks = first.rows[0], zip(*(term.einsum.tensors() for _, term, _ in uses), strict=True)
-            pairs = zip(stacks, first.einsum.inputs, strict=True)
-            joined = first.einsum._replace(operands=tuple(torch.cat(s, axes.index(row)) for s, axes in pairs))
-            einsum, _ = separate(
-                Term(joined, (row,), (len(owners),)), owners, collector.count, len(collector.columns)
-            )
-            assert einsum is not None
-            collector.add(link, [einsum], "")
-        collector.pooled.clear()
+        def run(column: Seeds) -> Grads:
+            with recomputing_once():
+                results = node.backward(
+                    node.with_zeros({link.output: delta.clone() for link, delta in column})
+                )
+            return tuple([results[slot] for slot, _, _ in read])
+
+        results = () if not read else for_each_column(run, seeds) if collector.columns else run(seeds)
+        for (slot, link, table), result in zip(read, results, strict=True):
+            assert result is not None
+            shape = tuple(result.shape[len(collector.columns) :])
+            use = replace(collector.use(node, slot, link, [result], collector.columns), output_shape=shape)
+            einsum, has_rows = separate(broadcast(use)[0], table, shape, count, len(collector.columns))
+            if einsum is not None:
+                inputs = [given for given in inputs if given[0] != slot]
+                if not (has_rows and self._mixes_rows(vertex, link)):
+                    collector.add(link, [einsum], "own rows")
+        return inputs
 
     def _row_owners(self, vertex: int, owned: OwnedDeltas) -> Owners | None:
         """Owners for the first output, if all outputs have the same rows with one owner each."""
-        shapes, count = self._graph.nodes[vertex].shapes, self.collector.count
-        tables = [
-            spelled_out(owners, shapes[at], count, delta.device) for at, (delta, owners) in owned.items()
-        ]
-        if not shapes[0] or any(table.shape[:1] != shapes[0][:1] for table in tables):
-            return None
-        rows = collapse(torch.cat([table.reshape(len(table), -1).long() for table in tables], 1), 1)
-        return None if rows is None else rows.view(-1, *[1] * (len(shapes[0]) - 1)).expand(shapes[0])
+        shapes, rows = self._graph.nodes[vertex].shapes, np.full(1, NOBODY)
+        for at, (_, owners) in owned.items():
+            if not shapes[0] or shapes[at][:1] != shapes[0][:1]:
+                return None
+            own = collapse(
+                as_table(owners, shapes[at], self.collector.count), tuple(range(1, len(shapes[at])))
+            )
+            if own is None or (both := joined(rows, own.reshape(-1))) is None:
+                return None
+            rows = both
+        return simplest(along(rows, 0, len(shapes[0])), shapes[0], self.collector.count)
 
     def _mixes_rows(self, vertex: int, link: Link) -> bool:
         """An input with rows for the examples that is shared all the same has mixed them, unless it is a parameter."""
@@ -227,7 +240,7 @@ class UseReader:
     def _each_example(self, delta: Tensor, owners: Owners) -> Tensor:
         """δ with an axis for the examples, and zeros at the entries that belong to others."""
         columns, count = len(self.collector.columns), self.collector.count
-        table = spelled_out(owners, delta.shape[columns:], count, delta.device)
+        table = on_device(owners, delta.shape[columns:], count, delta.device)
         examples = torch.arange(count, device=delta.device).view(-1, *[1] * table.ndim)
         return torch.where(table == examples, delta.unsqueeze(columns), 0)
 
@@ -236,5 +249,5 @@ class UseReader:
         collector, shape = self.collector, self._graph.shape(link)
         rows = axis_names(len(shape))
         term = Term(Einsum.stored(delta, collector.columns + rows), rows, shape)
-        einsum, _ = separate(term, owners, collector.count, len(collector.columns))
+        einsum, _ = separate(term, owners, shape, collector.count, len(collector.columns))
         return einsum or Einsum.stored(self._each_example(delta, owners), collector.leading + rows)

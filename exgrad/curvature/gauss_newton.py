@@ -184,7 +184,7 @@ class GaussNewton(Matrices):
         seed = seed.to(outputs).requires_grad_()
         try:
             require_twice_differentiable(self._model.graph)
-            arrays, _, slow = self._model.run([seed], Options(create_graph=True))
+            arrays, _, slow, _ = self._model.run([seed], Options(create_graph=True))
         except ExgradError:
             return None
         self.report(slow)

@@ -13,7 +13,7 @@ from exgrad.checks import require_memory
 from exgrad.first_order.sketch import random_signs
 from exgrad.graph.nodes import Shape
 from exgrad.ops.base import LocalHessian
-from exgrad.ownership.owners import Owners, rows_by_example, spelled_out
+from exgrad.ownership.owners import Owners, rows_by_example
 
 Map: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -25,8 +25,8 @@ class Entries:
         self.shape, self.count, self.device = shape, count, device
         self.width, self._places = prod(shape) // count, None
         if count > 1 and not (isinstance(owners, int) and owners == self.width):
-            places, present = rows_by_example(spelled_out(owners, shape, count, device).reshape(1, -1), count)
-            self.width, self._places = places.shape[-1], places[0].masked_fill(~present[0], prod(shape))
+            self._places = torch.tensor(rows_by_example(owners, shape, count), device=device)
+            self.width = self._places.shape[-1]
 
     def gather(self, tensors: Tensor) -> Tensor:
         if self._places is None:

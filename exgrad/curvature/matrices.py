@@ -109,7 +109,7 @@ class Matrices(ABC):
         self, capture: Capture, seeds: Sequence[Tensor], positions: Sequence[int], columns: bool
     ) -> Arrays:
         """Runs a capture whose targets are the parameters at ``positions``. The others get None."""
-        found, _, slow = capture.run(seeds, Options(columns=columns))
+        found, _, slow, _ = capture.run(seeds, Options(columns=columns))
         self.report({positions[number]: reason for number, reason in slow.items()})
         by_position = dict(zip(positions, found, strict=True))
         return [by_position.get(position) for position in self.everything]

@@ -21,6 +21,12 @@ class Budget(NamedTuple):
     max_bytes: int = DEFAULT_MAX_BYTES
     differentiable: bool = False  # a graph keeps every slice alive, so nothing is sliced or written in place
 
+    @property
+    def slice_bytes(self) -> int:
+        """The scratch memory to aim for. Libraries take some that the costs do not know of."""
+        limit = self.max_bytes * 3 // 4
+        return min(limit, CACHE_BYTES) if self.device.type == "cpu" else limit
+
 
 class Cost(NamedTuple):
     flops: float = 0

@@ -43,9 +43,8 @@ def squared_norms(squares: Sequence[Product]) -> list[Squares]:
         results.append(Squares(values, False))
         if product.route.factored:
             margins[number] = values if uncancelled is None else margin(values, uncancelled)
-    if margins and not _are_sound(
-        list(margins.values())
-    ):  # one look at all, since each makes an accelerator wait
+    # One look at all, since each makes an accelerator wait.
+    if margins and not _are_sound(list(margins.values())):
         for number, margins_of_one in margins.items():
             results[number] = _mended(squares[number], results[number].values, margins_of_one)
     return results
@@ -87,7 +86,8 @@ def _mended(product: Product, values: Tensor, margins: Tensor) -> Squares:
         doubtful |= faint
     if not doubtful.any():
         return Squares(values, False)
-    if len(output) != 1 or not array.can_rearrange(dim := indices.index(output[0])):
+    dim = indices.index(output[0]) if len(output) == 1 else None
+    if dim is None or not (array.can_rearrange(dim) or (dim == 0 and array.is_ragged)):
         return Squares(product.materialized().run(), True)
     rows = doubtful.nonzero()[:, 0]
     again = square(array.index_select(dim, rows), [dim], dtype, product.budget.max_bytes).materialized()

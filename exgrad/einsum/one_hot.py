@@ -47,7 +47,9 @@ class OneHot(Deferred):
             return OneHot(self.ids, length, self.first + start)
         return replace(self, ids=self.ids.narrow(dim, start, length))
 
-    def index_select(self, dim: int, index: Tensor) -> OneHot:
+    def index_select(self, dim: int, index: Tensor) -> OneHot | Tensor:
+        if dim == self.ids.ndim:
+            return self.ids[..., None] == index + self.first
         return replace(self, ids=self.ids.index_select(dim, index))
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> OneHot:
@@ -132,9 +134,8 @@ def gather_all(steps: Steps, values: list[Value]) -> tuple[list[Value], list[Val
     for pair in permutations(range(len(values)), 2):
         first, second = (values[position] for position in pair)
         both = isinstance(first.pending, OneHot) and isinstance(second.pending, OneHot)
-        if (
-            both and first.indices[-1] in second.indices[:-1]
-        ):  # one picks the other's rows, so store the smaller
+        # One picks the other's rows, so store the smaller.
+        if both and first.indices[-1] in second.indices[:-1]:
             smaller = min(pair, key=lambda position: steps.count(values[position].indices))
             values[smaller] = steps.materialized(values[smaller])
     scatters = []

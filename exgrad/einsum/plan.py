@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import product
 from math import ceil, prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from exgrad.cache import Cache
+from exgrad.einsum.buckets import BucketedPlan, grouping_for
 from exgrad.einsum.cost import CACHE_BYTES, Budget, Cost
 from exgrad.einsum.expression import Einsum
 from exgrad.einsum.memory import allocate, settle_allocator
@@ -42,7 +43,9 @@ class Plan:
         if not budget.differentiable:
             self._slice(einsum)
         # Otherwise the result is put together in an array of ours, or is large enough for reused memory.
-        self.returns_result = budget.differentiable or (not self.longest and self.entries < CACHE_BYTES // 4)
+        small = budget.differentiable or (not self.longest and self.entries < CACHE_BYTES // 4)
+        self.returns_result, self.run = small and self.schedule.writes_result, self.schedule.run
+        self.writes_directly = self.schedule.writes_directly
 
     def describe(self, operands: Sequence[Operand]) -> str:
         steps = "; ".join(self.schedule.descriptions) or "as stored"
@@ -96,8 +99,7 @@ class Plan:
 
     def _slice(self, einsum: Einsum) -> None:
         """Shorten one index after another: down to the limit at any price, and to the cache where it pays."""
-        limit = self.budget.max_bytes * 3 // 4  # libraries take some memory that the costs do not know of
-        target = min(limit, CACHE_BYTES) if self.budget.device.type == "cpu" else limit
+        limit, target = self.budget.max_bytes * 3 // 4, self.budget.slice_bytes
         affordable = self.cost.time * _WORTH_FITTING_THE_CACHE
         while self.cost.scratch > target:
             forced = self.cost.scratch > limit
@@ -144,22 +146,28 @@ def _unit(length: int) -> int:
     return 16 if length >= 16 else 2 if length >= 2 else 1
 
 
-_plans: Cache[Plan] = Cache(size=4096)
+AnyPlan: TypeAlias = Plan | BucketedPlan
+_plans: Cache[AnyPlan] = Cache(size=4096)
 
 
-def plan_for(einsum: Einsum, budget: Budget) -> Plan:
-    return _plans.get((einsum.signature, budget), Plan, einsum, budget)
+def plan_for(einsum: Einsum, budget: Budget) -> AnyPlan:
+    return _plans.get((einsum.signature, budget), _new_plan, einsum, budget)
+
+
+def _new_plan(einsum: Einsum, budget: Budget) -> AnyPlan:
+    grouping = grouping_for(einsum.rounded())
+    return BucketedPlan(einsum, grouping, budget, plan_for) if grouping else Plan(einsum, budget)
 
 
 def add_up(
-    parts: Sequence[tuple[Plan, Sequence[Operand]]], out: Tensor | None = None, add: bool = False
+    parts: Sequence[tuple[AnyPlan, Sequence[Operand]]], out: Tensor | None = None, add: bool = False
 ) -> Tensor:
     """Run plans with results of one shape, and sum these: in a new tensor, in ``out``, or with ``add`` onto ``out``."""
     first, operands = parts[0]
-    if out is None and len(parts) == 1 and first.returns_result and first.schedule.writes_result:
-        return first.schedule.run(operands)
+    if out is None and len(parts) == 1 and first.returns_result:
+        return first.run(operands)
     if first.budget.differentiable:
-        total = reduce(torch.add, [plan.schedule.run(operands) for plan, operands in parts])
+        total = reduce(torch.add, [plan.run(operands) for plan, operands in parts])
         return total if out is None else out.add_(total) if add else out.copy_(total)
     if out is None:
         out = allocate(first.on(operands).shape, first.budget.dtype, first.budget.device)

@@ -18,7 +18,7 @@ from exgrad.cache import Cache
 from exgrad.einsum.cost import CACHE_BYTES, DEFAULT_MAX_BYTES, Budget, Cost
 from exgrad.einsum.expression import Einsum, Indices
 from exgrad.einsum.operands import Operand
-from exgrad.einsum.plan import Plan, add_up, plan_for
+from exgrad.einsum.plan import AnyPlan, add_up, plan_for
 from exgrad.einsum.sums import EinsumSum
 
 _CLEAR_WIN = 1.25
@@ -27,10 +27,10 @@ _MOST_PAIRS = 64  # planning more pairs of terms takes longer than materializing
 
 class Route(NamedTuple):
     factored: bool
-    plans: list[Plan]
+    plans: list[AnyPlan]
     cost: Cost
     # A factored square that can cancel is compared with each term times itself, position by position.
-    uncancelled: Sequence[Plan] = ()
+    uncancelled: Sequence[AnyPlan] = ()
     paired: bool = False  # or its one plan keeps the positions of both sides, and the diagonal is that
 
 
@@ -57,7 +57,7 @@ class Product:
     def materialized(self) -> Product:
         return Product(self.left, self.right, self.equation, self.budget.dtype, self.budget.max_bytes, True)
 
-    def plans(self) -> list[tuple[Plan, Sequence[Operand]]]:
+    def plans(self) -> list[tuple[AnyPlan, Sequence[Operand]]]:
         if not self.route.factored:
             return [(self.route.plans[0], self._whole_operands())]
         pairs = [left.operands + right.operands for left in self.left.terms for right in self.right.terms]

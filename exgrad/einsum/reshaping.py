@@ -7,11 +7,13 @@ from dataclasses import replace
 from itertools import pairwise
 from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from exgrad.einsum.expression import Einsum, axis_names, unused_name
 from exgrad.einsum.operands import Derived, Operand, Shape, map_operand
+from exgrad.einsum.segments import Segments, take_segments
 from exgrad.einsum.sums import EinsumSum, split_index
 
 
@@ -67,7 +69,14 @@ def interleaved(array: EinsumSum, dims: tuple[int, int] = (0, 1)) -> EinsumSum:
 
 
 def _interleaved_term(term: Einsum, fast: str, slow: str) -> Einsum:
-    places = torch.arange(term.size(fast) * term.size(slow), device=term.tensors()[0].device)
+    device = term.tensors()[0].device
+    if (taken := take_segments(term, slow)) and not any(slow in axes for axes in taken[0].inputs):
+        (rest, row, ids), width = taken, term.size(fast)
+        rest = _interleaved_term(rest.keeping(tuple(row if i == slow else i for i in term.output)), fast, row)
+        ids = np.where(ids[:, None] < 0, -1, ids[:, None] * width + np.arange(width)).reshape(-1)
+        rest = rest.times(Segments.of(ids, term.size(slow) * width, device), (row, slow))
+        return rest.keeping((slow, *rest.output[1:]))
+    places = torch.arange(term.size(fast) * term.size(slow), device=device)
     factors = []
     for operand, axes in term.factors():
         if fast in axes and slow in axes:

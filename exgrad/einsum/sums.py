@@ -13,7 +13,8 @@ from torch import Tensor
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES, Budget, Cost
 from exgrad.einsum.expression import Einsum, Indices, unused_name
 from exgrad.einsum.operands import Deferred, Operand, Shape
-from exgrad.einsum.plan import Plan, add_up, plan_for
+from exgrad.einsum.plan import AnyPlan, add_up, plan_for
+from exgrad.einsum.segments import row_index, select
 
 _requires_grad, _signature = attrgetter("requires_grad"), attrgetter("signature")
 
@@ -62,6 +63,10 @@ class EinsumSum(Deferred):
         """Whether entries are sums, whose parts may be far larger than they are."""
         return len(self.terms) > 1 or any(self.terms[0].size(index) > 1 for index in self.terms[0].summed)
 
+    @property
+    def is_ragged(self) -> bool:
+        return any(map(row_index, self.terms))
+
     def rounded(self) -> EinsumSum:
         return EinsumSum([term.rounded() for term in self.terms])
 
@@ -75,7 +80,7 @@ class EinsumSum(Deferred):
         return EinsumSum([term.narrow(term.output[dim], start, length) for term in self.terms])
 
     def index_select(self, dim: int, index: Tensor) -> EinsumSum:
-        return EinsumSum([term.select(term.output[dim], index) for term in self.terms])
+        return EinsumSum([select(term, term.output[dim], index) for term in self.terms])
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> EinsumSum:
         return EinsumSum([split_index(term, term.output[dim], sizes) for term in self.terms])
@@ -98,7 +103,7 @@ class EinsumSum(Deferred):
     def budget(self, dtype: torch.dtype, max_bytes: int = DEFAULT_MAX_BYTES) -> Budget:
         return Budget(dtype, self.device, max_bytes, torch.is_grad_enabled() and self.requires_grad)
 
-    def plans(self, budget: Budget) -> list[tuple[Plan, Sequence[Operand]]]:
+    def plans(self, budget: Budget) -> list[tuple[AnyPlan, Sequence[Operand]]]:
         return [(plan_for(term, budget), term.operands) for term in self.terms]
 
     def cost(self, budget: Budget) -> Cost:
@@ -106,7 +111,7 @@ class EinsumSum(Deferred):
         return reduce(Cost.then, costs).beside(Cost(scratch=prod(self.shape) * budget.dtype.itemsize))
 
     def fills_directly(self, budget: Budget) -> bool:
-        return all(plan.schedule.writes_directly for plan, _ in self.plans(budget))
+        return all(plan.writes_directly for plan, _ in self.plans(budget))
 
     def materialize(self, budget: Budget, out: Tensor | None = None) -> Tensor:
         return add_up(self.plans(budget), out)

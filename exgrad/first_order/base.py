@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 import torch
@@ -16,16 +16,16 @@ from exgrad.einsum.norms import stack_on
 from exgrad.einsum.product import Product
 from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
+from exgrad.first_order.arguments import listed
 from exgrad.first_order.bundles import bundled, by_position, unbundled
 from exgrad.first_order.parameter import ParameterGradients
 from exgrad.first_order.trees import Layout, Tree
 from exgrad.graph.freshness import CHANGED
-from exgrad.graph.topology import Mask
+from exgrad.graph.topology import Mask, positions_in
 
 Work: TypeAlias = Product | EinsumSum  # unevaluated, and so both something to run and something to describe
-Declaration: TypeAlias = Callable[
-    ..., Work | Iterable[Work]
-]  # from ParameterGradients, and optional arguments
+# From ParameterGradients, and optional arguments.
+Declaration: TypeAlias = Callable[..., Work | Iterable[Work]]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -36,6 +36,7 @@ class Provenance(NamedTuple):
     slow: Sequence[Any] = ()
     unused: Sequence[Any] = ()
     mixing: str | None = None  # how each loss depends on other examples, if it is known to
+    costs: Sequence[tuple[Mask, str]] = ()
 
 
 def quantity(
@@ -95,9 +96,8 @@ class GradientsBase:
     @functools.cached_property
     def _parameters(self) -> list[ParameterGradients]:
         """Those that have a gradient, each on its own."""
-        with torch._C._InferenceMode(
-            False
-        ):  # which also turns grad mode on: these views serve later calls too
+        # Which also turns grad mode on: these views serve later calls too.
+        with torch._C._InferenceMode(False):
             return [g for bundle in self._bundles for g in unbundled(self._layout, bundle)]
 
     def __len__(self) -> int:
@@ -138,7 +138,11 @@ class GradientsBase:
         chosen = chosen.reshape(-1)
         if not len(chosen):
             return type(self)(self._layout, [], 0, self._max_bytes, self._provenance)
-        if isinstance(rows, slice) and rows.step in (None, 1):
+        if (
+            isinstance(rows, slice)
+            and rows.step in (None, 1)
+            and not any(g.array.is_ragged for g in self._bundles)
+        ):
             return self._derive(lambda array: array.narrow(0, int(chosen[0]), len(chosen)), len(chosen))
         return self._derive(lambda array: array.index_select(0, chosen.to(array.device)), len(chosen))
 
@@ -150,17 +154,16 @@ class GradientsBase:
             raise ExgradError(
                 f"names is {names}, which is not a choice among {list(known)}. Pass one or more."
             )
-        chosen, (rules, slow, unused, mixing) = (
-            [known[name] for name in dict.fromkeys(names)],
-            self._provenance,
+        chosen = [known[name] for name in dict.fromkeys(names)]
+        rules, slow, unused, mixing, costs = self._provenance
+        rules, costs = (
+            [(sum((mask >> at & 1) << new for new, at in enumerate(chosen)), text) for mask, text in notes]
+            for notes in (rules, costs)
         )
-        rules = [
-            (sum((mask >> at & 1) << new for new, at in enumerate(chosen)), rule) for mask, rule in rules
-        ]
-        slow, unused = ([name for name in listed if name in names] for listed in (slow, unused))
+        slow, unused = ([name for name in some if name in names] for some in (slow, unused))
         layout = self._layout._replace(leaves=tuple(self._layout.leaves[at] for at in chosen))
         arrays = {g.position: g.array for g in self._parameters}
-        provenance = Provenance(rules, slow, unused, mixing)
+        provenance = Provenance(rules, slow, unused, mixing, costs)
         return self._of(layout, list(map(arrays.get, chosen)), self._count, self._max_bytes, provenance)
 
     def explain(self, quantity: str = "norms", **arguments: Any) -> str:
@@ -198,7 +201,16 @@ class GradientsBase:
             notes.append(f"\n    equation  {equation}\n    order     " + f";\n{'':14}".join(steps))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return Explanation("\n".join(map(str.__add__, lines, notes)))
+        return Explanation("\n".join([*self._extra_costs(), *map(str.__add__, lines, notes)]))
+
+    def _extra_costs(self) -> Iterator[str]:
+        """A sentence for each thing that took more than the one backward pass, or holds more than its factors."""
+        leaves, affected = self._layout.leaves, dict[str, Mask]()
+        for mask, cost in self._provenance.costs:
+            affected[cost] = affected.get(cost, 0) | mask
+        for cost, mask in affected.items():
+            if names := [leaves[at].name for at in positions_in(mask)]:
+                yield f"For {'all parameters' if len(names) == len(leaves) else listed(names)}: {cost}."
 
     def _require_unchanged(self) -> None:
         for tensor, version in self._versions:

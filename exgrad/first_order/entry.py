@@ -70,7 +70,12 @@ def as_gradients(layout: Layout, capture: Capture, captured: Captured, max_bytes
     leaves, targets = layout.leaves, capture.graph.topology.targets
     unused = [leaf.name for leaf, link in zip(leaves, targets, strict=True) if link is None]
     mixing = slow.how_examples_mix(capture.graph, captured.slow.values()) if capture.count > 1 else None
-    provenance = Provenance(captured.rules, [leaves[at].name for at in sorted(captured.slow)], unused, mixing)
+    costs = captured.costs + [
+        (1 << at, slow.looping(why, capture.count)) for at, why in captured.slow.items()
+    ]
+    provenance = Provenance(
+        captured.rules, [leaves[at].name for at in sorted(captured.slow)], unused, mixing, costs
+    )
     return Gradients._of(layout, captured.gradients, capture.count, max_bytes, provenance)
 
 

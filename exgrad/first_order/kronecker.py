@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from exgrad.einsum.expression import Einsum, Factor
+from exgrad.einsum.segments import row_index
 from exgrad.einsum.sums import EinsumSum
 from exgrad.first_order.parameter import ParameterGradients
 
@@ -32,10 +33,11 @@ def _sides(g: ParameterGradients) -> list[tuple[list[Factor], int]]:
     if others or len(g.leaf.shape) < 2 or len(term.operands) < 2:
         return []
     delta, inputs, *weights = term.factors()
-    long, samples = {index for index in term.indices if term.size(index) > 1}, {g.example, *term.summed}
+    long, samples = {index for index in term.indices if term.size(index) > 1}, {*term.summed}
+    samples |= set() if row_index(term, g.example) else {g.example}  # ragged examples' rows stand for them
     wanted = [(samples | set(side)) & long for side in g.sides]
     found = [set(delta[1]) & long, set(inputs[1]) & long]
-    if wanted not in (found, found[::-1]) or any(set(axes) - samples for _, axes in weights):
+    if wanted not in (found, found[::-1]) or any(set(axes) - samples - {g.example} for _, axes in weights):
         return []
     sides = [([delta, *weights], term.size(g.example)), ([inputs], prod(map(term.size, samples)))]
     return sides if wanted == found else sides[::-1]

@@ -13,6 +13,7 @@ from exgrad.einsum.expression import Indices
 from exgrad.einsum.memory import allocate
 from exgrad.einsum.norms import Squares, has_large_factor, square, squared_norms
 from exgrad.einsum.pairs import LONG_ROW
+from exgrad.einsum.plan import Plan
 from exgrad.einsum.product import Product
 from exgrad.einsum.reshaping import aligned
 from exgrad.einsum.sums import EinsumSum
@@ -123,6 +124,7 @@ def squares_of(parameters: Sequence[ParameterGradients]) -> list[Squares]:
 def sum_and_squares(squares: Product, centre: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Σ g_i and Σ g_i², about ``centre`` if given, from the same slices of the materialized route of the latter."""
     ((plan, operands),) = squares.plans()
+    assert isinstance(plan, Plan)
     shape, budget = squares.left.shape[1:], squares.budget._replace(max_bytes=squares.budget.max_bytes // 2)
     results = [allocate(shape, budget.dtype, budget.device).zero_() for _ in range(2)]
     centres = [] if centre is None else [centre.to(budget.dtype).view(shape)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
+
+from exgrad.graph.releases import recomputing_once
 
 Shape: TypeAlias = tuple[int, ...]
 Edge: TypeAlias = tuple[Any, int]  # a grad_fn, and one of its outputs
@@ -23,10 +25,11 @@ CUSTOM = "custom"  # the op type of every autograd.Function written in Python
 class Node:
     """One operation of the forward pass. Its *inputs* and *outputs* are those of the forward direction."""
 
-    __slots__ = "_outputs", "grad_fn", "op_type", "shapes"
+    __slots__ = "_outputs", "grad_fn", "memo", "op_type", "shapes"
 
     def __init__(self, grad_fn: Any, op_type: str) -> None:
         self.grad_fn, self.op_type = grad_fn, op_type
+        self.memo: Any = None  # for what its operation works out once for all slots
         self._outputs = outputs = grad_fn._input_metadata
         self.shapes: list[Shape] = (
             [tuple(outputs[0].shape)] if len(outputs) == 1 else [(*o.shape,) for o in outputs]
@@ -66,12 +69,26 @@ class Node:
         return hasattr(type(self.grad_fn), "_saved_" + name)
 
     def backward(self, deltas: Sequence[Tensor | None]) -> Grads:
-        """A built-in node's derivative, without its hooks and before broadcast axes are summed.
+        """The node's derivative for each slot, without its hooks and before broadcast axes are summed.
 
         Within a backward pass, a node leaves out the gradients that this pass does not need.
         """
-        results = self.grad_fn(*deltas)
-        return results if isinstance(results, tuple) else (results,)
+        results = self.grad_fn.apply(*deltas) if self.op_type == CUSTOM else self.grad_fn(*deltas)
+        results = results if isinstance(results, tuple) else (results,)
+        return self.by_slot(results) if self.op_type == CUSTOM else results
+
+    def by_slot(self, by_argument: Sequence[Any]) -> tuple[Any, ...]:
+        """For a custom node. Arguments that are not tensors have no slot, but the others come in the same order."""
+        needed = iter([by_argument[at] for at, needs in enumerate(self.grad_fn.needs_input_grad) if needs])
+        return tuple([None if grad_fn is None else next(needed) for grad_fn, _ in self.inputs])
+
+    def with_zeros(self, deltas: Mapping[int, Tensor]) -> list[Tensor]:
+        """A δ for every output, since some nodes answer None unless they get them all."""
+        some = next(iter(deltas.values()))
+        return [
+            deltas[at] if at in deltas else some.new_zeros(shape, dtype=self._outputs[at].dtype or some.dtype)
+            for at, shape in enumerate(self.shapes)
+        ]
 
     def holds_saved_tensors(self) -> bool:
         """False once an ordinary backward pass has freed them, and for a node that never had any."""
@@ -105,12 +122,8 @@ class SavedTensors:
     def read(self, node: Node, name: str) -> Any:
         key = node, name
         if key not in self._read:  # within one group, a recomputed tensor can be read only once
-            outer = torch._C._get_graph_exec_group()
-            try:
-                torch._C._set_graph_exec_group(self._group)  # type: ignore[arg-type]
+            with recomputing_once(self._group):
                 self._read[key] = getattr(node.grad_fn, "_saved_" + name)
-            finally:
-                torch._C._set_graph_exec_group(outer)
         return self._read[key]
 
 

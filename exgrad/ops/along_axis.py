@@ -1,4 +1,4 @@
-"""Operations that work along some axes and leave the others alone: softmax, sorting, scans, flips and padding."""
+"""Operations that work along some axes and leave the others alone: softmax, scans, flips, FFTs and padding."""
 
 from __future__ import annotations
 
@@ -61,8 +61,8 @@ def _unfused_logcumsumexp(node: Node, read: Reader) -> Unfused:
 define("Logcumsumexp", unfuse=_unfused_logcumsumexp)
 define("Softmax SafeSoftmax SoftmaxBackwardData LogSoftmaxBackwardData", axis_map=off_the_axis)
 define("LogSoftmax", axis_map=off_the_axis, local_hessian=_log_softmax_hessian)
-define("Cumprod Logcumsumexp Glu GluBackward Scatter ScatterAdd IndexAdd IndexCopy", axis_map=off_the_axis)
-define("Cumsum Topk Sort Flip Roll", axis_map=off_the_axis, curvature=piecewise_linear)
+define("Cumprod Logcumsumexp Glu GluBackward", axis_map=off_the_axis)
+define("Cumsum Flip Roll FftC2C FftR2C FftC2R", axis_map=off_the_axis, curvature=piecewise_linear)
 define("ConstantPadNd", axis_map=_unpadded_axis, curvature=piecewise_linear)
 define("Unfold UnfoldBackward", axis_map=_off_the_windows, curvature=piecewise_linear)
 define(

@@ -9,7 +9,9 @@ from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from exgrad.einsum.expression import Einsum, Factor, Indices
@@ -26,6 +28,7 @@ class Unowned(Enum):
 
 
 SHARED, UNKNOWN, MIXED = Unowned.SHARED, Unowned.UNKNOWN, Unowned.MIXED
+Table: TypeAlias = NDArray[np.int64]  # of owners, as ``tables.py`` describes, or of places
 
 
 @dataclass(slots=True)
@@ -40,11 +43,15 @@ class NodeInput:
 
 
 class Term(NamedTuple):
-    """``einsum`` has the input's entries in row-major order. ``rows`` names the axes of δ, seen as ``shape``."""
+    """``einsum`` has the input's entries in row-major order. ``rows`` names the axes of δ, seen as ``shape``.
+
+    If the einsum has some of δ's rows several times over, ``sources`` says which one each of its rows is.
+    """
 
     einsum: Einsum
     rows: Indices
     shape: Shape
+    sources: Table | None = None
 
 
 @dataclass(slots=True)
@@ -137,6 +144,8 @@ class Op:
     # Which example owns each entry of an input?
     axis_map: Callable[[NodeInput, int], int | Unowned] | None = None
     """If examples run along this axis of the output: the input's axis that they run along, if equally long."""
+    owner_map: Callable[[NodeInput, Table, Reader], Table | Unowned] | None = None
+    """For one that moves entries along the examples' axis: the input's owners from the output's. UNKNOWN declines."""
     reshapes: bool = False
     """The output has the input's entries in the same row-major order."""
     elementwise: bool = False

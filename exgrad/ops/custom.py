@@ -131,15 +131,12 @@ def _call(rule: Callable[..., Any], use: ParameterUse, deltas: Sequence[Tensor |
         ctx, *(some.new_zeros(s) if d is None else d for d, s in zip(deltas, node.shapes, strict=True))
     )
     results = results if isinstance(results, tuple | list) else (results,)
-    # Inputs that are not tensors have no slot, but those that need a gradient come in the same order.
-    arguments = [position for position, needed in enumerate(ctx.needs_input_grad) if needed]
-    slots = [slot for slot, (child, _) in enumerate(node.inputs) if child is not None]
     if len(results) != len(ctx.needs_input_grad):
         raise ExgradError(
             f"The rule for {node.name} returned {len(results)} entries, but forward has "
             f"{len(ctx.needs_input_grad)} arguments. Return one for each, and None where there is no rule."
         )
-    result = results[arguments[slots.index(use.slot)]]
+    result = node.by_slot(results)[use.slot]
     if result is None:
         return None
     expected = (use.output_shape[0], *use.shape)

@@ -23,6 +23,7 @@ from exgrad.ops.base import (
     NodeInput,
     ParameterUse,
     Reaches,
+    Table,
     Term,
     Unfused,
     Unowned,
@@ -30,6 +31,7 @@ from exgrad.ops.base import (
     multilinear,
     piecewise_linear,
 )
+from exgrad.ops.tables import collapse, reshaped
 
 
 def broadcast_axis(given: NodeInput, axis: int) -> int | Unowned:
@@ -106,12 +108,23 @@ def quotient(use: ParameterUse) -> list[Term]:
     )
 
 
+def _copies(given: NodeInput) -> Shape:
+    """The output's shape, with each axis split into the copies and the input's axis."""
+    repeats = given.node.setting("repeats")
+    sizes = (1,) * (len(repeats) - len(given.shape)) + given.shape
+    return tuple(size for pair in zip(repeats, sizes, strict=True) for size in pair)
+
+
 def repeat(use: ParameterUse) -> list[Term]:
-    repeats = use.node.setting("repeats")
-    sizes = (1,) * (len(repeats) - len(use.shape)) + use.shape
-    shape = tuple(size for pair in zip(repeats, sizes, strict=True) for size in pair)
+    shape = _copies(use)
     rows = axis_names(len(shape))
     return [use.term(rows, rows[1::2], (use.delta_as(shape), rows), shape=shape)]
+
+
+def _owners_of_repeated(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
+    shape = _copies(given)
+    found = collapse(reshaped(table, given.output_shape, shape), tuple(range(0, len(shape), 2)))
+    return SHARED if found is None else found.reshape(found.shape[1::2][-len(given.shape) :])
 
 
 @lru_cache(maxsize=4096)
@@ -140,7 +153,7 @@ def _unfused_hardsigmoid(node: Node, read: Reader) -> Unfused:
 _PIECEWISE_LINEAR = """
     Add Sub Rsub Neg Expand Where MaskedFill CopyBackwards Relu LeakyRelu Hardtanh Threshold Abs Clamp ClampMin
     ClampMax Maximum Minimum Hardshrink Softshrink Hardsigmoid NativeDropout FusedDropout RreluWithNoise NanToNum
-    Floor Ceil Round Trunc Sign Sgn Zero Fill Tril Triu
+    Conj Complex Floor Ceil Round Trunc Sign Sgn Zero Fill Tril Triu
 """
 _SMOOTH = """
     Tanh Sigmoid Gelu Silu Mish Elu Celu Softplus LogSigmoid Hardswish Exp Exp2 Expm1 Log Log2 Log10 Log1P Logit
@@ -148,7 +161,7 @@ _SMOOTH = """
     Digamma MseLoss SmoothL1Loss HuberLoss SoftMarginLoss BinaryCrossEntropy BinaryCrossEntropyWithLogits
 """
 _OTHERS = """
-    Mul Div Addcmul Addcdiv Lerp Atan2 Hypot Logaddexp Xlogy PreluKernel
+    Mul Div Addcmul Addcdiv Lerp Atan2 Hypot Logaddexp Xlogy Polar Angle PreluKernel
     ThresholdBackward LeakyReluBackward HardtanhBackward HardshrinkBackward SoftshrinkBackward TanhBackward
     SigmoidBackward GeluBackward EluBackward SoftplusBackward LogSigmoidBackward HardswishBackward
     NativeDropoutBackward PreluKernelBackward RreluWithNoiseBackward
@@ -163,7 +176,14 @@ define("Mul PreluKernel", curvature=multilinear)
 define("Div", rule=quotient, early=True, curvature=_curved_in_divisor)
 define("Hardsigmoid", unfuse=_unfused_hardsigmoid)  # torch has no derivative of its backward
 # An axis that is really repeated fails the check of its length.
-define("Repeat", axis_map=broadcast_axis, rule=repeat, early=True, curvature=piecewise_linear)
+define(
+    "Repeat",
+    axis_map=broadcast_axis,
+    owner_map=_owners_of_repeated,
+    rule=repeat,
+    early=True,
+    curvature=piecewise_linear,
+)
 define(
     "MseLossBackward SmoothL1LossBackward HuberLossBackward BinaryCrossEntropyBackward",
     axis_map=broadcast_axis,

@@ -5,18 +5,32 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding as look_up
 from torch.nn.functional import pad
 
+from exgrad.einsum.cost import working_dtype
 from exgrad.einsum.expression import Factor, axis_names
 from exgrad.einsum.one_hot import OneHot
-from exgrad.graph.nodes import Node, Reader
+from exgrad.graph.nodes import Node, Reader, Shape
 from exgrad.ops.along_axis import off_the_axis
-from exgrad.ops.base import UNKNOWN, NodeInput, ParameterUse, Term, Unfused, Unowned, define, piecewise_linear
+from exgrad.ops.base import (
+    UNKNOWN,
+    NodeInput,
+    ParameterUse,
+    Table,
+    Term,
+    Unfused,
+    Unowned,
+    define,
+    piecewise_linear,
+)
+from exgrad.ops.tables import Places, gathered_from, only_along, to_host
 
 _MEAN, _MAX = 1, 2  # a bag's modes, besides the sum
+_MOST_PADDING = 3  # times the members that there are
 _MASKS = torch.bool, torch.uint8
 
 
@@ -29,56 +43,81 @@ def embedding(use: ParameterUse) -> list[Term]:
     return [use.term(rows, ("id", "feature"), (delta, rows), (one_hot, ("row", "id")), shape=shape)]
 
 
-class _Bags(NamedTuple):
-    """An embedding bag's ragged members, as padded arrays."""
+class Bags(NamedTuple):
+    """Weighted rows of a table, which are summed in groups."""
 
-    ids: Tensor  # (bag, member), or (bag, feature) for the maximum; -1 where there is none
-    by_feature: bool
-    places: Tensor  # (bag, member): where each member stands in the flat input
-    divisors: Tensor | None  # (bag, 1), for the mean
-
-    def weights(self, per_sample_weights: Tensor) -> Tensor:
-        return pad(per_sample_weights, (0, 1))[self.places]
+    bags: Table  # for each member, in rising order
+    ids: Tensor  # for each member; -1 where there is none
+    weights: Tensor | None
 
 
-def _read_bags(node: Node, read: Reader) -> _Bags:
-    count, mode = node.shapes[0][0], node.setting("mode")
-    ids = _without_padding(node, read("indices"))
-    bounds = torch.cat([read("offsets"), ids.new_full((1,), len(ids))])[: count + 1]
-    places = bounds[:-1, None] + torch.arange(max(1, int(bounds.diff().max())), device=ids.device)
-    places = places.masked_fill(places >= bounds[1:, None], len(ids))
-    members = pad(ids, (0, 1), value=-1)[places]
-    sizes = (members >= 0).sum(1, keepdim=True)
-    if mode == _MAX:
-        return _Bags(read("result3").masked_fill(sizes == 0, -1), True, places, None)
-    return _Bags(members, False, places, sizes.clamp_min(1) if mode == _MEAN else None)
+def bag_gradient(use: ParameterUse, members: Bags) -> list[Term]:
+    """Bags of much the same size are padded, so that their δ is not copied for each member."""
+    (bags, ids, weights), count, rows = members, use.output_shape[0], ("row", "feature")
+    if not len(bags):
+        return []
+    sizes = np.bincount(bags, minlength=count)
+    if count * sizes.max() > _MOST_PADDING * max(count, len(bags)):
+        delta = use.delta.index_select(use.delta.ndim - 2, torch.tensor(bags, device=ids.device))
+        factors: list[Factor] = [(delta, rows), (OneHot(ids, use.shape[0]), ("row", "id"))]
+        factors += [] if weights is None else [(weights, ("row",))]
+        return [use.term(rows, ("id", "feature"), *factors)._replace(sources=bags)]
+    offsets = np.arange(sizes.max())
+    places = np.where(offsets < sizes[:, None], (sizes.cumsum() - sizes)[:, None] + offsets, len(bags))
+    padded = torch.tensor(places, device=ids.device)
+    factors = [
+        (use.delta, rows),
+        (OneHot(pad(ids, (0, 1), value=-1)[padded], use.shape[0]), ("row", "member", "id")),
+    ]
+    factors += [] if weights is None else [(pad(weights, (0, 1))[padded], ("row", "member"))]
+    return [use.term(rows, ("id", "feature"), *factors)]
+
+
+def _read_bags(node: Node, read: Reader, weights: Tensor | None) -> Bags:
+    count, ids = node.shapes[0][0], _without_padding(node, read("indices"))
+    bounds = np.append(to_host(read("offsets").contiguous())[0], len(ids))[: count + 1]
+    bags = np.repeat(np.arange(count), np.diff(bounds))
+    ids = ids[: len(bags)]
+    if node.setting("mode") == _MEAN:
+        on_device = torch.tensor(bags, device=ids.device)
+        weights = 1 / _bag_sizes(on_device, ids, count)[on_device].clamp_min(1).to(
+            working_dtype(node.dtype())
+        )
+    return Bags(bags, ids, weights if weights is None else weights[: len(bags)])
+
+
+def _bag_sizes(bags: Tensor, ids: Tensor, count: int) -> Tensor:
+    return bags.new_zeros(count).index_add_(0, bags, (ids >= 0).long())
+
+
+def _largest_members(node: Node, read: Reader) -> Tensor:
+    """(bag, feature): the ids at which a bag has its maxima, and -1 for an empty bag."""
+    bags, ids, _ = _read_bags(node, read, None)
+    sizes = _bag_sizes(torch.tensor(bags, device=ids.device), ids, node.shapes[0][0])
+    largest: Tensor = read("result3").masked_fill(sizes[:, None] == 0, -1)
+    return largest
 
 
 def embedding_bag(use: ParameterUse) -> list[Term] | None:
     if use.slot != 0 or use.node.setting("scale_grad_by_freq"):
         return None
-    bags, rows = _read_bags(use.node, use.saved), ("bag", "feature")
-    factors: list[Factor] = [
-        (use.delta if bags.divisors is None else use.delta / bags.divisors, rows),
-        (OneHot(bags.ids, use.shape[0]), ("bag", "feature" if bags.by_feature else "member", "id")),
-    ]
-    if (weights := use.saved("per_sample_weights")) is not None:
-        factors.append((bags.weights(weights), ("bag", "member")))
-    return [use.term(rows, ("id", "feature"), *factors)]
+    if use.node.setting("mode") != _MAX:
+        return bag_gradient(use, _read_bags(use.node, use.saved, use.saved("per_sample_weights")))
+    rows, largest = ("row", "feature"), OneHot(_largest_members(use.node, use.saved), use.shape[0])
+    return [use.term(rows, ("id", "feature"), (use.delta, rows), (largest, (*rows, "id")))]
 
 
 def _unfused_bag(node: Node, read: Reader) -> Unfused:
-    bags = _read_bags(node, read)
-    ids, absent = bags.ids.clamp_min(0).long(), bags.ids < 0
+    def forward(table: Tensor, per_sample_weights: Tensor | None) -> list[Tensor]:
+        if node.setting("mode") == _MAX:
+            return [table.gather(0, largest.clamp_min(0).long()).masked_fill(largest < 0, 0)]
+        rows = look_up(ids.clamp_min(0), table).masked_fill(ids[:, None] < 0, 0)
+        scales = weights if per_sample_weights is None else per_sample_weights[: len(ids)]
+        rows = rows if scales is None else rows * scales[:, None].to(rows.dtype)
+        return [rows.new_zeros(node.shapes[0]).index_add(0, torch.tensor(bags, device=ids.device), rows)]
 
-    def forward(table: Tensor, weights: Tensor | None) -> list[Tensor]:
-        if bags.by_feature:
-            return [table.gather(0, ids).masked_fill(absent, 0)]
-        rows = look_up(ids, table).masked_fill(absent[:, :, None], 0)
-        sums = (rows if weights is None else rows * bags.weights(weights)[:, :, None]).sum(1)
-        return [sums if bags.divisors is None else sums / bags.divisors]
-
-    table = read("weight")
+    (bags, ids, weights), table = _read_bags(node, read, None), read("weight")
+    largest = _largest_members(node, read) if node.setting("mode") == _MAX else ids
     if table is None:  # it is saved only where its values matter
         shape = node.setting("weight_sym_argsize_0"), node.shapes[0][1]
         table = torch.zeros(shape, dtype=node.dtype(), device=ids.device, requires_grad=True)
@@ -102,15 +141,50 @@ def _indexed_axes(indices: Sequence[Tensor | None]) -> list[int]:
     return axes
 
 
-def _indexing_layout(given: NodeInput, picked: Sequence[int]) -> list[int | None]:
+def _indexing_layout(rank: int, picked: Sequence[int], output_rank: int) -> list[int | None]:
     """For each axis of the output, the input's axis that it is, or None for an axis of the indices."""
-    others = [axis for axis in range(len(given.shape)) if axis not in picked]
+    others = [axis for axis in range(rank) if axis not in picked]
     start = picked[0] if picked[-1] - picked[0] == len(picked) - 1 else 0
-    return [*others[:start], *[None] * (len(given.output_shape) - len(others)), *others[start:]]
+    return [*others[:start], *[None] * (output_rank - len(others)), *others[start:]]
+
+
+def advanced_places(indices: Sequence[Tensor | None], shape: Shape) -> tuple[Places, Shape]:
+    """Where the entries of ``tensor[indices]`` are in a tensor of this shape, and the shape that they have."""
+    given, picked = [index for index in indices if index is not None], _indexed_axes(indices)
+    columns: list[Table] = []
+    shapes = []
+    for index, values in zip(given, to_host(*given), strict=True):
+        columns += np.broadcast_to(values, index.shape).nonzero() if index.dtype in _MASKS else [values]
+        shapes.append(columns[-1].shape if index.dtype in _MASKS else tuple(index.shape))
+    picks = np.broadcast_shapes(*shapes)
+    layout = _indexing_layout(len(shape), picked, len(shape) - len(picked) + len(picks))
+    end, sizes = (layout.index(None) if picks else 0) + len(picks), iter(picks)
+    arrays = {
+        axis: ids.reshape((1,) * (end - ids.ndim) + ids.shape + (1,) * (len(layout) - end))
+        for axis, ids in zip(picked, columns, strict=True)
+    }
+    places = [arrays[axis] if axis in arrays else layout.index(axis) for axis in range(len(shape))]
+    return places, tuple([next(sizes) if axis is None else shape[axis] for axis in layout])
+
+
+def _owners_of_indexed(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
+    return gathered_from(table, advanced_places(read("indices"), given.shape)[0], given.shape)
+
+
+def _owners_of_selected(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
+    dim = given.node.setting("dim") % len(given.shape)
+    if table.ndim != len(given.shape):
+        return UNKNOWN
+    return gathered_from(table, only_along(dim, to_host(read("index"))[0], table.ndim), given.shape)
+
+
+def _owners_of_embedded(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
+    return gathered_from(table, [to_host(read("indices"))[0][..., None], table.ndim - 1], given.shape)
 
 
 def _unindexed_axis(given: NodeInput, axis: int) -> int | Unowned:
-    found = _indexing_layout(given, _indexed_axes(given.node.setting("indices")))[axis]
+    picked = _indexed_axes(given.node.setting("indices"))
+    found = _indexing_layout(len(given.shape), picked, len(given.output_shape))[axis]
     return UNKNOWN if found is None else found
 
 
@@ -121,7 +195,7 @@ def indexing(use: ParameterUse) -> list[Term]:
         ids for index in given for ids in (index.nonzero().unbind(1) if index.dtype in _MASKS else [index])
     ]
     picked, output = _indexed_axes(saved), axis_names(len(use.shape))
-    layout = _indexing_layout(use, picked)
+    layout = _indexing_layout(len(use.shape), picked, len(use.output_shape))
     rows = tuple(f"pick{dim}" if axis is None else output[axis] for dim, axis in enumerate(layout))
     picks = tuple(name for name in rows if name not in output)
     factors: list[Factor] = [(use.delta, rows)]
@@ -143,7 +217,9 @@ def selection(use: ParameterUse) -> list[Term] | None:
 
 
 define("Embedding Index IndexSelect Gather", takes_table=True, curvature=piecewise_linear)
-define("Embedding", rule=embedding, data_slot=-1)
+define("Embedding", owner_map=_owners_of_embedded, rule=embedding, data_slot=-1)
 define("EmbeddingBag", rule=embedding_bag, data_slot=-1, unfuse=_unfused_bag)
-define("Index", axis_map=_unindexed_axis, rule=indexing, symbolic=True)
-define("IndexSelect Gather", axis_map=off_the_axis, rule=selection, symbolic=True)
+define("Index", axis_map=_unindexed_axis, owner_map=_owners_of_indexed, rule=indexing, symbolic=True)
+define(
+    "IndexSelect Gather", axis_map=off_the_axis, owner_map=_owners_of_selected, rule=selection, symbolic=True
+)

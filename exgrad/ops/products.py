@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from exgrad.einsum.expression import Factor, Indices
-from exgrad.einsum.one_hot import OneHot
-from exgrad.graph.nodes import Node
-from exgrad.ops.base import SHARED, NodeInput, ParameterUse, Term, Unowned, define, multilinear
+from exgrad.einsum.segments import Segments
+from exgrad.graph.nodes import Node, Reader
+from exgrad.ops.base import (
+    SHARED,
+    UNKNOWN,
+    NodeInput,
+    ParameterUse,
+    Table,
+    Term,
+    Unowned,
+    define,
+    multilinear,
+)
 from exgrad.ops.elementwise import broadcast, broadcast_axis, constant
+from exgrad.ops.lookups import Bags, bag_gradient
+from exgrad.ops.tables import gathered_from, to_host
 
 
 class Equation(NamedTuple):
@@ -56,6 +70,25 @@ def _factors_axis(given: NodeInput, axis: int) -> int | Unowned:
     return indices.index(output[axis]) if output[axis] in indices else SHARED
 
 
+def _sparse_rows(given: NodeInput, read: Reader) -> Bags | None:
+    """A constant sparse matrix, times this input, sums bags of its rows."""
+    equation = _EQUATIONS.get(given.node.op_type)
+    if equation is None or equation.factors is not _MATRICES or given.slot != equation.first + 1:
+        return None
+    matrix = read(equation.saved_as[0])
+    if matrix.layout == torch.strided or matrix.requires_grad:
+        return None
+    matrix = matrix.to_sparse_coo().coalesce()
+    rows, columns = matrix.indices().clone()
+    return Bags(to_host(rows)[0], columns, matrix.values() * given.node.setting("alpha", 1))
+
+
+def _owners_of_summed_rows(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
+    if len(table) == 1 or (bags := _sparse_rows(given, read)) is None:
+        return UNKNOWN
+    return gathered_from(table[bags.bags], [to_host(bags.ids)[0][:, None], 1], given.shape)
+
+
 def linear(use: ParameterUse) -> list[Term] | None:
     """The gradient by one factor is δ times all the others."""
     rows, indices, saved_as, first = _EQUATIONS.get(use.node.op_type) or _trilinear_equation(use)
@@ -63,6 +96,8 @@ def linear(use: ParameterUse) -> list[Term] | None:
         return broadcast(use, use.node.setting("beta"))
     if use.node.op_type == "SparseAddmm" and use.slot == 1:  # that gradient has the sparse factor's pattern
         return None
+    if (members := _sparse_rows(use, partial(use.saved_tensors.read, use.node))) is not None:
+        return bag_gradient(use, members)
     factors: list[Factor] = [(use.delta, rows)]
     for number, name in enumerate(saved_as):
         if number + first != use.slot:
@@ -72,15 +107,23 @@ def linear(use: ParameterUse) -> list[Term] | None:
     return [use.term(rows, indices[use.slot - first], *factors)]
 
 
+def _rows_of_experts(given: NodeInput, axis: int) -> int | Unowned:
+    if axis != 0 or len(given.output_shape) != 2:
+        return UNKNOWN
+    return SHARED if given.slot else 0
+
+
 def experts(use: ParameterUse) -> list[Term] | None:
     """Consecutive groups of rows, each times its own matrix of a stack."""
     if use.slot != 1 or len(use.output_shape) != 2 or len(use.shape) != 3:
         return None
-    ends, inputs, rows = use.saved("offs"), use.saved("self"), ("row", "out")
-    groups = torch.bucketize(torch.arange(len(inputs), device=ends.device), ends, right=True)
-    inputs = inputs.masked_fill(groups[:, None] == len(ends), 0)  # rows past the last group are uninitialised
-    chosen = OneHot(groups, len(ends)), ("row", "expert")
-    return [use.term(rows, ("expert", "in", "out"), (use.delta, rows), (inputs, ("row", "in")), chosen)]
+    (ends,), inputs, delta, rows = to_host(use.saved("offs")), use.saved("self"), use.delta, ("row", "out")
+    if ends[-1] < len(inputs):  # rows past the last group are uninitialised
+        unused = torch.arange(len(inputs), device=inputs.device)[:, None] >= int(ends[-1])
+        inputs, delta = inputs.masked_fill(unused, 0), delta.masked_fill(unused, 0)
+    chosen = Segments.of(ends.searchsorted(np.arange(len(inputs)), "right"), len(ends), inputs.device)
+    factors = (delta, rows), (inputs, ("row", "in")), (chosen, ("row", "expert"))
+    return [use.term(rows, ("expert", "in", "out"), *factors)]
 
 
 def _is_unscaled(node: Node, slot: int) -> bool:
@@ -90,6 +133,7 @@ def _is_unscaled(node: Node, slot: int) -> bool:
 _PRODUCTS = [*_EQUATIONS, "Trilinear"]
 define(_PRODUCTS, axis_map=_factors_axis, rule=linear, symbolic=True, takes_table=True, curvature=multilinear)
 define("Mm Bmm", data_slot=0)
-define("Addmm", data_slot=1)
+define("Addmm SparseAddmm", data_slot=1)
 define("Mm Addmm", saves_jacobian=_is_unscaled)
-define("GroupedMm", rule=experts)
+define("GroupedMm", axis_map=_rows_of_experts, rule=experts, curvature=multilinear)
+define("Mm Addmm SparseAddmm", owner_map=_owners_of_summed_rows)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from math import prod
 
+import numpy as np
 import torch
 
 from exgrad.einsum.expression import Einsum, Indices, unused_name
 from exgrad.einsum.one_hot import OneHot
 from exgrad.einsum.reshaping import common_shape, reshape
-from exgrad.graph.nodes import Node, Shape
+from exgrad.einsum.segments import Segments, row_index
+from exgrad.graph.nodes import Node, Reader, Shape
 from exgrad.ops.along_axis import off_the_axis
-from exgrad.ops.base import UNKNOWN, NodeInput, Unowned, define, piecewise_linear
+from exgrad.ops.base import UNKNOWN, NodeInput, Table, Unowned, define, piecewise_linear
 from exgrad.ops.reductions import surviving_axis
+from exgrad.ops.tables import gathered_from, only_along
 
 
 def _unchanged(given: NodeInput, term: Einsum, leading: int) -> Einsum:
@@ -42,52 +45,79 @@ def _through_transpose(given: NodeInput, term: Einsum, leading: int) -> Einsum:
     return _with_groups(term, leading, [groups[order.index(axis)] for axis in range(len(groups))])
 
 
+def _part(given: NodeInput) -> tuple[int, range]:
+    """The input's axis that a part was cut from, and the places along it."""
+    node = given.node
+    dim = node.setting("dim") % len(given.shape)
+    places = range(given.shape[dim])
+    if len(given.output_shape) < len(given.shape):
+        return dim, places[node.setting("index", given.output) :][:1]
+    if node.op_type == "Slice":
+        return dim, places[slice(*map(node.setting, ("start", "end", "step")))]
+    start = sum([earlier[dim] for earlier in node.shapes[: given.output]])
+    return dim, places[start : start + given.output_shape[dim]]
+
+
+def _owners_of_whole(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
+    dim, part = _part(given)
+    table = np.expand_dims(table, dim) if table.ndim < len(given.shape) else table
+    if len(part) == given.shape[dim]:
+        return table
+    return gathered_from(
+        table, only_along(dim, np.arange(part.start, part.stop, part.step), table.ndim), given.shape
+    )
+
+
 def _through_part(given: NodeInput, term: Einsum, leading: int) -> Einsum:
     """A part of a tensor is one-hot rows times that tensor."""
-    node, shape = given.node, given.output_shape
+    shape = given.output_shape
     if prod(shape) == prod(given.shape):
         return term
-    dim = node.setting("dim") % len(given.shape)
-    term, groups = _grouped(term, leading, shape)
+    (dim, part), (term, groups) = _part(given), _grouped(term, leading, shape)
     size, device, whole = given.shape[dim], term.tensors()[0].device, unused_name("whole", term.indices)
     if len(shape) < len(given.shape):
         groups.insert(dim, ())
-        places = torch.full((), node.setting("index", given.output) % size, device=device)
+    # As one expert's of a stack: its rows will join the others'.
+    if not groups[dim] and (row := row_index(term)):
+        term = term.times(Segments.of(np.full(term.size(row), part.start), size, device), (row, whole))
     else:
-        start, step = sum(earlier[dim] for earlier in node.shapes[: given.output]), 1
-        if node.op_type == "Slice":
-            start, _, step = slice(*map(node.setting, ("start", "end", "step"))).indices(size)
-        places = start + step * torch.arange(shape[dim], device=device).view(
-            list(map(term.size, groups[dim]))
-        )
-    term = term.times(OneHot(places, size), (*groups[dim], whole))
+        places = torch.arange(part.start, part.stop, part.step, device=device)
+        term = term.times(OneHot(places.view(list(map(term.size, groups[dim]))), size), (*groups[dim], whole))
     groups[dim] = (whole,)
     return _with_groups(term, leading, groups)
 
 
+def _piece(given: NodeInput) -> tuple[int, int, int]:
+    """The output's axis that an input was joined along, and its start and length there."""
+    node, shape = given.node, given.output_shape
+    dim = node.setting("dim") % len(shape)
+    if node.op_type == "Stack":
+        return dim, given.slot, 1
+    # Inputs that need no gradient have left no shape in the graph, so a concatenation is asked where it cuts.
+    if node.memo is None:
+        places = torch.arange(shape[dim], dtype=torch.float64, device="cpu")
+        node.memo = node.backward([places.view(-1, *[1] * (len(shape) - dim - 1)).expand(shape)])
+    return dim, int(node.memo[given.slot][(0,) * len(shape)]), given.shape[dim]
+
+
+def _owners_of_piece(given: NodeInput, table: Table, read: Reader) -> Table:
+    dim, start, length = _piece(given)
+    piece = table[(slice(None),) * dim + (slice(start, start + length),)] if table.shape[dim] > 1 else table
+    return piece.squeeze(dim) if piece.ndim > len(given.shape) else piece
+
+
 def _through_join(given: NodeInput, term: Einsum, leading: int) -> Einsum:
-    shape = given.output_shape
-    dim = given.node.setting("dim") % len(shape)
-    start, length = (
-        (given.slot, 1) if given.node.op_type == "Stack" else (_offset(given, dim), given.shape[dim])
-    )
-    term = reshape(term, leading, shape)
+    dim, start, length = _piece(given)
+    term = reshape(term, leading, given.output_shape)
     return term.narrow(term.output[leading + dim], start, length)
-
-
-def _offset(given: NodeInput, dim: int) -> int:
-    """Inputs that need no gradient have left no shape in the graph, so a concatenation is asked where it cuts."""
-    shape = given.output_shape
-    places = torch.arange(shape[dim], dtype=torch.float64, device="cpu").view(
-        -1, *[1] * (len(shape) - dim - 1)
-    )
-    piece = given.node.backward([places.expand(shape)])[given.slot]
-    assert piece is not None
-    return int(piece[(0,) * piece.ndim])
 
 
 def _same_axis(given: NodeInput, axis: int) -> int:
     return axis  # a slice that keeps the length keeps everything
+
+
+def _beside_complex_parts(given: NodeInput, axis: int) -> int | Unowned:
+    return axis if axis < len(given.shape) else UNKNOWN
 
 
 def _beside_new_axis(given: NodeInput, axis: int) -> int | Unowned:
@@ -128,7 +158,12 @@ for _op_types, _axis_map, _view in (
 ):
     define(_op_types, axis_map=_axis_map, view=_view, curvature=piecewise_linear)
 define(_RESHAPES, reshapes=True)
+define(f"Slice Select Unbind {_SPLITS}", owner_map=_owners_of_whole)
+define("Cat Stack", owner_map=_owners_of_piece)
+define("ViewAsReal ViewAsComplex", axis_map=_beside_complex_parts, curvature=piecewise_linear)
 define("SliceBackward", axis_map=_same_axis)
 define("SelectBackward", axis_map=_beside_new_axis)
-define("Diagonal", curvature=piecewise_linear)
+define(
+    "Diagonal AsStrided SliceScatter SelectScatter SliceBackward SelectBackward", curvature=piecewise_linear
+)
 define("CopySlices", remedy="Replace the in-place operation on a view by an out-of-place one")

@@ -1,1 +1,1 @@
-"""Which example owns each entry of a tensor: by following the graph's structure, or else by probing it."""
+"""Which example owns each entry of a tensor: by the graph's structure, by probing one node, or by probing them all."""

@@ -1,13 +1,11 @@
-"""The second tier of ownership. Backward is linear: weight each example's seed, and an entry that comes
-back scaled by one example's weight, in every pass, belongs to that example.
+"""The last resort for finding owners: weighted backward passes through the whole graph, with the real seeds.
 
-The weights are signed powers of two, which scale exactly in any precision, so faint mixing shows too.
+It alone sees that examples do not mix where a mask has made the gradients between them zero.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -19,18 +17,18 @@ from exgrad.graph.nodes import Grads
 from exgrad.graph.passes import Seeds, Stops, deltas_at, differentiate
 from exgrad.graph.topology import Link
 from exgrad.ops import OPS
+from exgrad.ops.base import Table
 from exgrad.ops.unfusing import make_twice_differentiable
-from exgrad.ownership.owners import NOBODY, Owners, collapse, spelled_out
+from exgrad.ownership.owners import Owners, on_device
+from exgrad.ownership.weighting import Evidence, weights_for
 
-_EXPONENTS = 16  # from -8 to 7; with the sign, a weight spells one digit of an example's number
-_BASE = 2 * _EXPONENTS
-_LEAST_PASSES = 3
-_REORDERED_SUM = 1e-6  # accelerators do not add in a fixed order
+_MOST_NOISE = 2**-7  # beyond the precision of TF32 and bfloat16, passes do not differ by rounding alone
 
 
 class Verdicts(NamedTuple):
-    owners: dict[Link, Owners]  # for each output of the owned vertices that has a gradient
+    owners: dict[Link, Table]  # for each output of the owned vertices that has a gradient
     owned: set[int]  # the vertices in which no entry belongs to several examples
+    passes: int
 
 
 def probe(
@@ -44,13 +42,13 @@ def probe(
 ) -> Verdicts:
     """A gradient that is zero here may not be so nearby: ``second_order`` holds its derivative to the same test."""
     stops, device = Stops(graph.topology, vertices), seeds[0][1].device
-    weights, numbering = _weights(count)
-    weights, numbering = weights.to(device), numbering.to(device)
+    weights, passes = weights_for(count, device), []
     examples = [
-        spelled_out(o, seed.shape, count, device) for o, (_, seed) in zip(root_owners, seeds, strict=True)
+        on_device(o, seed.shape, count, device) for o, (_, seed) in zip(root_owners, seeds, strict=True)
     ]
 
     def run(weight: Tensor | None) -> dict[Link, Tensor]:
+        passes.append(3 if second_order else 1)
         weighted = [
             (link, seed.detach() if weight is None else seed.detach() * weight[example].to(seed.dtype))
             for (link, seed), example in zip(seeds, examples, strict=True)
@@ -59,82 +57,32 @@ def probe(
         return {link: torch.cat([d.real, d.imag]) if d.is_complex() else d for link, d in deltas.items()}
 
     with Scope():
-        for node in graph.nodes if split else ():
+        for node in graph.nodes if split else ():  # in this mode, a batch norm's rows count as separate
             if (pools_batch := OPS[node.op_type].pools_batch) and pools_batch(node, None):
-                CallHook(_row_by_row).attach(
-                    node.grad_fn.register_hook
-                )  # in this mode, its rows count as separate
+                CallHook(_row_by_row).attach(node.grad_fn.register_hook)
         if second_order:
             make_twice_differentiable(graph)
-        tests = {link: _Test(delta, weights) for link, delta in run(None).items()}
-        for number, weight in enumerate(weights):
+        plain = run(None)
+        tests = {link: [Evidence(delta, weights)] for link, delta in plain.items()}
+        for link, again in run(None).items() if device.type != "cpu" else ():
+            if again.ndim > 1:
+                tests[link].append(Evidence(plain[link], weights, _noise(plain[link], again)))
+        for number, weight in enumerate(weights.values):
             for link, delta in run(weight).items():
-                tests[link].observe(number, delta, numbering)
+                for evidence in tests[link]:
+                    evidence.observe(number, delta)
 
-    found = {link: test.verdict() for link, test in tests.items()}
-    owned = set(vertices) - {link.vertex for link, owners in found.items() if owners is None}
-    return Verdicts({link: o for link, o in found.items() if o is not None and link.vertex in owned}, owned)
-
-
-class _Test:
-    """The evidence about one gradient, gathered pass by pass."""
-
-    def __init__(self, plain: Tensor, weights: Tensor) -> None:
-        self.plain, self.weights, self.count = plain, weights, weights.shape[1]
-        # Scaling is inexact near underflow, so entries this small prove nothing. Half precision has no such room.
-        self.negligible = 0.0 if plain.dtype == torch.float16 else torch.finfo(plain.dtype).tiny * 2.0**20
-        self.silent = plain.abs() <= self.negligible
-        self.pending: list[tuple[int, Tensor]] = []
-        self.code = torch.zeros_like(plain, dtype=torch.int32)
-        self.owners: Tensor | None = None
-        self.holds = plain.isfinite().all()
-
-    def observe(self, number: int, delta: Tensor, numbering: Tensor) -> None:
-        self.pending.append((number, delta))
-        if self.owners is None:
-            ratio = (delta / self.plain).float().nan_to_num_(1, 1, 1)
-            exponent = ratio.abs().log2_().round_().add_(_EXPONENTS // 2).clamp_(0, _EXPONENTS - 1)
-            self.code += (exponent.int() + _EXPONENTS * (ratio < 0)) * _BASE**number
-            if _BASE ** (number + 1) < self.count:
-                return
-            self.owners = numbering[self.code]
-        while self.pending:
-            number, delta = self.pending.pop()
-            weights = self.weights[number].to(delta.dtype)[self.owners]
-            expected, flushed = (
-                self.plain * weights,
-                weights.abs().clamp_min_(1).mul_(self.negligible * 2.0**-12),
-            )
-            margin = expected.abs() * min(_REORDERED_SUM, 8 * torch.finfo(delta.dtype).eps)
-            margin = torch.where(self.silent, self.negligible * 2.0**9, margin.add_(flushed))
-            self.holds &= ((delta - expected).abs_() <= margin).all()
-
-    def verdict(self) -> Tensor | None:
-        assert self.owners is not None
-        owners = collapse(self.owners.masked_fill(self.silent, NOBODY), 0) if self.holds else None
-        return None if owners is None else owners[0]
+    found = {link: next((t for e in tests[link] if (t := e.verdict()) is not None), None) for link in tests}
+    owned = set(vertices) - {link.vertex for link, table in found.items() if table is None}
+    owners = {link: table for link, table in found.items() if table is not None and link.vertex in owned}
+    return Verdicts(owners, owned, sum(passes))
 
 
-@lru_cache(maxsize=16)
-def _weights(count: int) -> tuple[Tensor, Tensor]:
-    """The weights (pass, example), and the example that each code stands for.
-
-    The first passes spell out a random code for each example. The others, drawn independently, confirm it.
-    """
-    generator = torch.Generator().manual_seed(count)
-    digits = next(digits for digits in range(1, 7) if _BASE**digits >= count)
-    passes = []
-    for _ in range(max(_LEAST_PASSES, digits + 1)):
-        passes.append(torch.randperm(_BASE**digits, generator=generator, device="cpu")[:count])
-    codes = passes[0]
-    spelled = [codes // _BASE**digit for digit in range(digits)]
-    symbols = torch.stack(spelled + passes[digits:]) % _BASE
-    weights = torch.exp2((symbols % _EXPONENTS - _EXPONENTS // 2).float()) * torch.where(
-        symbols < _EXPONENTS, 1, -1
-    )
-    numbering = torch.zeros(_BASE**digits, dtype=torch.int32, device="cpu")  # an unused code fails the check
-    numbering[codes] = torch.arange(count, dtype=torch.int32, device="cpu")
-    return weights, numbering
+def _noise(first: Tensor, second: Tensor) -> Tensor:
+    """How far two equal passes may differ, as a share of a row's largest entry: what these two show, with room."""
+    shares = (first - second).abs().amax(-1) / first.abs().amax(-1)
+    least = 16 * min(torch.finfo(first.dtype).eps, torch.finfo(torch.float32).eps)
+    return (8 * shares.nan_to_num(0).max()).clamp(least, _MOST_NOISE)
 
 
 def _plain(graph: Graph, seeds: Seeds, stops: Stops) -> dict[Link, Tensor]:
@@ -142,7 +90,7 @@ def _plain(graph: Graph, seeds: Seeds, stops: Stops) -> dict[Link, Tensor]:
         Link(vertex, output): delta[None]
         for vertex, deltas in deltas_at(graph, seeds, stops).items()
         for output, delta in enumerate(deltas)
-        if delta is not None and delta.numel()
+        if delta is not None and delta.numel() and not delta._is_zerotensor()
     }
 
 

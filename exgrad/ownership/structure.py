@@ -1,45 +1,169 @@
-"""The first tier of ownership: carry the examples' axis back through the graph, with no backward pass."""
+"""Carries the owners back through the graph from its roots, with no backward pass."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property, lru_cache, partial
 from math import prod
 from typing import TypeAlias
 
+import numpy as np
+import torch
+
 from exgrad.graph.graph import Graph
-from exgrad.graph.nodes import Node, Shape
-from exgrad.graph.topology import Link
-from exgrad.ops.base import MIXED, OPS, SHARED, UNKNOWN, NodeInput, Op, Unowned
-from exgrad.ownership.owners import Owners, locate
+from exgrad.graph.nodes import LEAF, Node, SavedTensors, Shape
+from exgrad.graph.topology import Link, Topology
+from exgrad.ops.base import MIXED, OPS, SHARED, UNKNOWN, NodeInput, Op, Table, Unowned
+from exgrad.ops.tables import NOBODY, collapse, reshaped, summed_to
+from exgrad.ownership.node_probe import NodeProbe, is_linear
+from exgrad.ownership.owners import Owners, as_table, joined, locate, simplest
 
-State: TypeAlias = int | Unowned  # a stride, or why there is none
-
-
-def follow_examples(graph: Graph, roots: Sequence[Owners], count: int, split: bool) -> dict[Link, State]:
-    """The state of every tensor that a gradient reaches. With ``split``, batch statistics do not count as mixing."""
-    nodes, inputs = graph.nodes, graph.topology.inputs
-    states: dict[Link, State] = {}
-    for root, owners in zip(graph.topology.roots, roots, strict=True):
-        if root is not None:
-            state = owners if isinstance(owners, int) else UNKNOWN
-            states[root] = state if states.get(root, state) == state else UNKNOWN
-    for start in graph.topology.downwards:
-        (vertex, output), state = start, states[start]
-        node = nodes[vertex]
-        op = OPS[node.op_type]
-        for slot, link in inputs[vertex]:
-            found = state
-            if op.pools_batch and slot == 0 and count > 1 and not split and _mixes(op, node, state, count):
-                found = MIXED
-            elif type(state) is int and not op.reshapes and count > 1:
-                found = follow(op, node, slot, nodes[link.vertex].shapes[link.output], output, state, count)
-            if (earlier := states.setdefault(link, found)) != found:
-                states[link] = MIXED if MIXED in (earlier, found) else UNKNOWN
-    return states
+State: TypeAlias = Owners | Unowned
 
 
-def follow(op: Op, node: Node, slot: int, shape: Shape, output: int, stride: int, count: int) -> State:
-    """The state of the input at this slot, which has this shape, from the stride of an output."""
+class Ownership:
+    """``states`` has the owners of every tensor that a gradient reaches, or why there are none.
+
+    With ``split``, batch statistics do not count as mixing. With ``first_order``, what holds for the derivative at
+    this one point will do, and so any node may be probed, and not only a linear one.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        roots: Sequence[Owners],
+        count: int,
+        split: bool,
+        first_order: bool,
+        device: torch.device,
+    ) -> None:
+        self._graph, self._count, self._split, self._first_order = graph, count, split, first_order
+        self._device, self._saved = device, SavedTensors()
+        self._parameters = parameter_views(graph.topology)
+        self._probe: tuple[Link, NodeProbe] | None = None  # the latest, which serves all of its node's inputs
+        self._unsimplified: set[Link] = set()
+        self.states: dict[Link, State] = {}
+        self.obstacles: dict[int, None] = {}  # the vertices at which the owners became unknown, in order
+        for root, owners in zip(graph.topology.roots, roots, strict=True):
+            if root is not None:
+                self._add(root, 1 if count == 1 else owners, root.vertex)
+        self._walk()
+        for link in list(self._unsimplified):
+            self._simplify(link)
+        del self._saved, self._probe  # they hold activations
+
+    def _walk(self) -> None:
+        nodes, inputs, states, count = (
+            self._graph.nodes,
+            self._graph.topology.inputs,
+            self.states,
+            self._count,
+        )
+        for start in self._graph.topology.downwards:
+            if start in self._unsimplified:
+                self._simplify(start)
+            (vertex, output), state = start, states[start]
+            node = nodes[vertex]
+            op = OPS[node.op_type]
+            for slot, link in inputs[vertex]:
+                found = state
+                if op.pools_batch and slot == 0 and count > 1 and not self._split:
+                    found = _beside_batch_statistics(op, node, state, count)
+                if type(found) is int:
+                    if not op.reshapes and count > 1:
+                        found = follow(
+                            op, node, slot, nodes[link.vertex].shapes[link.output], output, found, count
+                        )
+                        if type(found) is not int and link.vertex not in self._parameters:
+                            found = self._beyond_strides(start, slot, link, found)
+                elif isinstance(found, np.ndarray):
+                    found = self._through_node(start, slot, link, found)
+                if states.setdefault(link, found) is not found:
+                    self._add(link, found, vertex)
+
+    def _beyond_strides(self, start: Link, slot: int, link: Link, verdict: State) -> State:
+        """A stride did not get through. A table may."""
+        takes_table = OPS[self._graph.nodes[start.vertex].op_type].takes_table
+        if verdict is SHARED and not (takes_table and data_rows(self._graph, link)):
+            return SHARED
+        stride = self.states[start]
+        assert isinstance(stride, int)
+        return self._through_node(
+            start, slot, link, as_table(stride, self._graph.shape(start), self._count), verdict
+        )
+
+    def _through_node(
+        self, start: Link, slot: int, link: Link, table: Table, otherwise: State = UNKNOWN
+    ) -> State:
+        """By what is known of the operation, or else by probing the node."""
+        node, shape = self._graph.nodes[start.vertex], self._graph.shape(link)
+        op, given = OPS[node.op_type], NodeInput(node, slot, shape, start.output, node.shapes[start.output])
+        if link.vertex in self._parameters:  # rules take it from here
+            return UNKNOWN
+        if op.elementwise and shape == given.output_shape:
+            return table
+        if 0 in shape or 0 in given.output_shape or table.max() == NOBODY:
+            return np.full([1] * len(shape), NOBODY)
+        found: Table | Unowned = reshaped(table, given.output_shape, shape) if op.reshapes else UNKNOWN
+        if op.owner_map and (shape or op.view):
+            found = op.owner_map(given, table, partial(self._saved.read, node))
+        found = _axis_by_axis(op, given, table) if found is UNKNOWN else found
+        if found is SHARED and self._is_cheap_to_share(link):
+            return SHARED
+        if isinstance(found, Unowned) and (self._first_order or is_linear(node)):
+            found = self._probed(start, table, slot, shape)
+            if found is SHARED and self._is_cheap_to_share(link):
+                return SHARED
+        # Where gradients happen to be zero, the whole graph's probe may yet find owners.
+        if isinstance(found, Unowned):
+            if otherwise is UNKNOWN:
+                self.obstacles[start.vertex] = None
+            return otherwise
+        if found.shape != table.shape or op.owner_map:
+            self._unsimplified.add(link)
+        return found
+
+    def _probed(self, start: Link, table: Table, slot: int, shape: Shape) -> Table | Unowned:
+        if self._probe is None or self._probe[0] != start:
+            node = self._graph.nodes[start.vertex]
+            self._probe = start, NodeProbe(node, {start.output: table}, self._count, self._device)
+        found = self._probe[1].owners(slot, shape)
+        return found if isinstance(found, Unowned) else summed_to(found, shape)
+
+    def _add(self, link: Link, state: State, user: int) -> None:
+        earlier = self.states.setdefault(link, state)
+        if earlier is not state and not (type(earlier) is type(state) is int and earlier == state):
+            self.states[link] = found = _both(earlier, state, self._graph.shape(link), self._count)
+            if found is UNKNOWN and earlier is not UNKNOWN and state is not UNKNOWN:
+                self.obstacles[user] = None
+        if isinstance(self.states[link], np.ndarray):
+            self._unsimplified.add(link)
+
+    def _simplify(self, link: Link) -> None:
+        """Once all its users have had their say."""
+        self._unsimplified.remove(link)
+        if isinstance(table := self.states[link], np.ndarray):
+            self.states[link] = simplest(table, self._graph.shape(link), self._count)
+
+    def _is_cheap_to_share(self, link: Link) -> bool:
+        """Whether carrying each example's gradient down from here beats probing the whole graph for owners."""
+        if not data_rows(self._graph, link):
+            return True
+        topology = self._graph.topology
+        below = [
+            self._graph.shape(at) for at in topology.links_below([link]) if at.vertex not in self._parameters
+        ]
+        return self._count * sum(map(prod, below)) <= self._entries
+
+    @cached_property
+    def _entries(self) -> int:
+        return self._graph.entries()
+
+
+def follow(
+    op: Op, node: Node, slot: int, shape: Shape, output: int, stride: int, count: int
+) -> int | Unowned:
+    """The stride of the input at this slot, which has this shape, from the stride of an output."""
     output_shape = node.shapes[output]
     if op.elementwise and shape == output_shape:
         return stride
@@ -52,9 +176,73 @@ def follow(op: Op, node: Node, slot: int, shape: Shape, output: int, stride: int
     return place[1] * prod(shape[axis + 1 :]) if shape[axis] == output_shape[place[0]] else UNKNOWN
 
 
-def _mixes(op: Op, node: Node, state: State, count: int) -> bool:
+def _axis_by_axis(op: Op, given: NodeInput, table: Table) -> Table | Unowned:
+    """An axis of the table that does not lead to one of the input must not hold two examples."""
+    sizes, arrivals = [1] * len(given.shape), []
+    for axis, size in enumerate(table.shape):
+        if size == 1:
+            continue
+        found = op.axis_map(given, axis) if op.axis_map else UNKNOWN
+        if isinstance(found, int) and given.shape[found] == size and sizes[found] == 1:
+            sizes[found] = size
+            arrivals.append(found)
+        elif (collapsed := collapse(table, axis)) is not None:
+            table = collapsed
+        else:
+            return SHARED if found is SHARED else UNKNOWN
+    return table.squeeze().transpose(sorted(range(len(arrivals)), key=arrivals.__getitem__)).reshape(sizes)
+
+
+def _both(first: State, second: State, shape: Shape, count: int) -> State:
+    """The state of a tensor with two users."""
+    for one, other in (first, second), (second, first):
+        if other is MIXED or (isinstance(one, np.ndarray) and one.max() == NOBODY):
+            return other
+    if isinstance(first, Unowned) or isinstance(second, Unowned):
+        return UNKNOWN
+    table = joined(as_table(first, shape, count), as_table(second, shape, count))
+    if table is None:  # if two examples each use all of it, the model was called on one after the other
+        return (
+            SHARED
+            if all(isinstance(one, np.ndarray) and one.size == 1 for one in (first, second))
+            else UNKNOWN
+        )
+    return next((one for one in (first, second) if isinstance(one, int)), table)
+
+
+def _beside_batch_statistics(op: Op, node: Node, state: State, count: int) -> State:
+    """The output's state, or MIXED if the statistics are taken across examples."""
     assert op.pools_batch is not None
     if isinstance(state, Unowned):
-        return state is not SHARED and op.pools_batch(node, None)
-    place = locate(state, node.shapes[0], count)
-    return place is not None and op.pools_batch(node, place[0])
+        return MIXED if state is not SHARED and op.pools_batch(node, None) else state
+    if isinstance(state, int) and (place := locate(state, node.shapes[0], count)):
+        return MIXED if op.pools_batch(node, place[0]) else state
+    table = as_table(state, node.shapes[0], count)
+    found = collapse(table, tuple([axis for axis in range(table.ndim) if op.pools_batch(node, axis)]))
+    return MIXED if found is None else found
+
+
+@lru_cache(maxsize=256)
+def parameter_views(topology: Topology) -> frozenset[int]:
+    """The leaves, and the views of nothing but leaves."""
+    found: set[int] = set()
+    for vertex, (op_type, inputs) in enumerate(zip(topology.op_types, topology.inputs, strict=True)):
+        if op_type == LEAF or (
+            inputs and OPS[op_type].view and all(link.vertex in found for _, link in inputs)
+        ):
+            found.add(vertex)
+    return frozenset(found)
+
+
+def data_rows(graph: Graph, link: Link) -> list[int]:
+    """How many rows each first layer below a tensor has: each one that takes data, and not another's output."""
+    topology, rows = graph.topology, []
+    for vertex, _ in topology.links_below([link]):
+        data_slot = OPS[topology.op_types[vertex]].data_slot
+        if (
+            data_slot is not None
+            and topology.below[vertex]
+            and data_slot not in dict(topology.inputs[vertex])
+        ):
+            rows.append((graph.nodes[vertex].shapes[0] or (1,))[0])
+    return rows

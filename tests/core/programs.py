@@ -17,9 +17,12 @@ import torch.nn.functional as F
 
 import exgrad
 from tests import oracle
+from tests.core import routing
 from tests.core.checks import any_speed, check_each_quantity_afresh, check_gradients, noise, warm_caches
+from tests.core.owners import check_owners
 
 MAX_ELEMENTS = 200
+FIRST_ROUTING_SEED = 10_000  # from here on, programs also send their rows about by index
 
 
 class Program:
@@ -33,7 +36,7 @@ class Program:
         self.mixing = self.chance(0.4)
         self.may_be_slow = self.mixing
         self.lines, self.parameters, self.owners = [], {}, {}
-        self.scope = {"torch": torch, "F": F, "randn": self.randn, "tensor": self.tensor}
+        self.scope = {"torch": torch, "F": F, "randn": self.randn, "tensor": self.tensor, **routing.SCOPE}
 
         shape = [self.size() for _ in range(self.random.randint(1, 2))]
         axis = self.random.randint(0, len(shape))
@@ -42,7 +45,7 @@ class Program:
         self.broadcast() if self.chance(0.5) else self.linear()
         for _ in range(self.random.randint(2, 9)):
             if self.owner.numel() < MAX_ELEMENTS:
-                self.random.choice(STEPS)(self)
+                self.random.choice(STEPS + routing.STEPS * (seed >= FIRST_ROUTING_SEED))(self)
         self.finish()
 
     def __str__(self):
@@ -303,8 +306,13 @@ STEPS = [
 def check_first_order(program):
     with any_speed():
         g = exgrad.gradients(program.losses, program.parameters)
-    check_gradients(g, oracle.loop(program.losses, program.parameters), program.parameters, 1e-9, scale=1e-3)
+    expected = oracle.loop(program.losses, program.parameters)
+    check_gradients(g, expected, program.parameters, 1e-9, scale=1e-3)
+    rows = [program.n - 1, 0, program.n - 1]
+    oracle.assert_close(g[rows].norms(), oracle.flatten(expected)[rows].norm(dim=1), 1e-9, "some rows", 1e-3)
     assert program.may_be_slow or not g.slow_parameters, f"right, but slow for {g.slow_parameters}"
+    if program.n > 1:
+        check_owners(program.losses, program.parameters.values())
 
 
 def check_cached_plans(program):

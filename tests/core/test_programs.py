@@ -4,6 +4,7 @@ import pytest
 
 from tests import oracle
 from tests.core.programs import (
+    FIRST_ROUTING_SEED,
     Program,
     check_cached_plans,
     check_first_order,
@@ -16,7 +17,9 @@ from tests.core.programs import (
     ("check", "start"),
     [(check_first_order, start) for start in range(0, 300, 50)]
     + [(check_hessian_diagonals, start) for start in (0, 50)]
-    + [(check_cached_plans, 300)],
+    + [(check_cached_plans, 300)]
+    + [(check_first_order, FIRST_ROUTING_SEED + start) for start in range(0, 200, 50)]
+    + [(check_hessian_diagonals, FIRST_ROUTING_SEED)],
 )
 def test_random_programs(device, check, start):
     reports = [report for seed in range(start, start + 50) if (report := failure(seed, check, device))]
@@ -31,7 +34,7 @@ def test_programs_that_a_long_run_found_wrong(device, seed):
 
 def test_programs_mix_examples_only_when_they_say_so():
     mixed = 0
-    for seed in range(150):
+    for seed in [*range(100), *range(FIRST_ROUTING_SEED, FIRST_ROUTING_SEED + 100)]:
         program = Program(seed, differentiable_input=True)
         reached = oracle.loop(program.losses, program.scope["h0"])[0] != 0
         mixes = any((row & (program.owners["h0"] != i)).any() for i, row in enumerate(reached))

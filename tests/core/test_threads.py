@@ -137,9 +137,8 @@ def lines_run(call, interrupt_at=None):
     return count
 
 
-@pytest.mark.filterwarnings(
-    "ignore::pytest.PytestUnraisableExceptionWarning"
-)  # it may land in a dying generator
+# It may land in a dying generator.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     ("call", "step"),
     [(exgrad.gradients, 3), (exgrad.check, 7), (lambda *given: exgrad.hessians(*given).trace(), 41)],

@@ -9,6 +9,7 @@ import argparse
 import collections
 import itertools
 import sys
+import traceback
 import warnings
 from fnmatch import fnmatchcase
 
@@ -109,7 +110,7 @@ def verdict(pairs, losses, parameters, tolerance):
     except exgrad.ExgradError as error:
         return "refused", str(error)
     except Exception as error:
-        return "crashed", repr(error)
+        return "crashed", "".join(traceback.format_exception(error, limit=-2))
     errors = [float((a - e).norm() / (e.norm() + 1e-4)) for a, e in zip(actual, expected, strict=True)]
     return (
         ("right", "")
@@ -174,7 +175,7 @@ def main():
                 counts[outcome] += 1
                 operations.add(info.full_name)
                 if detail:
-                    print(f"{outcome}: {name}: {detail[:200]}", flush=True)
+                    print(f"{outcome}: {name}: {detail[:800]}", flush=True)
     print(f"{len(operations)} operations: {dict(counts)}")
     return bool(counts["wrong"] or counts["crashed"])
 

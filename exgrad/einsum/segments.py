@@ -1,0 +1,103 @@
+"""Ragged examples: a term sums over rows, and one-hot rows say which example each of them belongs to."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from exgrad.einsum.expression import Einsum
+from exgrad.einsum.one_hot import OneHot
+from exgrad.einsum.operands import round_up
+
+Numbers = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Segments(OneHot):
+    """``(row, class)``, for classes that each have many rows. ``buckets.py`` multiplies them class by class."""
+
+    on_host: Numbers  # the ids once more, so that grouping the rows makes no accelerator wait
+    all_classes: int  # before any were cut off
+
+    @classmethod
+    def of(cls, ids: Numbers, classes: int, device: torch.device) -> Segments:
+        return cls(torch.tensor(ids, device=device), classes, on_host=ids, all_classes=classes)
+
+    @property
+    def signature(self) -> Hashable:
+        return super().signature, round_up(self.all_classes)
+
+    def rounded(self) -> Segments:
+        plain = super().rounded()
+        return replace(
+            self,
+            ids=plain.ids,
+            classes=plain.classes,
+            all_classes=round_up(self.all_classes),
+            on_host=np.arange(0),
+        )
+
+    def narrow(self, dim: int, start: int, length: int) -> Segments:
+        if dim == 1:
+            return replace(self, classes=length, first=self.first + start)
+        return replace(
+            self, ids=self.ids.narrow(0, start, length), on_host=self.on_host[start : start + length]
+        )
+
+    def index_select(self, dim: int, index: Tensor) -> OneHot | Tensor:
+        if dim == 1 or index.is_meta:
+            return self.plain().index_select(dim, index)
+        return replace(self, ids=self.ids.index_select(0, index), on_host=self.on_host[index.cpu().numpy()])
+
+    def unflatten(self, dim: int, sizes: tuple[int, ...]) -> OneHot:  # type: ignore[override]
+        return self.plain().unflatten(dim, sizes)
+
+    def plain(self) -> OneHot:
+        return OneHot(self.ids, self.classes, self.first)
+
+    def numbers(self) -> Numbers:
+        """Each row's class, or -1 for one that has none."""
+        ids = self.on_host - self.first
+        return np.where((ids >= 0) & (ids < self.classes), ids, -1)
+
+
+def row_index(term: Einsum, of: str | None = None) -> str | None:
+    """The index along which the term's rows are sorted into classes: into those of the index ``of``, if given."""
+    found = [axes[0] for part, axes in term.factors() if type(part) is Segments and of in (None, axes[1])]
+    return found[0] if found else None
+
+
+def take_segments(term: Einsum, index: str) -> tuple[Einsum, str, Numbers] | None:
+    """The term without its segments along ``index``, the index of their rows, and each row's class."""
+    places = [
+        at for at, (part, axes) in enumerate(term.factors()) if type(part) is Segments and axes[1] == index
+    ]
+    if len(places) != 1 or not term.can_rearrange(row := term.inputs[places[0]][0]) or row in term.output:
+        return None
+    factors = list(term.factors())
+    segments, _ = factors.pop(places[0])
+    assert isinstance(segments, Segments)
+    return (Einsum.of(term.output, *factors), row, segments.numbers()) if factors else None
+
+
+def select(term: Einsum, index: str, positions: Tensor) -> Einsum:
+    """As ``term.select``. Of segments it keeps only the chosen classes' rows, so that no other's NaN can reach them."""
+    if (taken := take_segments(term, index)) is None:
+        return term.select(index, positions)
+    (rest, row, ids), chosen = taken, positions.cpu().numpy()
+    order = ids.argsort(kind="stable")
+    starts, ends = (ids[order].searchsorted(chosen, side) for side in ("left", "right"))
+    new = np.repeat(np.arange(len(chosen)), ends - starts)
+    rows = order[np.arange(len(new)) + (ends - (ends - starts).cumsum())[new]]
+    rest = rest.select(index, positions).select(row, positions.new_tensor(rows if len(rows) else [0]))
+    if not len(rows):  # an einsum needs a row
+        rest, new = (
+            rest.map(lambda part: torch.zeros_like(part) if part.is_floating_point() else part),
+            np.array([-1]),
+        )
+    return rest.times(Segments.of(new, len(chosen), positions.device), (row, index))

@@ -1,0 +1,24 @@
+"""The probe of the whole graph, as the oracle for the owners that are found without it."""
+
+import torch
+
+from exgrad.capture import Capture, Options
+from exgrad.graph.calls import no_side_effects
+from exgrad.ops.base import Unowned
+from exgrad.ops.tables import NOBODY
+from exgrad.ownership.owners import as_table
+
+
+@no_side_effects
+def check_owners(losses, tensors):
+    count = len(losses)
+    capture = Capture([losses], [1], count, list(tensors))
+    states = capture.division(first_order=True).owners
+    unowned = {link.vertex for link, state in states.items() if isinstance(state, Unowned)}
+    owned = {link.vertex for link in states} - unowned
+    verdicts = capture.probe(capture.seeded([torch.ones_like(losses)]), Options(), owned)
+    assert verdicts.owned == owned
+    for link, owners in verdicts.owners.items():
+        shape, node = capture.graph.shape(link), capture.graph.nodes[link.vertex]
+        found, claimed = (as_table(each, shape, count) for each in (owners, states[link]))
+        assert ((found == claimed) | (found == NOBODY)).all(), node.name
