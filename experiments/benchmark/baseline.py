@@ -25,6 +25,7 @@ from .races import RACES
 
 HERE = Path(__file__).parent
 MARKERS = "<!-- baseline -->", "<!-- end of baseline -->"
+NEWER = "private_step", "sketch"  # races that the first release cannot run
 CPU = torch.device("cpu")
 
 
@@ -114,7 +115,7 @@ def rows(earlier, options):
         if any(fnmatchcase(name, pattern) for pattern in options.workload):
             work = workloads.build(name, CPU)
             for quantity, race in RACES.items():
-                if name in race.workloads and ":" not in quantity:
+                if name in race.workloads and ":" not in quantity and quantity not in NEWER:
                     yield name, quantity, fixed_shapes(work, race.contenders["exgrad"], earlier, options)
 
 

@@ -25,9 +25,9 @@ def limit(gib):
     if HAS_GLIBC:
         import resource
 
-        resource.setrlimit(
-            resource.RLIMIT_DATA, (int(gib * 2**30), resource.getrlimit(resource.RLIMIT_DATA)[1])
-        )
+        wanted, hard = int(gib * 2**30), resource.getrlimit(resource.RLIMIT_DATA)[1]
+        if hard == resource.RLIM_INFINITY or wanted < hard:
+            resource.setrlimit(resource.RLIMIT_DATA, (wanted, hard))
 
 
 def peak_of(function, device, *, with_numpy):

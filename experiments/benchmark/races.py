@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from . import agreement
-from .contenders import autograd, functional, hooks, ours, xla
+from .contenders import autograd, functional, hooks, ours, private, xla
 from .memory import MIB
-from .workloads import FURTHER, HESSIAN, MAIN
+from .workloads import FAMILIES, FURTHER, HESSIAN, MAIN
 
 FIRST_ORDER = ("norms", "second_moment", "gram", "stack")
 REDUCED = FIRST_ORDER[:3]
@@ -67,6 +67,30 @@ def scratch(quantity):
 
 RACES = {
     **{quantity: first_order(quantity) for quantity in FIRST_ORDER},
+    "families:norms": Race(
+        FAMILIES,
+        {
+            name: first_order("norms").contenders[name]
+            for name in ("exgrad", "loop", "torch.func", "opacus-hooks")
+        },
+        partial(autograd.loop, quantity="norms"),
+    ),
+    "private_step": Race(
+        MAIN,
+        {
+            "exgrad": private.exgrad_step,
+            "opacus-ghost": partial(private.opacus_step, mode="ghost"),
+            "opacus-hooks": partial(private.opacus_step, mode="hooks"),
+            "opacus-expanded": partial(private.opacus_step, mode="ew"),
+        },
+    ),
+    "sketch": Race(
+        MAIN,
+        {
+            "exgrad": partial(ours.sketch, dim=4096, kind="kronecker"),
+            "exgrad-rank-one": partial(ours.sketch, dim=1024, kind="rank_one"),
+        },
+    ),
     "hessian_diagonal": Race(
         HESSIAN,
         {"exgrad": ours.hessian_diagonal, "backpack": partial(hooks.backpack, quantity="hessian_diagonal")},

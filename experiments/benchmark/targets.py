@@ -6,13 +6,15 @@ from functools import partial
 
 from .memory import MIB
 from .races import COMPILED, FIRST_ORDER, MAX_BYTES, RACES, REDUCED, SCALED, is_peer
-from .workloads import FURTHER, HESSIAN, MAIN
+from .workloads import FAMILIES, FURTHER, HESSIAN, MAIN
 
 SPEED_UPS = {  # times faster than the fastest eager peer
     "norms": dict(zip(MAIN, (1.7, 1.5, 1.4), strict=True)),
     "second_moment": dict(zip(MAIN, (1.4, 3, 2.5), strict=True)),
     "gram": dict(zip(MAIN, (50, 2.5, 1.6), strict=True)),
     "stack": dict(zip(MAIN, (3, 1.4, 1.5), strict=True)),
+    "families:norms": dict.fromkeys(FAMILIES, 1),
+    "private_step": dict.fromkeys(MAIN, 1.3),
     "hessian_diagonal": dict.fromkeys(HESSIAN, 3),
     "gauss_newton_norms": dict.fromkeys(HESSIAN, 10),
     "matvec": dict.fromkeys(HESSIAN, 1),
@@ -87,6 +89,12 @@ def _upper_bounds(title, figure, bound, quantities, workloads=MAIN):
 COST_TARGETS = [
     *_upper_bounds("plain passes", ratio("passes", "exgrad", "plain"), 1.3, ["norms"]),
     *_upper_bounds("plain passes", ratio("passes", "exgrad", "plain"), 2.5, ["norms"], ["tiny-mlp"]),
+    *_upper_bounds("plain passes", ratio("passes", "exgrad", "plain"), 1.3, ["norms"], ["lstm"]),
+    *[
+        Target("plain passes", workload, "families:norms", ratio("passes", "exgrad", "plain"), bound)
+        for workload, bound in zip(FAMILIES, (1.1, 1.1, 1.4, 1.5, 1.5), strict=True)
+    ],
+    *_upper_bounds("plain passes, Kronecker to 4096", ratio("passes", "exgrad", "plain"), 1.3, ["sketch"]),
     *_upper_bounds(
         "torch.optim.Adagrad steps", ratio("passes", "exgrad", "torch.optim"), 1.7, ["adagrad_step"]
     ),

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import nn
 
+from . import families
+
 
 def cross_entropy(outputs, targets):
     return F.cross_entropy(outputs, targets, reduction="none")
@@ -168,6 +170,16 @@ def distilgpt2():
     )
 
 
+def text_classifier(architecture):
+    model, tokens = families.decoder(architecture, num_labels=10)
+    return Workload(model, tokens, torch.randint(10, tokens.shape[:1]))
+
+
+def language_model(architecture, **sizes):
+    model, tokens = families.decoder(architecture, **sizes)
+    return Workload(model, tokens, tokens.roll(-1, 1), next_token_loss)
+
+
 def bilinear():
     """½‖B X Aᵀ‖², with X as the weight, A as the inputs and B as the targets."""
     a, b = torch.randn(2, 80, 80)
@@ -190,7 +202,16 @@ FURTHER = {
     "transformer-512": partial(transformer, 4, 512),
     "distilgpt2": distilgpt2,
 }
-WORKLOADS = {**MAIN, **HESSIAN, **FURTHER, "bilinear": bilinear}
+FAMILIES = {
+    "llama": partial(text_classifier, "LlamaForSequenceClassification"),
+    "phi-3": partial(language_model, "Phi3ForCausalLM"),
+    "mixtral": partial(language_model, "MixtralForCausalLM", num_local_experts=8, num_experts_per_tok=2),
+    "swin": lambda: classifier(families.swin(), 16, 3, 112, 112),
+    "graphs": lambda: Workload(
+        families.MessagePassing(), families.Graphs.random(64), torch.randint(10, (64,))
+    ),
+}
+WORKLOADS = {**MAIN, **HESSIAN, **FURTHER, **FAMILIES, "bilinear": bilinear}
 
 
 def build(name, device):

@@ -29,8 +29,10 @@ def plain(work):
 def loop(work, quantity):
     parameters, count = dict(work.model.named_parameters()), len(work.inputs)
 
+    examples = list(work.examples())
+
     def each_gradient():
-        for inputs, targets in work.examples():
+        for inputs, targets in examples:
             yield torch.autograd.grad(work.loss(work.model(inputs), targets).sum(), list(parameters.values()))
 
     def norms():

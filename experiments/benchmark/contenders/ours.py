@@ -20,6 +20,10 @@ def clipped_sum(work):
     return Planned(lambda: exgrad.gradients(work.losses(), work.model).clip(1).sum())
 
 
+def sketch(work, dim, kind):
+    return Planned(lambda: exgrad.gradients(work.losses(), work.model).sketch(dim, kind=kind))
+
+
 def under_cap(work, quantity, max_bytes):
     """Only the quantity is measured, on a fresh `Gradients`: it allocates its scratch and its result."""
     held = []
