@@ -109,9 +109,8 @@ class Capture:
             )
 
     def run(self, seeds: Sequence[Tensor], options: Options) -> Captured:
-        live, division = self.seeded(seeds), self.division(first_order=not options.create_graph)
-        if division.needs_probe:
-            division = division.probed(partial(self.probe, live, options))
+        live = self.seeded(seeds)
+        division = self.settled_division(live, options)
         with Scope():
             self._set_grad_mode(options.create_graph)
             # A user's backward may overwrite the gradient that it gets. A hook seldom does, and then we start again.
@@ -120,6 +119,20 @@ class Capture:
             assert reader is not None
             self._descend(reader, live, division.boundary)
             return reader.collector.result()
+
+    def settled_division(self, seeds: Seeds, options: Options) -> Division:
+        """The one for a pass from these seeds, with the probe's verdicts where structure leaves a doubt."""
+        division = self.division(first_order=not options.create_graph)
+        return division.probed(partial(self.probe, seeds, options)) if division.needs_probe else division
+
+    def reader(self, division: Division, options: Options) -> UseReader:
+        collector = TermCollector(self.graph, self.count, options, self._split)
+        if division.probing_passes:
+            cost = slow.probing(self.graph, division.ownership.obstacles, division.probing_passes)
+            collector.costs.append(((1 << len(self.targets)) - 1, cost))
+        for targets, reason in division.slow_targets():
+            collector.leave_to_loop(targets, reason)
+        return UseReader(collector, division, partial(_nested, self.count, options))
 
     def _set_grad_mode(self, create_graph: bool) -> None:
         """Until the scope ends."""
@@ -133,15 +146,8 @@ class Capture:
         self, seeds: Seeds, options: Options, division: Division, copies: bool
     ) -> UseReader | None:
         """One backward pass, and the terms at the boundary. None if the pass overwrote a δ that they need."""
-        collector, boundary = TermCollector(self.graph, self.count, options, self._split), division.boundary
-        if division.probing_passes:
-            everything = (1 << len(self.targets)) - 1
-            collector.costs.append(
-                (everything, slow.probing(self.graph, division.ownership.obstacles, division.probing_passes))
-            )
-        for targets, reason in division.slow_targets():
-            collector.leave_to_loop(targets, reason)
-        reader = UseReader(collector, division, partial(_nested, self.count, options))
+        reader = self.reader(division, options)
+        collector, boundary = reader.collector, division.boundary
         if boundary.uses and options.columns:
             reader.waiting += _deltas_by_column(self.graph, seeds, boundary)
         elif boundary.uses:

@@ -28,9 +28,16 @@ _MOST_TERMS, _MOST_FACTORS = 4, 4  # beyond these, planning products of terms co
 
 
 def pull_back(collector: TermCollector, boundary: Boundary) -> None:
+    carry_down(collector, boundary.shared_links)
+    for link, targets in collector.topology.targets_at.items():
+        collector.deliver(targets, collector.pending.get(link, ()))
+
+
+def carry_down(collector: TermCollector, links: Sequence[Link]) -> None:
+    """The terms at these links, which come in order from the top, through their nodes."""
     graph, topology, pending = collector.graph, collector.topology, collector.pending
     views = parameter_views(topology)
-    for link in boundary.shared_links:
+    for link in links:
         vertex = link.vertex
         if not topology.below[vertex] & ~collector.needs_loop or not (terms := pending.get(link)):
             continue
@@ -46,8 +53,6 @@ def pull_back(collector: TermCollector, boundary: Boundary) -> None:
                 pending[below] += collector.through_view(link, slot, below, terms)
         elif not _by_rule(collector, link, gradient := _added(collector, link, terms)):
             _by_autograd(collector, link, gradient)
-    for link, targets in topology.targets_at.items():
-        collector.deliver(targets, pending.get(link, ()))
 
 
 def _added(collector: TermCollector, link: Link, terms: Sequence[Einsum]) -> EinsumSum:

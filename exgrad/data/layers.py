@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from exgrad.errors import ExgradError
 
-Layer: TypeAlias = str | nn.Module | Tensor
+Layer: TypeAlias = str | nn.Module | Tensor | type[nn.Module]
 
 
 def chosen_parameters(model: nn.Module, layers: Layer | Iterable[Layer] | None) -> dict[str, Tensor]:
@@ -29,6 +29,8 @@ def chosen_parameters(model: nn.Module, layers: Layer | Iterable[Layer] | None) 
 
 
 def _tensors(model: nn.Module, layer: object) -> list[Tensor]:
+    if isinstance(layer, type) and issubclass(layer, nn.Module):
+        return [p for module in model.modules() if isinstance(module, layer) for p in module.parameters()]
     known: dict[str, object] = {
         **dict(model.named_modules(remove_duplicate=False)),
         **dict(model.named_parameters(remove_duplicate=False)),
@@ -42,6 +44,6 @@ def _tensors(model: nn.Module, layer: object) -> list[Tensor]:
         return [found]
     shown = repr(layer) if isinstance(layer, str) else f"a {type(layer).__name__}"
     raise ExgradError(
-        f"layers= holds {shown}, which is no part of the model. Pass its modules or parameters, or their "
-        f"names, such as {list(known)[-1]!r}."
+        f"layers= holds {shown}, which is no part of the model. Pass its modules or parameters, a class of "
+        f"modules, or names, such as {list(known)[-1]!r}."
     )

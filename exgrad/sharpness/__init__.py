@@ -1,6 +1,6 @@
-"""How sharp a model's loss is over a data set, and whether SGD can stay there.
+"""How sharp a model's loss is over a data set, and whether SGD can stay there. `Monitor` watches a training run.
 
-Every measure takes ``(model, data)``, streams the data in eval mode, and shares these keywords:
+Every other measure takes ``(model, data)``, streams the data in eval mode, and shares these keywords:
 
 - ``loss(outputs, targets)`` gives one number per example; the default is cross-entropy.
 - ``chunk_size`` is the number of examples per pass through the model. It changes memory, not the result.
@@ -13,12 +13,14 @@ float64 and 1e-4 in float32), or else warn after ``max_steps`` products. ``max_b
 from exgrad.sharpness.density import SpectralDensity, spectral_density
 from exgrad.sharpness.eigenvalues import non_uniformity, top_eigenvalue
 from exgrad.sharpness.linear_stability import Stability, stability
+from exgrad.sharpness.monitor import Monitor
 from exgrad.sharpness.noise import gradient_noise_scale
 from exgrad.sharpness.rise import worst_case_rise
 from exgrad.sharpness.trace import HessianTrace, hessian_trace
 
 __all__ = [
     "HessianTrace",
+    "Monitor",
     "SpectralDensity",
     "Stability",
     "gradient_noise_scale",

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor, nn
 
 from exgrad import gradients
@@ -15,6 +14,7 @@ def gradient_noise_scale(
     model: nn.Module,
     data: Data,
     *,
+    unbiased: bool = False,
     loss: Loss | None = None,
     chunk_size: int | None = None,
     seed: int = 0,
@@ -23,14 +23,23 @@ def gradient_noise_scale(
 ) -> float:
     """tr Cov(g_i) / ‖mean g_i‖², the batch size at which a gradient's noise is as large as its signal.
 
-    The covariance is the data set's own, with divisor n. The result is infinite where the gradients cancel.
-    Here they are 1 and 3, with variance 1 and mean 2:
+    By default ``data`` is the whole population, and the covariance has the divisor n. ``unbiased=True`` takes it as
+    a sample, whose mean gradient holds noise too, and gives the ratio of unbiased estimates of tr Cov(g) and ‖E g‖².
+    The result is infinite where no signal is left. Here the gradients are 1 and 3:
 
-    >>> data = torch.tensor([[1.0], [3.0]]), torch.zeros(2)
-    >>> gradient_noise_scale(nn.Linear(1, 1, bias=False), data, loss=lambda outputs, _: outputs)
+    >>> model, data = nn.Linear(1, 1, bias=False), (torch.tensor([[1.0], [3.0]]), torch.zeros(2))
+    >>> gradient_noise_scale(model, data, loss=lambda outputs, _: outputs)  # 1 / 2²
     0.25
+    >>> round(gradient_noise_scale(model, data, loss=lambda outputs, _: outputs, unbiased=True), 3)  # 2 / (1 · 3)
+    0.667
     """
     with Landscape(model, data, loss, chunk_size, seed, progress, group, passes=1) as landscape:
+        count = landscape.stream.size
+        if unbiased and count < 2:
+            raise ExgradError(
+                "data holds one example, but unbiased=True estimates the noise from how examples differ. "
+                "Pass two or more."
+            )
         # Each batch is centred on its own mean and then merged, so nothing large is ever subtracted.
         seen, mean, scatter = 0, landscape.zeros(), 0.0
         for batch in landscape.batches():
@@ -42,15 +51,17 @@ def gradient_noise_scale(
             mean += shift * (added / seen)
         overall = landscape.mean_over_examples(seen * mean, "The gradient")
         scatter += seen * _squared_norm(mean - overall)
-        noise = sum(landscape.ranks.gather_objects(scatter)) / landscape.stream.size
+        noise = sum(landscape.ranks.gather_objects(scatter)) / (count - 1 if unbiased else count)
         signal = landscape.ranks.gather_objects(_squared_norm(overall))[0]
     if not noise and not signal:
         raise ExgradError(
             "Every example's gradient is zero, so the noise scale is 0/0: the model fits each example "
             "exactly. Measure at an earlier checkpoint, or use non_uniformity, which is made for such points."
         )
-    return noise / signal if signal else math.inf
+    if unbiased:
+        signal -= noise / count
+    return noise / signal if signal > 0 else math.inf
 
 
 def _squared_norm(vector: Tensor) -> float:
-    return float(vector.to("cpu", torch.float64).square().sum())
+    return float(vector.cpu().double().square().sum())

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,9 +21,37 @@ def when_finished(callback: Callable[[], None]) -> None:
     _engine.queue_callback(partial(_engine.queue_callback, callback))
 
 
+def before_nodes(steps: Sequence[tuple[Any, Callable[[Any], None]]], deltas: Any) -> Callable[[], None]:
+    """Call each step with its node's δs, just before this pass runs that node. The result calls that off.
+
+    ``deltas`` are those of the node that is about to run, for which a hook would come too late.
+    """
+    ours, running, handles = pass_id(), torch._C._current_autograd_node(), dict[int, Any]()
+
+    def hook(at: int, deltas: Any) -> None:
+        if pass_id() == ours:
+            handles.pop(at).remove()  # or a capture would take it for a hook of the user's
+            steps[at][1](deltas)
+
+    def remove() -> None:
+        while handles:
+            handles.popitem()[1].remove()
+
+    for at, (node, step) in enumerate(steps):
+        if node is running:
+            step(deltas)
+        else:
+            handles[at] = node.register_prehook(partial(hook, at))
+    return remove
+
+
 def is_whole() -> bool:
     """Whether it is a plain ``backward()``, which runs every node below its roots, and builds no graph."""
     return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
+
+
+def keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def accumulates(leaves: Iterable[Any]) -> bool:

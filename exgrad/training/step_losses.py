@@ -33,7 +33,7 @@ def survey(losses: Tensor, parameters: Mapping[str, Tensor]) -> Survey:
     }
     if not used:
         raise ExgradError(
-            "None of the optimizer's parameters is in the losses' graph: they came from another model, or the "
+            "None of the parameters is in the losses' graph: they came from another model, or the "
             "parameters were replaced by flat or sharded ones, as FSDP and DeepSpeed do. Pass the very tensors "
             "that the forward pass uses, whole, alone or under DistributedDataParallel."
         )

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -40,6 +41,21 @@ def test_noise_scale_of_nearly_equal_float32_gradients():
     model, data = nn.Linear(4, 1, bias=False), (inputs, torch.zeros(50))
     measured = gradient_noise_scale(model, data, loss=lambda outputs, _: outputs, chunk_size=8)
     assert measured == approx(truth.item(), rel=1e-3)
+
+
+def test_the_unbiased_noise_scale_of_a_sample_can_exceed_its_size():
+    gradients = torch.randn(50, 4000, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) + 0.1
+    model, data = nn.Linear(4000, 1, bias=False).double(), (gradients, torch.zeros(50))
+    measure = partial(gradient_noise_scale, model, loss=lambda outputs, _: outputs, chunk_size=16)
+    gram = gradients @ gradients.T
+    expected = gradients.var(0).sum() / ((gram.sum() - gram.trace()) / (50 * 49))
+    assert measure(data, unbiased=True) == approx(expected.item(), rel=1e-10)
+    assert measure(data) < 50 and expected == approx(1 / 0.1**2, rel=0.2)
+    assert (
+        measure((torch.stack([gradients[0], -gradients[0] / 2]), torch.zeros(2)), unbiased=True) == math.inf
+    )
+    with pytest.raises(ExgradError, match="two or more"):
+        measure((gradients[:1], torch.zeros(1)), unbiased=True)
 
 
 def test_noise_scale_without_a_mean_gradient():

@@ -1,5 +1,6 @@
 """Two gloo processes against one."""
 
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,11 +8,32 @@ from pytest import approx
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
+from exgrad.sharpness import Monitor
+from tests.optim.problems import batches, forward, network, part
 from tests.ranks import error_of, run_on_ranks
 from tests.sharpness import dense
 from tests.sharpness.measures import MEASURES
 
 SHARES = ("padded sampler", "uneven slices", "one rank empty")
+
+
+def monitored(rank=None):
+    """Three steps of two calls each. In the last, one rank has no examples."""
+    model = network()
+    wrapped, cuts = (model, None) if rank is None else (DistributedDataParallel(model), [3, 2, 6])
+    optimizer = torch.optim.SGD(model.parameters(), 0.2)
+    monitor = Monitor(wrapped, accumulation=2, sharpness_every=2, optimizer=optimizer, group=rank is not None)
+    for call, batch in enumerate(batches(6, 6)):
+        mine = slice(6) if cuts is None else slice(cuts[call // 2], 6) if rank else slice(cuts[call // 2])
+        losses = forward(wrapped, part(batch, mine))[0]
+        refusal = rank is None or error_of(monitor.observe, losses, [0.5] if rank else None)
+        assert refusal is True or "rows" in refusal
+        monitor.observe(losses, torch.arange(6 * call, 6 * call + 6)[mine])
+        (losses.sum() * (1 if rank is None else 2) / 12).backward()
+        if call % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    return monitor.history()
 
 
 def on_each_rank(rank):
@@ -42,8 +64,9 @@ def on_each_rank(rank):
     for name, measure in MEASURES.items():
         for share in SHARES:
             results[name, share] = measure(wrapped, shares[share], **options)
-    network = dense.problem("tanh")
-    results["network"] = MEASURES["non_uniformity"](network.model, network.data, chunk_size=6, group=True)
+    tanh = dense.problem("tanh")
+    results["network"] = MEASURES["non_uniformity"](tanh.model, tanh.data, chunk_size=6, group=True)
+    results["monitor"] = monitored(rank)
     return results
 
 
@@ -81,3 +104,8 @@ def test_a_failure_in_mid_iteration(ranks):
 
 def test_different_weights_are_refused(ranks):
     assert all("different weights" in results["weights differ"] for results in ranks)
+
+
+def test_a_monitor_reads_the_joined_batch(ranks):
+    for found in ranks:
+        pd.testing.assert_frame_equal(found["monitor"], monitored(), rtol=1e-8)

@@ -1,0 +1,152 @@
+"""What the monitor, `reduce` and K-FAC under BatchNorm cost, in training steps.
+
+python -m experiments.training.timing [monitor] [reduce] [kfac]
+"""
+
+import copy
+import random
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import nn
+
+from exgrad.optim import KFAC, ExactAdaGrad
+from exgrad.sharpness import Monitor
+from experiments.benchmark.workloads import build, cross_entropy
+
+ROUNDS, WARM_UPS = 21, 3
+
+
+def compare(steps, rounds=ROUNDS):
+    """Each step's median time over the first's within a round. The order changes from round to round."""
+    times, shuffled = {name: [] for name in steps}, random.Random(0).sample
+    for _ in range(WARM_UPS + rounds):
+        for name in shuffled(list(steps), len(steps)):
+            start = time.perf_counter()
+            steps[name]()
+            times[name].append(time.perf_counter() - start)
+    (unit, first), *others = ((name, np.array(each[WARM_UPS:])) for name, each in times.items())
+    ratios = {name: np.percentile(each / first, [50, 25, 75]) for name, each in others}
+    cells = [f"{name} {mid:.2f} ({low:.2f} to {high:.2f})" for name, (mid, low, high) in ratios.items()]
+    return f"{unit} {1000 * np.median(first):.1f} ms; " + "; ".join(cells)
+
+
+def own_copy(work):
+    return replace(work, model=copy.deepcopy(work.model))
+
+
+def monitored_step(work, early=False, watched=True, **options):
+    work = own_copy(work)
+    optimizer = torch.optim.Adam(work.model.parameters(), 1e-5)
+    monitor = Monitor(work.model, **options) if watched else None
+
+    def step():
+        optimizer.zero_grad()
+        losses = work.losses()
+        readings = monitor.observe(losses) if monitor else {}
+        if early:
+            dict(readings)
+        losses.mean().backward()
+        optimizer.step()
+        return dict(readings)
+
+    return step
+
+
+def with_group_norm(work):
+    """The benchmark's CNN has no norm layers."""
+    layers = [
+        new
+        for layer in work.model
+        for new in ([layer, nn.GroupNorm(8, layer.out_channels)] if isinstance(layer, nn.Conv2d) else [layer])
+    ]
+    return replace(work, model=nn.Sequential(*layers))
+
+
+def time_monitor():
+    cnn = build("cnn", "cpu")
+    works = {
+        "cnn": cnn,
+        "cnn with GroupNorm": with_group_norm(cnn),
+        "transformer": build("transformer", "cpu"),
+    }
+    for name, work in works.items():
+        steps = {
+            "Adam": monitored_step(work, watched=False),
+            "monitor": monitored_step(work),
+            "read before backward": monitored_step(work, early=True),
+        }
+        if work is not cnn:
+            steps["norm layers only"] = monitored_step(work, layers=[nn.GroupNorm, nn.LayerNorm])
+        print(f"{name}: {compare(steps)}", flush=True)
+
+
+def exact_step(work, reduces):
+    work = own_copy(work)
+    optimizer = ExactAdaGrad(work.model.parameters(), 1e-5)
+
+    def step():
+        optimizer.zero_grad()
+        if reduces:
+            optimizer.reduce(work.losses()).backward()
+        else:
+            optimizer.backward(work.losses())
+        optimizer.step()
+
+    return step
+
+
+def time_reduce():
+    for name in ("mlp", "cnn", "transformer"):
+        work = build(name, "cpu")
+        print(
+            f"{name}: {compare({'backward': exact_step(work, False), 'reduce': exact_step(work, True)})}",
+            flush=True,
+        )
+
+
+class Residual(nn.Module):
+    def __init__(self, width, norm):
+        super().__init__()
+        convolution = partial(nn.Conv2d, width, width, 3, padding=1, bias=False)
+        self.branch = nn.Sequential(convolution(), norm(width), nn.ReLU(), convolution(), norm(width))
+
+    def forward(self, x):
+        return (x + self.branch(x)).relu()
+
+
+def resnet_step(norm, build_optimizer):
+    torch.manual_seed(0)
+    stem = nn.Conv2d(3, 16, 3, padding=1, bias=False), norm(16), nn.ReLU(), Residual(16, norm)
+    stage = nn.Conv2d(16, 32, 3, 2, 1, bias=False), norm(32), nn.ReLU(), Residual(32, norm)
+    model = nn.Sequential(*stem, *stage, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+    inputs, targets = torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
+    optimizer = build_optimizer(model.parameters(), lr=1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        losses = cross_entropy(outputs := model(inputs), targets)
+        (optimizer.reduce(losses, outputs) if isinstance(optimizer, KFAC) else losses.mean()).backward()
+        optimizer.step()
+
+    return step
+
+
+def time_kfac():
+    kfac = partial(KFAC, fisher="sampled", refresh_every=100, mixing="split")
+    steps = {
+        "SGD with BatchNorm": resnet_step(nn.BatchNorm2d, torch.optim.SGD),
+        "KFAC with BatchNorm": resnet_step(nn.BatchNorm2d, kfac),
+        "KFAC with GroupNorm": resnet_step(partial(nn.GroupNorm, 4), kfac),
+    }
+    print(f"resnet: {compare(steps, rounds=9)}")
+
+
+if __name__ == "__main__":
+    parts = {"monitor": time_monitor, "reduce": time_reduce, "kfac": time_kfac}
+    for part in sys.argv[1:] or parts:
+        parts[part]()
