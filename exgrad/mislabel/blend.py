@@ -23,7 +23,8 @@ from exgrad.mislabel.verdicts import (
     share,
 )
 
-WEIGHTS = {"held_out_odds": 1.0, "neighbour_vote": 0.3, "neighbour_cosine": -0.3}
+_NEIGHBOURS = 0.3  # the least weight of each signal from the neighbours, beside 1 for the held-out odds
+_ABOUT_EQUAL = 0.025  # in accuracy
 _DIRECTION = 0.7  # how much the estimated direction of the noise counts in the held-out odds
 _NETWORK = 12.0  # the weight of a network that is `_CLEAR_LEAD` more accurate than the linear model
 _CLEAR_LEAD = 0.1
@@ -48,10 +49,10 @@ def blend(task: str, evidence: Evidence, history: History, verdict: Verdict) -> 
     return blended._replace(outvoted=0.0)  # the run ended before the network could memorise
 
 
-def class_scores(signals: dict[str, Tensor], network_weight: float) -> Tensor:
+def class_scores(signals: dict[str, Tensor], weights: dict[str, float], network_weight: float) -> Tensor:
     """The second opinions rank all rows, and rows that a better network rejects move to the top."""
     opinions = z_score(
-        torch.stack([weight * z_score(signals[name]) for name, weight in WEIGHTS.items()]).sum(0)
+        torch.stack([weight * z_score(signals[name]) for name, weight in weights.items()]).sum(0)
     )
     return opinions + network_weight * ((signals["noise_odds"] - signals["aum"]) / 4 - 2).sigmoid()
 
@@ -59,17 +60,27 @@ def class_scores(signals: dict[str, Tensor], network_weight: float) -> Tensor:
 def _classes(evidence: Evidence, history: History, verdict: Verdict) -> Verdict:
     labels, logits, noise = history.labels, history.trusted_logits, history.noise()
     level = held_out.influence_logits(evidence.features, labels)
-    linear = level + (labels.bincount() / len(labels)).log()
-    # With the classes taken as equally common, it shows which of them has absorbed rows of others.
-    absorbed = estimate_noise(level, labels, history.neighbours).transitions.T.log().to(level)[labels]
+    shares = labels.bincount() / len(labels)
+    linear = level + shares.log()
+    # With the classes taken as more nearly equal in size, it shows which of them has absorbed rows of others.
+    transitions = estimate_noise(level + shares.log() / 2, labels, history.neighbours).transitions
+    absorbed = transitions.T.log().to(level)[labels]
     direction = odds_against(absorbed.add_(level), labels) - odds_against(level, labels)
-    own_votes, other_votes = split_off_label(held_out.neighbour_votes(labels, evidence.neighbours), labels)
+    votes = held_out.neighbour_votes(labels, evidence.neighbours)
+    own_votes, other_votes = split_off_label(votes / shares.sqrt(), labels)
     signals = verdict.signals | {
         "held_out_odds": odds_against(linear, labels) + _DIRECTION * direction,
         "neighbour_vote": (other_votes.amax(1) - own_votes).double(),
     }
-    lead = evidence.accuracy - share(linear.argmax(1) == labels)
-    scores = class_scores(signals, _NETWORK * _between(lead / _CLEAR_LEAD, 0, 1))
+    # Where the classes are not linear, as in most tables, the neighbours know more than the linear model.
+    accuracy = share(linear.argmax(1) == labels)
+    lead, local_lead = evidence.accuracy - accuracy, share(votes.argmax(1) == labels) - accuracy
+    weights = {
+        "held_out_odds": 1.0,
+        "neighbour_vote": _NEIGHBOURS + (1 + _between(local_lead / _ABOUT_EQUAL, -1, 1)) / 2,
+        "neighbour_cosine": -_NEIGHBOURS,
+    }
+    scores = class_scores(signals, weights, _NETWORK * _between(lead / _CLEAR_LEAD, 0, 1))
     noise = noise._replace(rate=min(noise.rate, anchored_rate(linear, labels)))
 
     if (theirs := evidence.predictions) is not None:

@@ -53,12 +53,9 @@ def influence_logits(features: Tensor, labels: Tensor) -> Tensor:
 
 
 def neighbour_votes(labels: Tensor, neighbours: Tensor) -> Tensor:
-    """The share of each class among a row's neighbours, over the root of its share in all."""
-    shares = labels.bincount() / len(labels)
-    votes = torch.zeros(len(labels), len(shares)).scatter_add_(
-        1, labels[neighbours], torch.ones(neighbours.shape)
-    )
-    return votes.div_(neighbours.shape[1] * shares.sqrt())
+    """The share of each class among a row's neighbours."""
+    votes = torch.zeros(len(labels), int(labels.max()) + 1)
+    return votes.scatter_add_(1, labels[neighbours], torch.ones(neighbours.shape)).div_(neighbours.shape[1])
 
 
 def boosted_values(

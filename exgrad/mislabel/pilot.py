@@ -9,6 +9,7 @@ from torch import Tensor
 
 from exgrad.data import Ranks, progress_bar
 from exgrad.mislabel.learner import Design, Learner, batch_size, robust_losses
+from exgrad.mislabel.verdicts import share
 
 DESIGNS = (Design(2, 0.5), Design(2, 1.25), Design(2, 0.15), Design(0, 0.5))
 _REGRESSION_DESIGNS = (Design(2, 0.15), Design(2, 0.5), Design(2, 0.0), Design(0, 0.0))
@@ -79,7 +80,7 @@ def make_plan(
                     learner.train(pace)
                     logits.append(learner.model(fold.trial[0]).detach())
                 mine[design] = _judge(torch.cat(logits), given, epoch)
-            for design, result in (item for share in ranks.gather_objects(mine) for item in share.items()):
+            for design, result in (item for part in ranks.gather_objects(mine) for item in part.items()):
                 best[design] = min(best[design], result)
             racing.sort(key=best.__getitem__)
             racing = [d for d in racing[: _SURVIVORS.get(epoch)] if epoch - best[d].epoch < _PATIENCE]
@@ -87,7 +88,7 @@ def make_plan(
 
     winner = min(designs, key=best.__getitem__)
     kinds, counts = labels.cpu().unique(dim=0, return_counts=True)
-    majority = float((given.cpu() == kinds[counts.argmax()]).reshape(len(given), -1).all(1).double().mean())
+    majority = share((given.cpu() == kinds[counts.argmax()]).reshape(len(given), -1).all(1))
     weights = torch.stack([fold.column_weights for fold in folds]).mean(0).cpu()
     epochs = max(_MIN_EPOCHS, best[winner].epoch)
     return Plan(winner, epochs, weights, best[winner].accuracy, len(given), majority)
@@ -110,12 +111,12 @@ def _judge(logits: Tensor, labels: Tensor, epoch: int) -> _Result:
         return _Result(float(robust_losses(logits, labels).mean()), epoch, float(explained))
     if labels.dtype == torch.bool:
         loss = -(0.005 + 0.99 * logits.where(labels, -logits).sigmoid()).log().mean()
-        return _Result(float(loss), epoch, float(((logits > 0) == labels).all(1).double().mean()))
+        return _Result(float(loss), epoch, share(((logits > 0) == labels).all(1)))
     # The loss under the best sharpening and share of random labels, since neither changes a ranking.
     chances = torch.stack([(scale * logits).softmax(1).gather(1, labels[:, None]) for scale in (1, 1.5, 2.5)])
     shares = logits.new_tensor([0.01, 0.1, 0.3])
     losses = -((1 - shares) * chances + shares / logits.shape[1]).log().mean(1)
-    return _Result(float(losses.min()), epoch, float((logits.argmax(1) == labels).double().mean()))
+    return _Result(float(losses.min()), epoch, share(logits.argmax(1) == labels))
 
 
 def _column_weights(features: Tensor, labels: Tensor, seed: int) -> Tensor:

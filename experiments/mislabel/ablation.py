@@ -1,37 +1,46 @@
-"""The detector's score with parts left out, and with signals added that did not earn a place in it."""
+"""What each signal adds to plain AUM, and what the detector's score loses without each of its parts."""
+
+from unittest import mock
 
 import numpy as np
 import torch
-from scipy.stats import zscore
 from sklearn.cluster import KMeans
 from sklearn.preprocessing import normalize
 
-from exgrad.mislabel.blend import WEIGHTS
+from exgrad.mislabel import blend
 from exgrad.mislabel.held_out import influence_logits
+from exgrad.mislabel.history import z_score
 from exgrad.mislabel.verdicts import odds_against
 
+LOW_IS_SUSPECT = ("aum", "neighbour_cosine")
 
-def variants(setting, detector):
-    signals, labels = detector.signals_.apply(zscore), torch.from_numpy(setting.labels)
-    parts = {name: weight * signals[name] for name, weight in WEIGHTS.items()}
-    network = detector.scores_ - zscore(sum(parts.values()))
+
+def ablate(setting):
+    """The fitted detector, every signal alone, and variants of the score. Higher is more suspect."""
+    with mock.patch.object(blend, "class_scores", wraps=blend.class_scores) as spy:
+        detector = setting.detector()
+    signals, weights, network = spy.call_args.args
+    labels = torch.from_numpy(setting.labels)
     logits = influence_logits(torch.from_numpy(setting.features), labels)
-    undirected = zscore(odds_against(logits + labels.bincount().log(), labels).numpy())
-
-    def score(**changes):
-        return zscore(sum((parts | changes).values())) + network
-
-    return {
-        "plain AUM": -signals["aum"],
-        "the Tracker's score": signals["noise_odds"] - signals["aum"] - 0.5 * signals["neighbour_cosine"],
-        "held_out_odds alone": signals["held_out_odds"],
-        "the score": detector.scores_,
-        **{f"without {name}": score(**{name: 0}) for name in WEIGHTS},
-        "without the noise's direction": score(held_out_odds=undirected),
-        "without the network": detector.scores_ - network,
-        "with class conflict": score(more=0.3 * zscore(class_conflict(setting))),
-        "with gradient clusters": score(more=0.3 * zscore(cluster_odds(setting, undirected))),
+    undirected = odds_against(logits + labels.bincount().log(), labels)
+    tried = {
+        "class conflict": torch.from_numpy(class_conflict(setting)).double(),
+        "gradient clusters": torch.from_numpy(cluster_odds(setting, undirected.numpy())),
     }
+    signals = signals | tried
+    alone = {name: z_score(-s if name in LOW_IS_SUSPECT else s) for name, s in signals.items()}
+    variants = {
+        "plain AUM": alone["aum"],
+        "the Tracker's score": alone["noise_odds"] + alone["aum"] + 0.5 * alone["neighbour_cosine"],
+        "the score": detector.scores_,
+        **{f"without {name}": blend.class_scores(signals, weights | {name: 0}, network) for name in weights},
+        "without the direction": blend.class_scores(
+            signals | {"held_out_odds": undirected}, weights, network
+        ),
+        "without the network's term": blend.class_scores(signals, weights, 0),
+        **{f"with {name}": blend.class_scores(signals, weights | {name: 0.3}, network) for name in tried},
+    }
+    return detector, alone, variants
 
 
 def class_conflict(setting):

@@ -1,24 +1,24 @@
 """Average precision of the detector, its parts and cleanlab; how good the flags are; and simulated audits.
 
-python -m experiments.mislabel.compare FOLDER [real encoded made injected]
+python -m experiments.mislabel.compare FOLDER [real encoded made voted injected]
 
 FOLDER holds letter.csv.gz (with a column `label`), and weak_trec.csv.gz, weak_chemprot.csv.gz and
 noisy_ag_news.csv.gz (with `text`, `label` and `true_label`).
 """
 
 import argparse
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 from scipy.stats import binomtest
 from sklearn.metrics import average_precision_score
 
-from experiments.mislabel.ablation import variants
+from experiments.mislabel.ablation import ablate
 from experiments.mislabel.baselines import cleanlab_scores
 from experiments.mislabel.settings import GROUPS
 from experiments.mislabel.tables import show
 
-LOW_IS_SUSPECT = ("aum", "neighbour_cosine")
 AUDITS = 200
 
 
@@ -52,22 +52,29 @@ def audits(detector, wrong):
 
 
 def compare(group, folder):
-    parts, alone, peers, flagged, audited = {}, {}, {}, {}, {}
+    tables = defaultdict(dict)
     for setting in GROUPS[group](folder):
-        detector, name = setting.detector(), setting.name
-        parts[name] = precisions(setting, variants(setting, detector))
-        alone[name] = precisions(
-            setting, {key: -s if key in LOW_IS_SUSPECT else s for key, s in detector.signals_.items()}
-        )
-        # Boosting on many classes takes minutes a set, so only one group gets it.
-        cleanlab = cleanlab_scores(setting, boosting=group == "real")
-        peers[name] = precisions(setting, {"exgrad": detector.scores_, **cleanlab})
-        flagged[name], audited[name] = flags(detector, setting.wrong), audits(detector, setting.wrong)
-    show(f"{group}: average precision against cleanlab, %", peers)
-    show(f"{group}: ablation", parts)
-    show(f"{group}: each signal alone", alone)
-    show(f"{group}: flags", flagged, mean=False)
-    show(f"{group}: {AUDITS} audits of 200 rows", audited, mean=False)
+        detector, alone, variants = ablate(setting)
+        # Boosting on hundreds of features takes minutes a set, so not every group gets it.
+        cleanlab = precisions(setting, cleanlab_scores(setting, boosting=group in ("real", "voted")))
+        rows = {
+            "average precision against cleanlab": {
+                **precisions(setting, {"exgrad": detector.scores_}),
+                "cleanlab's best": max(cleanlab.values()),
+                **cleanlab,
+            },
+            "ablation": precisions(setting, variants),
+            "each signal alone": precisions(setting, alone),
+            "each signal added to AUM": precisions(
+                setting, {key: s + alone["aum"] for key, s in alone.items()}
+            ),
+            "flags": flags(detector, setting.wrong),
+            f"{AUDITS} audits of 200 rows": audits(detector, setting.wrong),
+        }
+        for title, row in rows.items():
+            tables[title][setting.name] = row
+    for title, rows in tables.items():
+        show(f"{group}: {title}, %", rows)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def flip_to_next(truth, share, seed):
     return labels
 
 
-def keyword_rules(texts, truth, seed, keywords=12):
+def keyword_rules(texts, truth, seed, keywords=12, head_start=0):
     """The vote of a few telling words per class, with ties drawn by lot, and -1 where no word occurs."""
     rng = np.random.default_rng(seed)
     words = CountVectorizer(binary=True, min_df=0.01, stop_words="english").fit_transform(texts)
@@ -33,7 +33,14 @@ def keyword_rules(texts, truth, seed, keywords=12):
         telling = np.argsort((outside - inside) / np.sqrt(inside + outside))[: 3 * keywords]
         votes.append(np.asarray(words[:, rng.choice(telling, keywords, replace=False)].sum(1))[:, 0])
     votes = np.column_stack(votes)
-    return np.where(votes.any(1), (votes + rng.random(votes.shape)).argmax(1), -1)
+    lots = rng.random(votes.shape)
+    lots[:, 0] += head_start
+    return np.where(votes.any(1), (votes + lots).argmax(1), -1)
+
+
+def lopsided_rules(texts, truth, seed):
+    """Keyword rules in which the first class has a head start of one vote, and so absorbs rows of the others."""
+    return keyword_rules(texts, truth, seed, head_start=1)
 
 
 def few_shot_text(texts, truth, seed, shots=200):
@@ -49,6 +56,18 @@ def tree_rules(inputs, truth, seed):
     columns = rng.choice(inputs.shape[1], inputs.shape[1] // 3, replace=False)
     tree = DecisionTreeClassifier(max_leaf_nodes=2 * (truth.max() + 2), random_state=seed)
     return tree.fit(inputs[:, columns], truth).predict(inputs[:, columns])
+
+
+def voting_rules(inputs, truth, seed, rules=12):
+    """The vote of small trees on two columns each, which abstain where they are unsure: -1 if all do."""
+    rng = np.random.default_rng(seed)
+    classes = truth.max() + 1
+    votes = np.zeros((len(truth), classes))
+    for _ in range(rules):
+        columns, seen = rng.choice(inputs.shape[1], 2, replace=False), rng.choice(len(truth), 100 * classes)
+        tree = DecisionTreeClassifier(max_leaf_nodes=classes + 1, class_weight="balanced", random_state=seed)
+        votes += tree.fit(inputs[seen][:, columns], truth[seen]).predict_proba(inputs[:, columns]) > 0.7
+    return np.where(votes.any(1), (votes + rng.random(votes.shape)).argmax(1), -1)
 
 
 def few_shot_table(inputs, truth, seed, shots=8):

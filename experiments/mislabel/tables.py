@@ -19,9 +19,7 @@ def kept(name, labels, compute, *arguments):
         return dict(stored)
 
 
-def show(title, rows, mean=True):
+def show(title, rows):
     table = pd.DataFrame(rows).T
-    if mean:
-        table.loc["mean"] = table.mean()
+    table.loc["mean"] = table.mean()
     print(f"\n{title}\n{table.round(1).to_string()}", flush=True)
-    return table
