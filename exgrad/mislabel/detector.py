@@ -122,7 +122,6 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         if seed is None:
             seed = int(self.random_state) if isinstance(self.random_state, Integral) else self._findings.seed
-        size, seed = require_count(size, "size"), require_count(seed, "seed", least=0)
         return spot_check.draw_sample(self._findings.ranking, size, seed).examples
 
     def audited_rate(self, rows: Any, wrong: Any) -> spot_check.AuditedRate:

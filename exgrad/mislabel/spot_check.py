@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from exgrad.checks import require_count
 from exgrad.errors import ExgradError
 
 AUDIT_SIZE = 200
@@ -32,6 +33,7 @@ class AuditedRate(NamedTuple):
 
 def draw_sample(ranking: NDArray[Any], size: int, seed: int) -> AuditSample:
     """For one seed, a larger sample holds every smaller one."""
+    size, seed = require_count(size, "size"), require_count(seed, "seed", least=0)
     strata, rng = _strata(ranking), np.random.default_rng(seed)
     sizes, turns = np.bincount(strata), np.empty(len(strata))
     for stratum in np.flatnonzero(sizes):

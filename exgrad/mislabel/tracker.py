@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from exgrad.checks import require_count, require_format_version
 from exgrad.data import Data, Group, Loss, Stream
-from exgrad.errors import ExgradError
+from exgrad.errors import ExgradError, warn
+from exgrad.mislabel import spot_check
 from exgrad.mislabel.checkpoint import Resolution, measure
 from exgrad.mislabel.findings import Findings
 from exgrad.mislabel.history import History
@@ -140,8 +141,11 @@ class Tracker:
         return self._findings().signals
 
     def flagged(self) -> NDArray[np.bool_]:
-        """True for the highest scores, as many as labels are estimated to be wrong."""
-        return self._findings().flagged
+        """True for the highest scores, as many as labels are estimated to be wrong, which is a lower bound."""
+        findings = self._findings()
+        if findings.noise_rate is None:  # few flags would reassure
+            warn(findings.notes[0], UserWarning)
+        return findings.flagged
 
     def suggested_labels(self) -> NDArray[Any]:
         """The likeliest label of each example; for a flagged one, the likeliest other than its own.
@@ -151,6 +155,18 @@ class Tracker:
         if self._task.name == "loss":
             raise ExgradError("With task='loss' there are no labels to suggest. Use scores() or flagged().")
         return self._findings().suggested
+
+    def audit_rows(self, size: int = spot_check.AUDIT_SIZE, *, seed: int | None = None) -> NDArray[Any]:
+        """Rows for a person to check, in random order. They follow from `seed`, or else from the tracker's."""
+        seed = self._resolution.seed if seed is None else seed
+        return spot_check.draw_sample(self._findings().ranking, size, seed).examples
+
+    def audited_rate(self, rows: Any, wrong: Any) -> spot_check.AuditedRate:
+        """The share of wrong labels (`.value`) and its 95% interval (`.low`, `.high`), from the checked rows.
+
+        Record no further checkpoint between `audit_rows` and this, since the strata follow the scores.
+        """
+        return spot_check.audited_rate(self._findings().ranking, rows, wrong)
 
     def write_report(
         self, folder: str | PathLike[str], *, examples: Any = None, max_suspects: int = MAX_SUSPECTS

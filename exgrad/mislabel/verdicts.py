@@ -49,7 +49,7 @@ def judge(
     if memorised:
         notes.append(
             f"The model has memorised the data: it fits {fitted:.1%} of the labels, wrong ones included, so it "
-            "cannot tell how many are wrong. Record from the first epoch on, or check a sample by hand."
+            "cannot tell how many are wrong. Record from the first epoch on, or audit a sample."
         )
     if verdict.unlearned:
         names = some([classes[label] for label in verdict.unlearned])
@@ -202,7 +202,7 @@ def _any_loss(history: History) -> Verdict:
 
 
 def share(rows: Tensor) -> float:
-    return float(rows.double().mean())
+    return int(rows.sum()) / len(rows)
 
 
 def robust_scale(deviations: Tensor) -> float:

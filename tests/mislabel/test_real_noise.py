@@ -38,6 +38,15 @@ def test_the_errors_of_a_rule_rank_first_although_the_model_learns_it():
     assert detector.noise_rate_ < 0.01 and "lower bound" in " ".join(detector.notes_)
 
 
+def test_where_classes_are_not_linear_the_neighbours_outweigh_the_linear_model():
+    inputs = np.random.default_rng(0).uniform(-1, 1, (300, 2))
+    truth, wrong = inputs.prod(1) > 0, np.arange(300) < 30
+    detector = MislabelDetector(0, checkpoints=3).fit(inputs, truth ^ wrong)
+    unflagged = detector.signals_.assign(score=detector.scores_)[~detector.flagged_].corr("spearman")["score"]
+    assert unflagged["neighbour_vote"] > unflagged["held_out_odds"]
+    assert average_precision_score(wrong, detector.scores_) > 0.7
+
+
 def test_a_small_class_that_overlaps_a_large_one_is_mostly_left_alone():
     rng = np.random.default_rng(0)
     labels = rng.random(1200) < 0.1
@@ -71,6 +80,16 @@ def test_a_model_that_has_memorised_the_labels_gives_no_rate(wrong, tmp_path):
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["estimated_noise_rate"] == (None if wrong else 0)
     assert ("memorised" in " ".join(summary["notes"])) == bool(wrong)
+
+
+def test_a_tracker_that_has_memorised_warns_with_its_flags_and_an_audit_finds_the_rate():
+    inputs, labels, truth = blobs(classes=2, wrong=range(0, 120, 7))
+    tracker = scripted(inputs, labels, labels, labels)
+    with pytest.warns(UserWarning, match="memorised"):
+        tracker.flagged()
+    rows = tracker.audit_rows(80)
+    rate = tracker.audited_rate(rows, (labels != truth)[rows])
+    assert len(rows) == 80 and 0.05 < rate.low < 18 / 120 < rate.high < 0.25
 
 
 def test_good_predictions_find_what_the_features_cannot_and_random_ones_do_no_harm():
