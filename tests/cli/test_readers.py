@@ -202,7 +202,7 @@ def test_the_size_limit_counts_unpacked_bytes(name, limit, table, tmp_path, monk
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(ExgradError, match=r"exgrad\[files\]"):
+    with pytest.raises(ExgradError, match="pip install openpyxl"):
         read(tmp_path, "a.xlsx", b"")
 
 

@@ -260,5 +260,5 @@ def test_progress_goes_to_standard_error(capsys):
 
 
 def test_a_missing_extra_is_named():
-    with pytest.raises(ExgradError, match=r"exgrad\[plot\]"):
-        require("exgrad.no_such_module", extra="plot")
+    with pytest.raises(ExgradError, match=r"plot extra.*pip install matplotlib$"):
+        require("matplotlib.no_such_module", extra="plot")
