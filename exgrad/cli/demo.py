@@ -13,7 +13,7 @@ import exgrad
 from exgrad.mislabel import Tracker
 from exgrad.optim import ExactAdaGrad
 
-_FLIPS, _EPOCHS, _BATCH, _SHOWN = 50, 12, 64, 8
+_FLIPS, _EPOCHS, _BATCH, _SHOWN, _PROBES = 50, 12, 64, 8, 16
 
 
 def run(out: Path) -> None:
@@ -50,12 +50,15 @@ def run(out: Path) -> None:
     _compare_with_loop(model, losses, batch)
 
     print("\nThe examples with the largest Hessian norms")
-    norms = torch.cat(
-        [exgrad.hessians(losses(rows), model).norms() for rows in torch.arange(len(truth)).split(600)]
-    )
+    logits = model(images)
+    hessians = exgrad.hessians(nn.functional.cross_entropy(logits, labels, reduction="none"), model)
+    norms, errors = hessians.estimate("fro", probes=_PROBES, outputs=logits)
+    print(f"  estimated from {_PROBES} probes; the exact norms take {hessians.explain('fro').passes} passes")
     for row in norms.topk(_SHOWN).indices.tolist():
         note = f"  (flipped from {truth[row]})" if labels[row] != truth[row] else ""
-        print(f"  row {row:4}  label {labels[row]}  Frobenius norm {norms[row]:6.1f}{note}")
+        print(
+            f"  row {row:4}  label {labels[row]}  Frobenius norm {norms[row]:6.2f} ± {errors[row]:.2f}{note}"
+        )
 
     print(f"\nFlipped labels among the {_FLIPS} highest-ranked examples")
     signals = tracker.signals()

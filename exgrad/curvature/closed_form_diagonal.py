@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from math import prod
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -21,61 +22,83 @@ from exgrad.curvature.local_hessians import (
     local_hessians,
 )
 from exgrad.curvature.matrices import DiagonalPart, Matrices, columns_per_pass, diagonal_of_columns
+from exgrad.curvature.plan import Stage
 from exgrad.curvature.progress import Progress
 from exgrad.einsum.operands import map_operand
 from exgrad.einsum.sums import EinsumSum
 from exgrad.graph.topology import positions_in
+from exgrad.ops.base import LocalHessian
+
+
+class _Summand(NamedTuple):
+    """One curved node's Jᵀ·Z·J."""
+
+    name: str
+    given: CurvedInput
+    local: LocalHessian
+    direct: dict[int, Capture]  # the parameters of the layer just before it
+    further: list[int]
 
 
 class ClosedFormDiagonal:
-    """It covers the parameters at ``positions``, with so many ``columns``."""
+    """It covers the parameters at ``positions``."""
 
     def __init__(self, matrices: Matrices, capture: Capture, ones: Tensor) -> None:
-        self._matrices, self._capture, self._ones = matrices, capture, ones
+        self._matrices, self._capture = matrices, capture
         curved, leaves = curved_vertices(capture.graph), matrices.layout.leaves
         inputs = {vertex: found for vertex in curved if (found := closed_form_input(capture, vertex))}
         covered = flat = (1 << len(leaves)) - 1
         for vertex, targets in curved.items():
             flat &= ~targets
             covered &= covered if vertex in inputs else ~targets
-        self._inputs = {vertex: found for vertex, found in inputs.items() if curved[vertex] & covered}
-        self.columns = sum(
-            prod(capture.graph.shape(found.link)) // matrices.count for found in self._inputs.values()
-        )
-        if self.columns > sum(
-            leaves[at].size for at in positions_in(covered)
-        ):  # a column per entry is less work
-            covered, self._inputs, self.columns = flat, {}, 0
+        inputs = {vertex: found for vertex, found in inputs.items() if curved[vertex] & covered}
+        # A column for each entry of the parameters may be less work.
+        if sum(map(self._width, inputs.values())) > sum(leaves[at].size for at in positions_in(covered)):
+            covered, inputs = flat, {}
         self.positions = set(positions_in(covered))
-        self._curved_in = {vertex: list(positions_in(curved[vertex] & covered)) for vertex in self._inputs}
+        self._summands = []
+        for vertex, local in (local_hessians(capture, ones, inputs) if inputs else {}).items():
+            given, positions = inputs[vertex], positions_in(curved[vertex] & covered)
+            below = {at: self._below(given, [at]) for at in positions if local.diagonal is not None}
+            direct = {at: part for at, part in below.items() if has_saved_jacobian(part)}
+            further = [at for at in positions if at not in direct]
+            self._summands.append(_Summand(capture.graph.nodes[vertex].name, given, local, direct, further))
+
+    def stages(self) -> list[Stage]:
+        stages = []
+        for name, given, _, direct, further in self._summands:
+            if direct:
+                stages.append(Stage(f"{name}: one for each parameter of the layer before it", len(direct)))
+            if further:
+                stages.append(Stage(f"{name}: one for each entry of an example's input", self._width(given)))
+        return stages
 
     def parts(self, progress: Progress) -> Iterator[DiagonalPart]:
         matrices, dtype = self._matrices, self._matrices.layout.working
-        for vertex, local in (
-            local_hessians(self._capture, self._ones, self._inputs) if self._inputs else {}
-        ).items():
-            given, further = self._inputs[vertex], []
-            for position in self._curved_in[vertex]:
-                if (part := self._directly(given, local.diagonal, position)) is None:
-                    further.append(position)
+        for _, given, local, direct, further in self._summands:
+            for position, below in direct.items():
+                if (part := self._directly(below, local.diagonal, position)) is None:
+                    further = [*further, position]
                 else:
                     yield part
-            columns = exact_columns(sqrt_of(local, given.stride, matrices.count, dtype))
+                progress.skip(1)
             if not further:
-                progress.skip(columns.width)
                 continue
+            columns = exact_columns(sqrt_of(local, given.stride, matrices.count, dtype))
             below = self._below(given, further)
             for chunk in progress.over(columns.width, columns_per_pass(below, dtype.itemsize)):
                 seeds, signs = columns.take(chunk)
                 yield from diagonal_of_columns(matrices.capture(below, [seeds], further, columns=True), signs)
 
+    def _width(self, given: CurvedInput) -> int:
+        return prod(self._capture.graph.shape(given.link)) // self._matrices.count
+
     def _below(self, given: CurvedInput, positions: Sequence[int]) -> Capture:
         return self._capture.below(given.link, given.stride, [self._matrices.tensors[at] for at in positions])
 
-    def _directly(self, given: CurvedInput, diagonal: Tensor | None, position: int) -> DiagonalPart | None:
+    def _directly(self, below: Capture, diagonal: Tensor | None, position: int) -> DiagonalPart | None:
         """Σ_k Z_kk·J_k² in one pass, for the layer just before an activation: its gradient, with J squared."""
-        if diagonal is None or not has_saved_jacobian(below := self._below(given, [position])):
-            return None
+        assert diagonal is not None
         gradient = self._matrices.capture(below, [diagonal], [position], columns=False)[position]
         if (
             gradient is None

@@ -10,14 +10,18 @@ from torch import Tensor
 
 from exgrad import solvers
 from exgrad.checks import require_count, require_memory
+from exgrad.curvature.deflation import deflated_estimate
 from exgrad.curvature.estimate import QUANTITIES, Estimate, estimate, stacked
 from exgrad.curvature.gauss_newton import GaussNewton
-from exgrad.curvature.matrices import BOTH, Matrices
+from exgrad.curvature.hessian import Hessians
+from exgrad.curvature.matrices import BOTH, Matrices, Vectors
 from exgrad.curvature.mean import MeanCurvature
+from exgrad.curvature.plan import PLANNED, Plan, plan_of
 from exgrad.einsum.memory import allocate
+from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
 from exgrad.first_order.gradients import Gradients
-from exgrad.first_order.trees import Tree
+from exgrad.first_order.trees import Leaf, Tree
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.freshness import Freshness
 
@@ -95,12 +99,50 @@ class Curvature:
         return self._added([group.summed_product(group.products(vectors)) for _, group in self._groups()])
 
     @no_side_effects
-    def estimate(self, what: Literal["diagonal", "trace", "fro"], *, probes: int, seed: int = 0) -> Estimate:
-        """``.value`` and ``.stderr`` from ``probes`` products with random signs. One probe has an infinite error."""
+    def estimate(
+        self,
+        what: Literal["diagonal", "trace", "fro"],
+        *,
+        probes: int,
+        seed: int = 0,
+        outputs: Tensor | None = None,
+    ) -> Estimate:
+        """``.value`` and ``.stderr`` from ``probes`` products with random signs. One probe has an infinite error.
+
+        For ``"fro"`` of true Hessians, pass the ``outputs`` that the losses came from, such as the logits. Up to a
+        quarter of the products then go to the Gauss-Newton matrix's leading eigenvectors, along which the norm
+        becomes exact. On a trained network that removes most of the error.
+        """
         if what not in QUANTITIES:
             raise ExgradError(f"There is no estimate of {what!r}. Choose among {', '.join(QUANTITIES)}.")
-        require_count(probes, "probes")
-        return estimate(what, self._products, self._layout, probes, seed)
+        probes = require_count(probes, "probes")
+        if outputs is None:
+            return estimate(what, self._products, self._layout, probes, seed)
+        if what != "fro" or not isinstance(self._matrices, Hessians):
+            raise ExgradError("outputs serves only the estimate of 'fro' from exgrad.hessians. Leave it out.")
+        self._freshness.require()
+        return deflated_estimate(self._matrices, outputs, self._products, probes, seed)
+
+    @no_side_effects
+    def explain(self, quantity: Literal["diagonal", "trace", "fro", "spectral"]) -> Plan:
+        """A table of the backward passes that this exact quantity takes, with their number as ``.passes``.
+
+        It runs only the pass or two that find the gradients' factors. For an iteration, the number is a typical one.
+
+        >>> import exgrad
+        >>> model = torch.nn.Linear(40, 3)
+        >>> exgrad.hessians(model(torch.randn(8, 40)).logsumexp(1), model).explain("fro")
+        passes  work
+             6  weight: two for each entry of an example's factors of the gradient
+             3  bias: one for each entry
+             9  in all
+        """
+        if quantity not in PLANNED:
+            raise ExgradError(
+                f"There is no quantity {quantity!r} to explain. Choose among {', '.join(PLANNED)}."
+            )
+        self._freshness.require()
+        return plan_of(self._matrices.stages(quantity), self._matrices.cheaper_call(quantity))
 
     def mean(self) -> MeanCurvature:
         """The batch's mean matrix, with ``matvec``, ``diagonal``, ``eigenvalues``, ``eigenpairs`` and ``to_scipy``."""
@@ -125,15 +167,24 @@ class Curvature:
         for group in self._matrices.separated():
             yield slice(start, start := start + group.count), group
 
-    def _products(self, vectors: list[Tensor]) -> list[Gradients]:
-        own = vectors[0].ndim > len(self._layout.leaves[0].shape)
-        return [
-            Gradients._of(self._layout, group.products([v[rows] if own else v for v in vectors]), group.count)
-            for rows, group in self._groups()
-        ]
+    def _products(self, vectors: Vectors) -> list[Gradients]:
+        results = []
+        for rows, group in self._groups():
+            theirs = [
+                v.narrow(0, rows.start, group.count)
+                if group.count < len(self) and v is not None and _is_stack(v, leaf)
+                else v
+                for v, leaf in zip(vectors, self._layout.leaves, strict=True)
+            ]
+            results.append(Gradients._of(self._layout, group.products(theirs), group.count))
+        return results
 
     def _added(self, trees: list[list[Tensor]]) -> Tree:
         return self._layout.build([torch.stack(parts).sum(0) for parts in zip(*trees, strict=True)])
+
+
+def _is_stack(vector: Tensor | EinsumSum, leaf: Leaf) -> bool:
+    return isinstance(vector, EinsumSum) or vector.ndim > len(leaf.shape)
 
 
 def _frobenius(matrices: Matrices, position: int | None) -> Tensor:

@@ -6,7 +6,6 @@ from typing import Literal
 
 from torch import Tensor
 
-from exgrad.capture import Capture
 from exgrad.capture.slow import how_examples_mix
 from exgrad.checks import require_count
 from exgrad.curvature.curvature import Curvature
@@ -70,13 +69,9 @@ def gauss_newton(
     if samples is not None:
         require_count(samples, "samples")
     layout, tensors = resolve(wrt)
-    count = count_examples(losses)
+    count_examples(losses)
     freshness, loss = Freshness(capture_of(losses, tensors).graph, tensors), LossHessian(losses, outputs)
-    model = Capture([outputs], [loss.owners], count, tensors, mixing == "split")
-    if model.is_empty:
-        raise ExgradError(
-            "outputs does not depend on anything in wrt. Pass outputs that come after the parameters."
-        )
+    model = loss.model(tensors, mixing == "split")
     _warn_of_bypass(Graph([losses], [*tensors, outputs]), layout)
     shares = mixing == "split" and how_examples_mix(model.graph, ()) is not None
     return Curvature(GaussNewton(layout, tensors, loss, model, samples, seed, shares), freshness)

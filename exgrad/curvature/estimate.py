@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from exgrad.curvature.matrices import Vectors
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.sketch import random_signs
 from exgrad.first_order.trees import Layout, Tree
 
 QUANTITIES = "diagonal", "trace", "fro"
+Products: TypeAlias = Callable[[Vectors], list[Gradients]]  # H_i·v_i, for consecutive groups of examples
 
 
 class Estimate(NamedTuple):
@@ -22,18 +24,27 @@ class Estimate(NamedTuple):
     stderr: Tree
 
 
+def probe_signs(layout: Layout, seed: int, probe: int) -> list[Tensor]:
+    return [
+        random_signs(leaf.shape, (seed, probe, position), leaf.dtype, leaf.device)
+        for position, leaf in enumerate(layout.leaves)
+    ]
+
+
 def estimate(
-    what: str, products: Callable[[list[Tensor]], list[Gradients]], layout: Layout, probes: int, seed: int
+    what: str, products: Products, layout: Layout, probes: int, seed: int, offsets: Tensor | None = None
 ) -> Estimate:
-    """E[v ⊙ Hv] is the diagonal, E[v·Hv] the trace, and E‖Hv‖² the squared Frobenius norm."""
+    """E[v ⊙ Hv] is the diagonal, E[v·Hv] the trace, and E‖Hv‖² the squared Frobenius norm.
+
+    ``offsets`` (probe, example) are added to the samples, and have mean zero.
+    """
     means: list[Tensor] = []
     spreads: list[Tensor] = []
     for probe in range(probes):
-        signs = [
-            random_signs(leaf.shape, (seed, probe, position), leaf.dtype, leaf.device)
-            for position, leaf in enumerate(layout.leaves)
-        ]
+        signs = probe_signs(layout, seed, probe)
         samples = _samples(what, products(signs), signs, layout)
+        if offsets is not None:
+            samples[0] += offsets[probe]
         if not means:
             means, spreads = samples, [torch.zeros_like(sample) for sample in samples]
             continue
@@ -46,8 +57,9 @@ def estimate(
         return Estimate(layout.build(means), layout.build(errors))
     if what == "trace":
         return Estimate(means[0], errors[0])
-    norms = means[0].sqrt()
-    return Estimate(norms, errors[0] / (2 * norms).masked_fill(norms == 0, 1))
+    # The root's slope has no bound at zero, so a square smaller than its own error counts as that error.
+    slopes = 2 * torch.maximum(means[0], errors[0].nan_to_num(posinf=0)).sqrt()
+    return Estimate(means[0].clamp_min(0).sqrt(), errors[0] / slopes.masked_fill(slopes == 0, 1))
 
 
 def _samples(what: str, groups: Sequence[Gradients], signs: list[Tensor], layout: Layout) -> list[Tensor]:

@@ -20,8 +20,10 @@ from exgrad.curvature.matrices import (
     Vectors,
     columns_per_pass,
     diagonal_of_columns,
+    entries_per_column,
     product,
 )
+from exgrad.curvature.plan import Stage, iteration
 from exgrad.curvature.progress import Progress
 from exgrad.einsum.expression import Einsum
 from exgrad.einsum.norms import square, squared_norms
@@ -61,16 +63,42 @@ class GaussNewton(Matrices):
         self._loss, self._model = loss, model
         self._samples, self._seed, self._shares = samples, seed, shares
         self._kept: dict[range, Block] = {}
-        self._column_bytes = (model.graph.entries() + loss.outputs.numel()) * layout.working.itemsize
+        self._column_bytes = (entries_per_column(model) + loss.outputs.numel()) * layout.working.itemsize
         self._step = columns_per_pass(model, layout.working.itemsize, loss.outputs.numel())
 
     @cached_property
     def _columns(self) -> Columns:
         return self._loss.columns(self._samples, self._seed)
 
+    @property
+    def is_exact(self) -> bool:
+        return self._samples is None
+
+    @property
+    def width(self) -> int:
+        """The number of columns."""
+        return self._loss.width if self.is_exact else self._columns.width
+
+    def stages(self, quantity: str) -> list[Stage]:
+        if quantity == "spectral" and self.width > _LARGEST_GRAM:
+            stages = self._iteration_stages()
+        else:
+            stages = [Stage("a column of the square root of the loss's Hessian each", self.width)]
+            if quantity in ("fro", "spectral") and not self._keeps_columns:
+                again = sum(chunk.start for chunk in self._chunks())
+                stages.append(Stage("earlier columns again, since not all fit in memory", again))
+        if self._is_slow():
+            looped = self.count * sum(stage.passes for stage in stages)
+            stages.append(Stage("all of these once more for each example, on the slow path", looped))
+        return stages
+
+    def cheaper_call(self, quantity: str) -> str | None:
+        if quantity == "fro":
+            return 'estimate("fro", probes=16)'
+        return "gauss_newton(..., samples=4)" if self.is_exact and quantity != "spectral" else None
+
     def products(self, vectors: Vectors) -> Arrays:
-        defined_by_columns = self._samples is not None or self._shares
-        if not defined_by_columns and self._loss.entries.width > self._step and self._transposed:
+        if self._avoids_columns and self._transposed:
             return self._products_without_columns(vectors, *self._transposed)
         terms: list[list[Einsum]] = [[] for _ in self.tensors]
         for arrays, signs in self._blocks():
@@ -104,10 +132,45 @@ class GaussNewton(Matrices):
         return total
 
     def spectral(self, position: int | None) -> Tensor | None:
-        """U·S·Uᵀ has the nonzero eigenvalues of K^½·S·K^½, where K = UᵀU."""
-        width = self._columns.width
-        if width > _LARGEST_GRAM:
+        if self.width > _LARGEST_GRAM:
             return None
+        return self._eigensystem(position)[0].abs().amax(1)
+
+    def eigenpairs(self) -> tuple[Tensor, Tensor]:
+        """Eigenvalues (example, rank), by falling size, and (example, column, rank) to ``combined`` for their vectors.
+
+        A vector is zero where its eigenvalue is rounding error.
+        """
+        values, images = self._eigensystem(None)
+        sizes, order = values.abs().sort(1, descending=True)
+        values, images = values.gather(1, order), images.gather(2, order[:, None].expand_as(images))
+        noise = sizes <= sizes[:, :1] * torch.finfo(values.dtype).eps * 16
+        return values, images / values.masked_fill(noise, torch.inf)[:, None]
+
+    def combined(self, weights: Tensor) -> Arrays:
+        """Σ_c weights[i, c] · u_ci, from one pass."""
+        entries = self._loss.entries
+        seed = self.zeros(entries.width).to(entries.device)
+        for chunk in self._chunks():
+            seeds = entries.gather(self._columns.take(chunk)[0])
+            seed += (seeds * weights[:, chunk.start : chunk.stop].T.to(seed)[:, :, None]).sum(0)
+        seed = entries.scatter(seed[None])[0].to(self._loss.outputs.dtype)
+        return self.capture(self._model, [seed], self.everything, False)
+
+    def columns(self) -> tuple[Arrays, Tensor]:
+        """All columns at once, each example's in turn along one axis."""
+        width = self.width
+        size, device = 2 * width * self._column_bytes, self.layout.leaves[0].device
+        require_memory(size, device, "Holding all columns", "Pass samples= to gauss_newton.")
+        arrays, signs = self._block(range(width))
+        return [array and interleaved(array) for array in arrays], signs.T.contiguous()
+
+    def _eigensystem(self, position: int | None) -> tuple[Tensor, Tensor]:
+        """With K = UᵀU = B·Bᵀ, an eigenpair (λ, e) of Bᵀ·S·B gives U·S·Uᵀ the eigenvector U·S·B·e / λ.
+
+        Returns each λ and S·B·e.
+        """
+        width = self.width
         size, device = 3 * self.count * width**2 * self.layout.working.itemsize, self.layout.leaves[0].device
         require_memory(size, device, "The columns' Gram matrices", "Use a smaller batch.")
         gram, signs = self.zeros(width, width), self.zeros(width)
@@ -117,18 +180,41 @@ class GaussNewton(Matrices):
             gram[:, columns.start : columns.stop, rows.start : rows.stop] = block.mT
             signs[:, rows.start : rows.stop] = first.signs.T
         values, vectors = eigh(gram)
-        if (signs < 0).any():
-            half = vectors * values.clamp_min(0).sqrt()[:, None]
-            values, _ = eigh(half.mT @ (signs[:, :, None] * half))
-        return values.abs().amax(1)
+        half = vectors.mul_(values.clamp_min(0).sqrt()[:, None])
+        if not (signs < 0).any():
+            return values, half
+        signed = signs[:, :, None] * half
+        values, vectors = eigh(half.mT @ signed)
+        return values, signed @ vectors
 
-    def columns(self) -> tuple[Arrays, Tensor]:
-        """All columns at once, each example's in turn along one axis."""
-        width = self._columns.width
-        size, device = 2 * width * self._column_bytes, self.layout.leaves[0].device
-        require_memory(size, device, "Holding all columns", "Pass samples= to gauss_newton.")
-        arrays, signs = self._block(range(width))
-        return [array and interleaved(array) for array in arrays], signs.T.contiguous()
+    @property
+    def _keeps_columns(self) -> bool:
+        return self.width * self._column_bytes <= _KEPT_BYTES
+
+    @property
+    def _avoids_columns(self) -> bool:
+        """In products. Samples and shares are defined by their columns."""
+        return self.is_exact and not self._shares and self._loss.entries.width > self._step
+
+    def _iteration_stages(self) -> list[Stage]:
+        size, dtype = self.layout.size, self.layout.working
+        if self._avoids_columns and self._transposed:
+            return [iteration(size, dtype, passes_per_product=2)]
+        if self._keeps_columns:
+            return [Stage("a column each, kept for an iteration that takes no more passes", self.width)]
+        return [iteration(size, dtype, passes_per_product=self.width)]
+
+    def _is_slow(self) -> bool:
+        if self._model.is_plainly_fast:
+            return False
+        return bool(self._model.run([self._generic_seed()], Options(strict=True)).slow)
+
+    def _generic_seed(self) -> Tensor:
+        outputs, generator = self._loss.outputs, torch.Generator().manual_seed(0)
+        return torch.randn(outputs.shape, generator=generator, device="cpu").to(outputs)
+
+    def _chunks(self) -> list[range]:
+        return [range(self.width)[start : start + self._step] for start in range(0, self.width, self._step)]
 
     def _block(self, columns: range) -> Block:
         if columns in self._kept:
@@ -136,18 +222,17 @@ class GaussNewton(Matrices):
         seeds, signs = self._columns.take(columns)
         arrays = self.capture(self._model, [seeds.to(self._loss.outputs.dtype)], self.everything, True)
         block = Block(arrays, signs.to(self.layout.working))
-        if self._columns.width * self._column_bytes <= _KEPT_BYTES:
+        if self._keeps_columns:
             self._kept[columns] = block
         return block
 
     def _blocks(self) -> Iterator[Block]:
-        with Progress(self._columns.width) as progress:
-            yield from map(self._block, progress.over(self._columns.width, self._step))
+        with Progress(self.width) as progress:
+            yield from map(self._block, progress.over(self.width, self._step))
 
     def _pairs(self) -> Iterator[tuple[tuple[range, Block], tuple[range, Block]]]:
         """Each pair of blocks once."""
-        width = self._columns.width
-        chunks = [range(start, min(width, start + self._step)) for start in range(0, width, self._step)]
+        chunks = self._chunks()
         with Progress(sum(chunk.stop for chunk in chunks)) as progress:
             for rows in chunks:
                 first = self._block(rows)
@@ -179,9 +264,7 @@ class GaussNewton(Matrices):
     @cached_property
     def _transposed(self) -> tuple[Tensor, Arrays] | None:
         """Some r, and Jᵀ·r with its graph. None if the model cannot be differentiated twice."""
-        outputs = self._loss.outputs
-        seed = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        seed = seed.to(outputs).requires_grad_()
+        seed = self._generic_seed().requires_grad_()
         try:
             require_twice_differentiable(self._model.graph)
             arrays, _, slow, _ = self._model.run([seed], Options(create_graph=True))

@@ -12,6 +12,7 @@ from exgrad.capture import Capture, Captured, Options
 from exgrad.curvature.closed_form_diagonal import ClosedFormDiagonal
 from exgrad.curvature.hessian_rows import HessianRows
 from exgrad.curvature.matrices import Arrays, DiagonalPart, Matrices, Vectors
+from exgrad.curvature.plan import Stage, iteration
 from exgrad.curvature.progress import Progress
 from exgrad.first_order.trees import Layout
 from exgrad.ops.custom import require_twice_differentiable
@@ -21,7 +22,7 @@ class Hessians(Matrices):
     def __init__(self, layout: Layout, tensors: Sequence[Tensor], losses: Tensor, capture: Capture) -> None:
         super().__init__(layout, tensors, len(losses))
         require_twice_differentiable(capture.graph)
-        self._losses, self._ones, self._first = losses, torch.ones_like(losses), capture
+        self.losses, self._ones, self._first = losses, torch.ones_like(losses), capture
 
     def separated(self) -> list[Matrices]:
         """Where examples mix, each is a batch of one, so that its second pass meets no other's graph."""
@@ -49,26 +50,45 @@ class Hessians(Matrices):
         return [leaf.zeros() if part is None else part for leaf, part in zip(leaves, found, strict=True)]
 
     def diagonal(self) -> Iterator[DiagonalPart]:
-        closed_form = ClosedFormDiagonal(self, self._first, self._ones)
-        rows = [
-            HessianRows(self, position, gradient, [position])
-            for position in self.everything
-            if position not in closed_form.positions and (gradient := self._gradients[position])
-        ]
-        with Progress(closed_form.columns + sum(part.columns for part in rows)) as progress:
+        closed_form, rows = self._diagonal_work()
+        total = sum(stage.passes for stage in closed_form.stages()) + sum(part.columns for part in rows)
+        with Progress(total) as progress:
             yield from closed_form.parts(progress)
             for part in rows:
                 yield from part.diagonal(progress)
 
     def squared_frobenius(self, position: int | None) -> Tensor:
         positions = self.everything if position is None else [position]
-        rows = [
-            HessianRows(self, at, gradient, positions)
-            for at in positions
-            if (gradient := self._gradients[at])
-        ]
-        with Progress(sum(part.columns for part in rows)) as progress:
+        rows = [part for at in positions for part in self._rows(at, positions)]
+        with Progress(sum(part.stage("fro").passes for part in rows)) as progress:
             return sum((part.squared_frobenius(progress) for part in rows), self.zeros())
+
+    def stages(self, quantity: str) -> list[Stage]:
+        if self._singles:
+            stages, again = self._singles[0].stages(quantity), self.count - 1
+            looped = again * sum(stage.passes for stage in stages)
+            return [*stages, Stage("all of these for each further example, on the slow path", looped)]
+        if quantity == "spectral":
+            return [iteration(self.layout.size, self.layout.working)]
+        if quantity == "fro":
+            return [
+                part.stage(quantity) for at in self.everything for part in self._rows(at, self.everything)
+            ]
+        closed_form, rows = self._diagonal_work()
+        return [*closed_form.stages(), *(part.stage(quantity) for part in rows)]
+
+    def cheaper_call(self, quantity: str) -> str | None:
+        outputs = ", outputs=logits" * (quantity == "fro")
+        return None if quantity == "spectral" else f'estimate("{quantity}", probes=16{outputs})'
+
+    def _rows(self, position: int, positions: Sequence[int]) -> list[HessianRows]:
+        gradient = self._gradients[position]
+        return [HessianRows(self, position, gradient, positions)] if gradient else []
+
+    def _diagonal_work(self) -> tuple[ClosedFormDiagonal, list[HessianRows]]:
+        closed_form = ClosedFormDiagonal(self, self._first, self._ones)
+        others = [at for at in self.everything if at not in closed_form.positions]
+        return closed_form, [part for at in others for part in self._rows(at, [at])]
 
     def _slopes(self, vectors: Vectors) -> tuple[Tensor, Capture]:
         """⟨g_i, v_i⟩, and a capture of it."""
@@ -95,7 +115,7 @@ class Hessians(Matrices):
             return []
         self.report(self._fast_gradients.slow)
         with torch.enable_grad():
-            singles = [self._losses[row : row + 1] for row in range(self.count)]
+            singles = [self.losses[row : row + 1] for row in range(self.count)]
         return [
             Hessians(self.layout, self.tensors, one, Capture([one], [1], 1, self.tensors)) for one in singles
         ]

@@ -18,6 +18,7 @@ from exgrad.capture import Capture
 from exgrad.capture.terms import COLUMN
 from exgrad.curvature.hessian_sqrt import Entries
 from exgrad.curvature.matrices import Arrays, DiagonalPart, Matrices, columns_per_pass, product
+from exgrad.curvature.plan import Stage
 from exgrad.curvature.progress import Progress
 from exgrad.einsum.expression import Einsum
 from exgrad.einsum.norms import square, squared_norms
@@ -51,6 +52,13 @@ class HessianRows:
         self._materialized, self._factors = factors is None or entries >= prod(gradient.shape), factors or []
         self.columns = self._leaf.size if self._materialized else entries // matrices.count
 
+    def stage(self, quantity: str) -> Stage:
+        if self._materialized:
+            return Stage(f"{self._leaf.name}: one for each entry", self.columns)
+        each, number = ("two", 2) if quantity == "fro" else ("one", 1)
+        work = f"{self._leaf.name}: {each} for each entry of an example's factors of the gradient"
+        return Stage(work, number * self.columns)
+
     def diagonal(self, progress: Progress) -> Iterator[DiagonalPart]:
         for columns, left, rights in self._chunks(progress):
             if (right := rights[self._position]) is None:
@@ -72,6 +80,7 @@ class HessianRows:
                 total += sum(values.to(total.device) for values, _ in squares)
                 continue
             mixed = matrices.capture(together, self._gram_rows(left), self._positions, columns=True)
+            progress.skip(left.shape[0])
             for right, at in present:
                 if (other := mixed[at]) is not None:
                     right, other = aligned(right, other, 2, 2)

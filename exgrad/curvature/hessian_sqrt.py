@@ -87,7 +87,9 @@ def dense_sqrt(entries: Entries, times_hessian: Map, dtype: torch.dtype, step: i
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """As torch's, but a matrix that is not finite gets NaN eigenvalues and does not stop the others."""
     broken = ~matrices.isfinite().flatten(1).all(1)
-    values, vectors = torch.linalg.eigh(matrices.masked_fill(broken[:, None, None], 0))
+    device = matrices.device if matrices.is_cuda else "cpu"  # Apple's GPUs have no solver
+    solved = torch.linalg.eigh(matrices.masked_fill(broken[:, None, None], 0).to(device))
+    values, vectors = (part.to(matrices.device) for part in solved)
     return values.masked_fill(broken[:, None], torch.nan), vectors
 
 

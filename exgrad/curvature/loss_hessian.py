@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -26,7 +27,7 @@ class LossHessian:
         if not isinstance(outputs, Tensor) or not outputs.requires_grad:
             raise ExgradError(
                 f"outputs is a {type(outputs).__name__} without a graph. Pass the tensor that the losses were "
-                "computed from, such as the logits, and do not detach it: gauss_newton(losses, outputs, wrt)."
+                "computed from, such as the logits, and do not detach it, as in gauss_newton(losses, outputs, wrt)."
             )
         self.outputs, self.count, self._ones = outputs, len(losses), torch.ones_like(losses)
         self._capture = Capture([losses], [1], self.count, [outputs])
@@ -54,8 +55,22 @@ class LossHessian:
         self.owners, self._dtype = owners, working_dtype(outputs.dtype)
         self.entries = Entries(owners, tuple(outputs.shape), self.count, outputs.device)
 
+    def model(self, tensors: Sequence[Tensor], split: bool = False) -> Capture:
+        """From the outputs down to these parameters."""
+        capture = Capture([self.outputs], [self.owners], self.count, tensors, split)
+        if capture.is_empty:
+            raise ExgradError(
+                "outputs does not depend on anything in wrt. Pass outputs that come after the parameters."
+            )
+        return capture
+
+    @property
+    def width(self) -> int:
+        """How many columns the exact square root has."""
+        return (self._closed_form or self).entries.width
+
     def columns(self, samples: int | None, seed: int) -> Columns:
-        sqrt = self._closed_form()
+        sqrt = self._closed_form
         if sqrt is None and samples is not None and self.entries.width > _LARGEST_SAMPLED_SQRT:
             return hessian_sqrt.sampled_without_sqrt(self.entries, self.times, self._dtype, samples, seed)
         if sqrt is None:
@@ -78,6 +93,7 @@ class LossHessian:
         gradient = torch.zeros_like(self.outputs) if gradient is None else gradient
         return Capture([gradient], [self.owners], self.count, [self.outputs])
 
+    @cached_property
     def _closed_form(self) -> HessianSqrt | None:
         """For a loss that is curved in one place, as cross-entropy and squared error are."""
         capture, vertex = self._capture, self._curved[0]

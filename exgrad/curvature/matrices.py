@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from math import prod
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from exgrad.capture import Capture, Options
+from exgrad.capture.boundary import parameter_views
 from exgrad.capture.slow import SlowReason
+from exgrad.curvature.plan import Stage
 from exgrad.einsum.expression import Indices
 from exgrad.einsum.norms import has_large_factor
 from exgrad.einsum.plan import add_up
@@ -23,7 +26,9 @@ from exgrad.first_order.trees import Layout
 Arrays: TypeAlias = list[EinsumSum | None]  # one for each parameter; None stands for zero
 Vectors: TypeAlias = Sequence[Tensor | EinsumSum | None]  # a parameter's shape, with or without a leading N
 EXAMPLES, ENTRIES, BOTH = slice(0, 1), slice(1, None), slice(None)  # which axes of (example, *axes) to keep
-_BYTES_PER_PASS = 2**26  # the gradients that one batched pass may hold
+# The gradients that one batched pass may handle. Each pass pays for each node, so a long graph of small tensors, such
+# as an unrolled recurrence, gets more: under a fixed bound its passes too would grow with its length.
+_LEAST_BYTES, _BYTES_PER_NODE, _MOST_BYTES = 2**26, 2**17, 2**31
 _MOST_COLUMNS = 256
 
 
@@ -65,6 +70,14 @@ class Matrices(ABC):
     @abstractmethod
     def squared_frobenius(self, position: int | None) -> Tensor:
         """Of the whole matrices, or of one parameter's diagonal blocks."""
+
+    @abstractmethod
+    def stages(self, quantity: str) -> list[Stage]:
+        """The passes that this quantity takes."""
+
+    @abstractmethod
+    def cheaper_call(self, quantity: str) -> str | None:
+        """The approximation to advise in its place."""
 
     def summed_product(self, vectors: Vectors) -> list[Tensor]:
         """Σ_i H_i·v_i. Vectors that differ between examples go to the ``separated`` matrices."""
@@ -141,6 +154,14 @@ def diagonal_of_columns(arrays: Arrays, signs: Tensor) -> Iterator[DiagonalPart]
             yield DiagonalPart(position, array if positive else array.scaled(signs), array)
 
 
+def entries_per_column(capture: Capture) -> int:
+    """A pass stops above the views of weights, of which a recurrence has some at every step."""
+    graph = capture.graph
+    views = [graph.nodes[at] for at in parameter_views(graph.topology) if graph.topology.below[at]]
+    return graph.entries() - sum(prod(shape) for node in views for shape in node.shapes)
+
+
 def columns_per_pass(capture: Capture, itemsize: int, extra_entries: int = 0) -> int:
-    each = max(1, (capture.graph.entries() + extra_entries) * itemsize)
-    return max(1, min(_MOST_COLUMNS, _BYTES_PER_PASS // each))
+    each = max(1, (entries_per_column(capture) + extra_entries) * itemsize)
+    allowed = min(_MOST_BYTES, max(_LEAST_BYTES, _BYTES_PER_NODE * len(capture.graph.nodes)))
+    return max(1, min(_MOST_COLUMNS, allowed // each))

@@ -174,7 +174,12 @@ def _correlate(steps: Steps, weights: Value, value: Value, kept: set[str]) -> Va
     summed = tuple(index for index in leading if index not in kept)
     groups = tuple(index for index in leading if index in kept)
     wide = min(steps.sizes[window[0]], steps.count(out)) >= VECTOR_LANES
-    if groups and not (wide and steps.count(positions) >= _CORRELATED_POSITIONS and dtype == torch.float32):
+    if groups and not (
+        not steps.budget.differentiable
+        and wide
+        and steps.count(positions) >= _CORRELATED_POSITIONS
+        and dtype == torch.float32
+    ):
         return None
     weights, indices = steps.materialized(weights), groups + out + window
     kernel = Correlate(
