@@ -36,6 +36,6 @@ if not TYPE_CHECKING:  # type checkers find the submodules themselves, and shoul
 
     def __getattr__(name: str) -> ModuleType:
         """The research modules load on first use, so that importing exgrad stays light."""
-        if name in ("cluster", "mislabel", "optim", "sharpness"):
+        if name in ("cluster", "influence", "mislabel", "optim", "sharpness", "store"):
             return importlib.import_module(f"exgrad.{name}")
         raise AttributeError(f"module 'exgrad' has no attribute {name!r}")

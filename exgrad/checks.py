@@ -11,6 +11,7 @@ import torch
 from exgrad.errors import ExgradError
 
 _UNCHECKED_BYTES = 2**27  # asking the system takes longer than filling a smaller array
+_ROWS_NAMED = 10
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 # For each version of Linux's control groups: the root, the files of limit and use, and the name of the file cache.
 _CGROUP_FILES = {
@@ -42,6 +43,17 @@ def require_format_version(
         raise ExgradError(
             f"{subject} has format version {version}, but this exgrad reads up to {newest}: "
             f"a newer release wrote it. {remedy}"
+        )
+
+
+def require_finite_rows(finite: torch.Tensor, what: str, rows: torch.Tensor | None = None) -> None:
+    """Raise an error that names the examples where ``finite`` is false. ``rows`` are their places in the data set."""
+    places = (~finite.cpu()).nonzero()[:, 0]
+    if named := (places if rows is None else rows[places]).tolist():
+        more = f" and {len(named) - _ROWS_NAMED} more" if len(named) > _ROWS_NAMED else ""
+        raise ExgradError(
+            f"The {what} of rows {named[:_ROWS_NAMED]}{more} are not finite. A few such rows point to NaN or "
+            "infinity in the data: mend or drop them. If all are, training diverged: lower the learning rate."
         )
 
 

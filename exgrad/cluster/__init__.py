@@ -1,6 +1,7 @@
 """Cluster examples by their gradients, and draw few from the large, tight clusters."""
 
 from exgrad.cluster.clustering import Clustering
+from exgrad.cluster.online import OnlineSampler
 from exgrad.cluster.sampler import StratifiedSampler
 from exgrad.cluster.sketching import cluster_gradients
 from exgrad.cluster.subset import undersample
@@ -9,6 +10,7 @@ from exgrad.cluster.variance import GradientVariance, gradient_variance
 __all__ = [
     "Clustering",
     "GradientVariance",
+    "OnlineSampler",
     "StratifiedSampler",
     "cluster_gradients",
     "gradient_variance",

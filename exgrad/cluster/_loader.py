@@ -17,14 +17,13 @@ _DECIDED_BY_THE_SAMPLER = ("batch_size", "shuffle", "sampler", "batch_sampler", 
 class WeightedSampler(Protocol):
     """What the loader needs of a sampler, which draws a batch ahead of the step that hands it out."""
 
-    @property
-    def weights(self) -> Tensor: ...
+    _size: int  # the number of examples
 
     def __len__(self) -> int: ...
 
     def _begin_epoch(self) -> range: ...
 
-    def _draw(self, step: int) -> Tensor: ...
+    def _draw(self, step: int) -> tuple[Tensor, Tensor]: ...
 
     def _hand_out(self, step: int) -> None: ...
 
@@ -46,10 +45,10 @@ class WeightedLoader:
                 f"A {type(dataset).__name__} cannot be read by row, which drawing from clusters needs. "
                 "Pass a map-style Dataset (for a DataLoader, its .dataset), or a pair (inputs, targets)."
             )
-        if len(dataset) != len(sampler.weights):
+        if len(dataset) != sampler._size:
             raise ExgradError(
-                f"The dataset has {len(dataset)} examples, but the clustering covers {len(sampler.weights)}. "
-                "Pass the data that was clustered, and all of it on every rank."
+                f"The dataset has {len(dataset)} examples, but the sampler covers {sampler._size}. "
+                "Pass the data that it was made for, and all of it on every rank."
             )
         self._sampler = sampler
         self._draws = _Draws(sampler)
@@ -78,8 +77,8 @@ class _Draws:
     def __iter__(self) -> Iterator[list[int]]:
         pending = self.pending
         for step in self.steps:
-            rows = self.sampler._draw(step)
-            pending.append((step, rows, self.sampler.weights[rows]))
+            rows, weights = self.sampler._draw(step)
+            pending.append((step, rows, weights))
             yield rows.tolist()
 
 

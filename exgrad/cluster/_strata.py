@@ -44,7 +44,7 @@ class Strata:
         else:
             # A cluster that shares a stratum varies by its distance from the others too, which norms reflect.
             spreads = np.repeat(np.sqrt(variances), sizes) if norms is None else norms
-            importance = _bounded_rates(spreads, least_rate, count)
+            importance = bounded_rates(spreads, least_rate, count)
             self.starts = _cut_across_clusters(importance, count)
 
         strata = np.repeat(np.arange(count), np.diff(self.starts))
@@ -105,11 +105,11 @@ def _within_strata(importance: Floats, strata: Integers, least_rate: float) -> F
     return probabilities
 
 
-def _bounded_rates(spreads: Floats, least_rate: float, count: int) -> Floats:
+def bounded_rates(spreads: Floats, least_rate: float, count: float, halvings: int = 60) -> Floats:
     """Draws per example: proportional to `spreads` between `least_rate` and 1, and `count` in all."""
     spreads = spreads / (spreads.max() or 1) + 1e-12
     low, high = least_rate / 2, 1 / spreads.min()
-    for _ in range(60):
+    for _ in range(halvings):
         scale = np.sqrt(low * high)
         rates: Floats = (scale * spreads).clip(least_rate, 1)
         low, high = (scale, high) if rates.sum() < count else (low, scale)

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from exgrad.checks import require_count
+from exgrad.checks import require_count, require_finite_rows
 from exgrad.cluster import _geometry as geometry
-from exgrad.cluster._checks import FORMAT_VERSION, check_finite, check_state
+from exgrad.cluster._checks import FORMAT_VERSION, check_state
 from exgrad.errors import ExgradError
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Clustering:
                 "Pass one row of features per example."
             )
         self.features = features.reshape(len(features), -1)
-        check_finite(self.features.abs().amax(1).isfinite(), "features")
+        require_finite_rows(self.features.abs().amax(1).isfinite(), "features")
         points, scale = geometry.unit_scale(self.features)
         _, centers, variances = geometry.moments(points, self.labels, self.n_clusters)
         self.variances = (variances.double() * scale * scale).to(points.dtype)

@@ -92,7 +92,7 @@ class StratifiedSampler(Sampler[list[int]]):
         self._open_iterators += 1
         try:
             for step in self._begin_epoch():
-                rows = self._draw(step)
+                rows, _ = self._draw(step)
                 self._hand_out(step)
                 yield rows.tolist()
         finally:
@@ -169,8 +169,8 @@ class StratifiedSampler(Sampler[list[int]]):
         self._resuming = False
         return range(self._step, self._step + len(self) - self._position)
 
-    def _draw(self, step: int) -> Tensor:
-        """This rank's rows of a batch."""
+    def _draw(self, step: int) -> tuple[Tensor, Tensor]:
+        """This rank's rows of a batch, and their weights."""
         # A sweep through the strata starts afresh with each clustering, and after an epoch's worth of steps.
         turn = (step - (self._step - self.age)) % len(self)
         sweep, generator = (
@@ -179,7 +179,8 @@ class StratifiedSampler(Sampler[list[int]]):
         rows = generator.permutation(self._strata.draw(sweep, turn))
         # The ranks draw lots for the longer parts, so that each rank's own sum is unbiased too.
         part = (self._ranks.rank + int(generator.integers(self._ranks.size))) % self._ranks.size
-        return torch.from_numpy(rows[part :: self._ranks.size].copy())
+        mine = torch.from_numpy(rows[part :: self._ranks.size].copy())
+        return mine, self._weights[mine]
 
     def _hand_out(self, step: int) -> None:
         self._step, self._position, self.age = step + 1, self._position + 1, self.age + 1

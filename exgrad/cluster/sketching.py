@@ -9,22 +9,23 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 import exgrad
-from exgrad.checks import require_count
-from exgrad.cluster._checks import check_finite
+from exgrad.checks import require_count, require_finite_rows
 from exgrad.cluster._geometry import directions
 from exgrad.cluster._partition import partition
 from exgrad.cluster.clustering import Clustering, check_clustering, numbered
-from exgrad.data import Batch, Data, Group, Loss, Stream
+from exgrad.data import Batch, Data, Group, Loss, Ranks, Stream
 from exgrad.data.batch import leaves
 from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.errors import ExgradError
+from exgrad.store import GradientStore
+from exgrad.store.rows import NO_CLASS
 
 _DEFAULT_CLUSTERS = 64
 
 
 def cluster_gradients(
     model: nn.Module,
-    data: Data,
+    data: Data | GradientStore,
     *,
     n_clusters: int | None = None,
     loss: Loss | None = None,
@@ -46,6 +47,7 @@ def cluster_gradients(
     the result's variances are estimates unless there are at most that many parameters.
 
     Args:
+        data: a data set, or a `GradientStore` of this model, whose sketches are then shortened to `sketch_dim`.
         n_clusters: 64 by default, or as many as `warm_start` has. About half the batch size works well.
         layers: use only these modules or parameters, given as objects or by name.
         within_class: let no cluster hold two classes.
@@ -58,18 +60,24 @@ def cluster_gradients(
     >>> clustering.labels
     tensor([0, 0, 1, 1])
     """
-    stream = Stream(
-        model,
-        data,
-        loss=loss,
-        chunk_size=chunk_size,
-        progress=progress,
-        group=group,
-        ordered=True,
-        seed=seed,
-        description="Sketching",
-    )
-    with stream.ranks.together():
+    ranks = Ranks(group)
+    with ranks.together():
+        source = (
+            data
+            if isinstance(data, GradientStore)
+            else Stream(
+                model,
+                data,
+                loss=loss,
+                chunk_size=chunk_size,
+                progress=progress,
+                group=group,
+                ordered=True,
+                seed=seed,
+                description="Sketching",
+            )
+        )
+        size = source.size if isinstance(source, Stream) else len(source)
         if on not in ("gradients", "inputs"):
             raise ExgradError(f"on={on!r} is not something to cluster. Pass 'gradients' or 'inputs'.")
         if on == "inputs" and layers is not None:
@@ -79,45 +87,52 @@ def cluster_gradients(
                 "labels= fixes the partition, so n_clusters, within_class and warm_start would have no "
                 "effect. Leave them out."
             )
-        fixed = None if labels is None else _covering(numbered(labels, "labels"), stream, "labels")
+        fixed = None if labels is None else _covering(numbered(labels, "labels"), size, "labels")
         if warm_start is not None:
             check_clustering(warm_start, "warm_start")
-        start = None if warm_start is None else _covering(warm_start.labels, stream, "warm_start")
-        if n_clusters is not None and require_count(n_clusters, "n_clusters") > stream.size:
+        start = None if warm_start is None else _covering(warm_start.labels, size, "warm_start")
+        if n_clusters is not None and require_count(n_clusters, "n_clusters") > size:
             raise ExgradError(
-                f"n_clusters={n_clusters} is more than the {stream.size} examples, so some clusters would be "
+                f"n_clusters={n_clusters} is more than the {size} examples, so some clusters would be "
                 "empty. Ask for fewer."
             )
-        parameters = chosen_parameters(stream.model, layers) if on == "gradients" else None
         sketch_dim, seed = require_count(sketch_dim, "sketch_dim"), require_count(seed, "seed", least=0)
-        if len(set(stream.ranks.gather_objects((seed, sketch_dim, on, tuple(parameters or ()))))) > 1:
-            raise ExgradError(
-                "The ranks would sketch their shares in different ways, which cannot be compared. "
-                "Pass the same seed, sketch_dim, layers and on= on every rank."
-            )
-        features, classes = _sketch(stream, parameters, sketch_dim, seed, within_class)
-        check_finite(features.abs().amax(1).isfinite(), on)
+        if isinstance(source, GradientStore):
+            if on == "inputs":
+                raise ExgradError("A store holds no inputs to cluster. Leave on= out, or pass the data set.")
+            if ranks.rank == 0:  # whose buffers the store was built with
+                source._about.origin.require(model, layers, "The store")
+            features, classes = _from_store(source, sketch_dim, seed, within_class)
+        else:
+            parameters = chosen_parameters(source.model, layers) if on == "gradients" else None
+            if len(set(ranks.gather_objects((seed, sketch_dim, on, tuple(parameters or ()))))) > 1:
+                raise ExgradError(
+                    "The ranks would sketch their shares in different ways, which cannot be compared. "
+                    "Pass the same seed, sketch_dim, layers and on= on every rank."
+                )
+            features, classes = _sketch(source, parameters, sketch_dim, seed, within_class)
+        require_finite_rows(features.abs().amax(1).isfinite(), on)
 
         # One rank decides, since rounding may differ between machines.
         clustering = None
-        if stream.ranks.rank == 0:
+        if ranks.rank == 0:
             if fixed is None:
-                count = _cluster_count(n_clusters, warm_start, classes, stream.size)
+                count = _cluster_count(n_clusters, warm_start, classes, size)
                 polar = on == "gradients"
                 fixed = partition(features, count, classes=classes, start=start, polar=polar, seed=seed)
             clustering = Clustering(fixed, features=features)
             clustering._norms = features.norm(dim=1) if on == "gradients" else None
-        state = stream.ranks.gather_objects(clustering.state_dict() if clustering else {})[0]
+        state = ranks.gather_objects(clustering.state_dict() if clustering else {})[0]
     if clustering is None:
         clustering = Clustering.from_state_dict(state)
         clustering.features = features
     return clustering
 
 
-def _covering(labels: Tensor, stream: Stream, name: str) -> Tensor:
-    if len(labels) != stream.size:
+def _covering(labels: Tensor, size: int, name: str) -> Tensor:
+    if len(labels) != size:
         raise ExgradError(
-            f"{name} covers {len(labels)} examples, but the data has {stream.size}: it belongs to other "
+            f"{name} covers {len(labels)} examples, but the data has {size}: it belongs to other "
             "data. Pass one that matches, or leave it out."
         )
     return labels
@@ -135,6 +150,22 @@ def _cluster_count(
             f"cluster for each. Ask for at least {class_count}."
         )
     return int(asked)
+
+
+def _from_store(
+    store: GradientStore, dim: int, seed: int, with_classes: bool
+) -> tuple[Tensor, Tensor | None]:
+    if with_classes and (store._classes == NO_CLASS).any():
+        raise _no_classes()
+    width = min(store._about.sketch_dim, store._about.entries)  # the rest is padding
+    features = store.norms.new_empty(len(store), min(width, dim))
+    for rows, block in store.chunks():
+        block = (
+            block[:, :width] if width <= dim else block[:, :width] @ _projection(width, dim, seed).to(block)
+        )
+        features[rows] = directions(block) * store.norms[rows, None]
+    _projection.cache_clear()
+    return features, numbered(store._classes, "targets") if with_classes else None
 
 
 def _sketch(
@@ -198,7 +229,11 @@ def _classes(batch: Batch) -> Tensor:
     targets, count = batch.targets, len(batch.rows)
     if isinstance(targets, Tensor) and targets.numel() == count and (targets == targets.long()).all():
         return targets.reshape(count).long().cpu()
-    raise ExgradError(
+    raise _no_classes()
+
+
+def _no_classes() -> ExgradError:
+    return ExgradError(
         "within_class=True needs one whole-numbered class per example, and the targets are something else. "
         "Leave it out."
     )

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import exgrad
-from exgrad.checks import require_count
-from exgrad.cluster._checks import check_finite
+from exgrad.checks import require_count, require_finite_rows
 from exgrad.cluster.sampler import StratifiedSampler
 from exgrad.data import Data, Group, Loss, Stream
 from exgrad.data.layers import chosen_parameters
@@ -91,7 +90,7 @@ def gradient_variance(
             total += sums.sum(0)
             squared_sums += float(sums.norm()) ** 2
         stream.ranks.sum_([squared_norms])
-    check_finite(squared_norms.isfinite(), "gradients")
+    require_finite_rows(squared_norms.isfinite(), "gradients")
 
     spread = _difference(float(squared_norms.mean()), float(total.norm() / size) ** 2)
     weighted = float((squared_norms / torch.from_numpy(sampler._strata.probabilities)).sum())

@@ -1,0 +1,85 @@
+"""Scores from a store: s_qᵀ (SᵀS / N + damping·I)⁻¹ s_i, with the queries sketched by the store's map."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+import exgrad
+from exgrad.checks import require_finite_rows
+from exgrad.data import Ranks, Stream, progress_bar
+from exgrad.errors import ExgradError
+from exgrad.influence.blocks import Block, default_damping, over_norms
+from exgrad.store import GradientStore
+from exgrad.store.rows import sketch
+
+_SCORES_AT_ONCE = 2**22
+
+
+def sketched_blocks(
+    store: GradientStore,
+    queries: Stream,
+    parameters: Mapping[str, Tensor],
+    with_curvature: bool,
+    damping: float | None,
+    normalize: bool,
+    ranks: Ranks,
+    progress: bool,
+) -> Iterator[Block]:
+    """One pass over the store, whose blocks the ranks take in turn."""
+    vectors, dtype = _sketches(queries, parameters, store).double(), store.norms.dtype
+    factor = _cholesky(store, damping) if with_curvature else None
+    vectors = _whitened(vectors, factor)
+    if normalize:
+        vectors = over_norms(vectors, vectors.norm(dim=1, keepdim=True))
+    if factor is not None:
+        vectors, factor = (
+            torch.linalg.solve_triangular(factor, vectors, upper=False, left=False),
+            factor.to(dtype),
+        )
+    vectors, places = vectors.to(dtype), torch.arange(queries.size)
+    step = max(1, _SCORES_AT_ONCE // max(vectors.shape))
+    with progress_bar("Searching", len(store), enabled=progress and ranks.rank == 0) as advance:
+        for at, (rows, block) in enumerate(store.chunks(step)):
+            if at % ranks.size == ranks.rank:
+                scores = (block @ vectors.T).T
+                if normalize:
+                    scores = over_norms(scores, _whitened(block, factor).norm(dim=1))
+                yield Block(places, rows, scores)
+            advance(len(rows))
+
+
+def _sketches(queries: Stream, parameters: Mapping[str, Tensor], store: GradientStore) -> Tensor:
+    rows, found = [], []
+    for batch in queries:
+        gradients = exgrad.gradients(queries.forward(batch)[0], parameters)
+        found.append(sketch(gradients, store._about).cpu())
+        rows.append(batch.rows)
+        del gradients
+    sketches = queries.gather(rows, found)
+    require_finite_rows(sketches.isfinite().all(1), "queries' gradients")
+    return sketches
+
+
+def _cholesky(store: GradientStore, damping: float | None) -> Tensor:
+    """L, with L Lᵀ = SᵀS / N + damping·I."""
+    matrix = store._second_moment.clone()
+    diagonal = matrix.diagonal()
+    mean = float(diagonal.sum()) / min(len(diagonal), store._about.entries)  # the rest is padding
+    diagonal += default_damping(mean) if damping is None else damping
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    if failed:
+        raise ExgradError(
+            f"damping={damping!r} is lost in the rounding of the sketches' curvature, whose mean eigenvalue is "
+            f"{mean:.3g}. Pass a larger one, or leave it out."
+        )
+    result: Tensor = factor
+    return result
+
+
+def _whitened(sketches: Tensor, factor: Tensor | None) -> Tensor:
+    """The rows L⁻¹ s."""
+    if factor is None:
+        return sketches
+    result: Tensor = torch.linalg.solve_triangular(factor.T, sketches, upper=True, left=False)
+    return result

@@ -1,0 +1,169 @@
+"""`GradientStore`: how one is built, opened and read."""
+
+import os
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from exgrad.checks import require_count, require_memory
+from exgrad.data import Data, Group, Loss, Stream
+from exgrad.data.layers import Layer, chosen_parameters
+from exgrad.errors import ExgradError
+from exgrad.store.building import build_in_folder, build_in_memory
+from exgrad.store.folder import BLOCK_BYTES, Folder, folder_path, read_index
+from exgrad.store.origin import Origin
+from exgrad.store.rows import Columns, Description
+
+_BUILD_AGAIN = "Call GradientStore.build again with the same arguments, which computes only what is missing."
+
+
+class GradientStore:
+    """The sketch, the exact norm and the loss of every example's gradient. `GradientStore(folder)` opens one.
+
+    `.sketches` is a read-only NumPy array (N, sketch_dim), memory-mapped if the store has a folder. The inner products
+    of its rows are those of the gradients in expectation. `.norms` and `.losses` are tensors (N,) on the CPU.
+
+    Opening reads the files once to check every row. With `verify=False` it checks only their shapes and lengths, and
+    that the build ended.
+
+    >>> data = torch.randn(20, 100), torch.arange(20) % 3
+    >>> store = GradientStore.build(nn.Linear(100, 3), data, sketch_dim=64)
+    >>> store, store.sketches.shape, store.norms.shape
+    (GradientStore(20 examples, sketch_dim=64), (20, 64), torch.Size([20]))
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], *, verify: bool = True) -> None:
+        path = folder_path(folder)
+        if (found := read_index(path)) is None:
+            raise ExgradError(
+                f"{path} holds no gradient store: it has no store.json. Check the path, which all ranks must share, "
+                "or make one with GradientStore.build(model, data, folder)."
+            )
+        about, complete = found
+        if not complete:
+            raise ExgradError(
+                f"The store in {path} is incomplete: its build stopped or is still running. {_BUILD_AGAIN}"
+            )
+        files = Folder(path, about)
+        if broken := files.broken_file():
+            raise ExgradError(
+                f"The store in {path} is damaged: {broken} is missing, unreadable, cut short or "
+                f"replaced. {_BUILD_AGAIN}"
+            )
+        if verify and len(rows := np.flatnonzero(~files.whole_rows())):
+            raise ExgradError(
+                f"The store in {path} is damaged: {len(rows)} of its rows, first row {rows[0]}, changed after they "
+                f"were written. {_BUILD_AGAIN}"
+            )
+        columns = {name: files.read(name) for name in ("norms", "losses", "classes")}
+        self._adopt(about, columns | {"sketches": np.load(path / "sketches.npy", "r")}, path)
+
+    @classmethod
+    def build(
+        cls,
+        model: nn.Module,
+        data: Data,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        sketch_dim: int = 4096,
+        layers: Layer | Iterable[Layer] | None = None,
+        loss: Loss | None = None,
+        chunk_size: int | None = None,
+        seed: int = 0,
+        progress: bool = False,
+        group: Group = None,
+    ) -> Self:
+        """Measure `data` in one pass, and keep the result in memory or in `folder`.
+
+        If `folder` holds an unfinished or damaged store of the same model, data and map, only the missing rows are
+        computed. Any other store there is refused and left as it is.
+
+        Args:
+            sketch_dim: numbers per example. With at most that many parameter entries, gradients are kept whole.
+            layers: use only these modules or parameters, given as objects or by name.
+            seed: with `sketch_dim` it fixes the map.
+        """
+        stream = Stream(
+            model,
+            data,
+            loss=loss,
+            chunk_size=chunk_size,
+            progress=progress,
+            group=group,
+            ordered=True,
+            seed=seed,
+            description="Sketching",
+        )
+        with stream.measuring():
+            path = None if folder is None else folder_path(folder)
+            parameters = chosen_parameters(stream.model, layers)
+            dtype = "float64" if any(p.dtype == torch.float64 for p in parameters.values()) else "float32"
+            entries, origin = sum(map(torch.numel, parameters.values())), Origin.of(stream.model, parameters)
+            mine = Description(
+                stream.size, require_count(sketch_dim, "sketch_dim"), int(seed), dtype, entries, origin
+            )
+            everyone = stream.ranks.gather_objects((mine, path is None))
+            if (
+                len({(d.sketch_dim, d.seed, *d.origin.parameters, in_memory) for d, in_memory in everyone})
+                > 1
+            ):
+                raise ExgradError(
+                    "The ranks would sketch their shares in different ways, which cannot be compared. "
+                    "Pass the same folder, sketch_dim, layers and seed on every rank."
+                )
+            about = everyone[0][0]
+            if path is None:
+                store = cls.__new__(cls)
+                store._adopt(about, build_in_memory(stream, parameters, about), None)
+                return store
+            build_in_folder(stream, parameters, about, path)
+            store = cls(path, verify=False)
+            if store._about != about:
+                raise ExgradError(
+                    f"{path} holds another store than rank 0 built. Pass a folder that all ranks share."
+                )
+            return store
+
+    def _adopt(self, about: Description, columns: Columns, folder: Path | None) -> None:
+        self.folder = folder
+        self.sketches: NDArray[Any] = columns["sketches"]
+        self.sketches.setflags(write=False)
+        self.norms, self.losses = torch.from_numpy(columns["norms"]), torch.from_numpy(columns["losses"])
+        self._about, self._classes = about, torch.from_numpy(columns["classes"])
+
+    def __len__(self) -> int:
+        return self._about.size
+
+    def __repr__(self) -> str:
+        where = "" if self.folder is None else f", in {self.folder}"
+        return f"GradientStore({len(self)} examples, sketch_dim={self._about.sketch_dim}{where})"
+
+    def chunks(self, size: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields `(rows, sketches)` as tensors, for `size` examples at a time: by default about 16 MB."""
+        step = max(1, BLOCK_BYTES // self.sketches[0].nbytes) if size is None else require_count(size, "size")
+        for start in range(0, len(self), step):
+            block = torch.from_numpy(np.array(self.sketches[start : start + step]))
+            yield torch.arange(start, start + len(block)), block
+
+    @cached_property
+    def _second_moment(self) -> Tensor:
+        """The mean of s_i s_iᵀ, in float64. It costs far more than a search, so it is kept."""
+        dim = self._about.sketch_dim
+        subject, remedy = (
+            "The sketches' curvature",
+            "Pass curvature=None, or build a store with a smaller sketch_dim.",
+        )
+        require_memory(4 * 8 * dim**2, torch.device("cpu"), subject, remedy)
+        total = torch.zeros(dim, dim, dtype=torch.float64)
+        for _, block in self.chunks():
+            wide = block.double().numpy()
+            total += torch.from_numpy(
+                wide.T @ wide
+            )  # NumPy knows that this is symmetric, and does half the work
+        return total.div_(len(self))

@@ -1,0 +1,59 @@
+"""The weights and parameters that something was measured at, so that it is never mixed with others."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, Self
+
+from torch import Tensor, nn
+
+from exgrad.checks import describe
+from exgrad.data.layers import Layer, chosen_parameters
+from exgrad.data.sources import fingerprint
+from exgrad.errors import ExgradError
+
+
+class Origin(NamedTuple):
+    weights: str  # a hash of all that the model would save, frozen parameters and buffers included
+    parameters: list[str]  # those that the gradients are taken by, in the model's order
+
+    @classmethod
+    def of(cls, model: nn.Module, parameters: Mapping[str, Tensor]) -> Self:
+        return cls(_hash(model), list(parameters))
+
+    def require(self, model: nn.Module, layers: Layer | Iterable[Layer] | None, subject: str) -> None:
+        """Raise unless `model` has these weights, and `layers`, if given, means these parameters."""
+        if not isinstance(model, nn.Module):
+            raise ExgradError(f"model is {describe(model)}. Pass the torch.nn.Module that was measured.")
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module
+        if _hash(model) != self.weights:
+            raise ExgradError(
+                f"{subject} was made with other weights than this model has: it is another model, or was trained "
+                "or cast since, and gradients at different weights cannot be compared. Load the weights that it "
+                "was made with, or make a new one."
+            )
+        if layers is not None and (chosen := list(chosen_parameters(model, layers))) != self.parameters:
+            raise ExgradError(
+                f"{subject} was made for other layers: {difference(self.parameters, chosen)}. "
+                "Leave layers= out, or make a new one for these."
+            )
+
+    def parameters_of(self, model: nn.Module, subject: str) -> dict[str, Tensor]:
+        trainable = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+        if missing := [name for name in self.parameters if name not in trainable]:
+            raise ExgradError(
+                f"{subject} was made for other layers: it takes gradients by {missing[0]!r}, which is frozen or "
+                "has another name in this model. Call requires_grad_() on it, or make a new one."
+            )
+        return {name: trainable[name] for name in self.parameters}
+
+
+def difference(stored: list[str], chosen: list[str]) -> str:
+    name = min(set(stored) ^ set(chosen), default=None)
+    if name is None:
+        return "its parameters come in another order"
+    return f"it {'covers' if name in stored else 'leaves out'} {name!r}"
+
+
+def _hash(model: nn.Module) -> str:
+    # Without the names, which wrappers such as torch.compile change.
+    return fingerprint(value for value in model.state_dict().values() if isinstance(value, Tensor)).hex()
