@@ -20,3 +20,6 @@ class Cache(Generic[Value]):
                 self._entries = dict(list(self._entries.items())[self._size // 2 :])
             value = self._entries[key] = make(*arguments)
         return value
+
+    def clear(self) -> None:
+        self._entries = {}

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -68,9 +69,9 @@ def require_memory(size: int, device: torch.device, subject: str, remedy: str) -
 
 def free_memory(device: torch.device) -> float:
     """In bytes. It is infinite for a device that does not tell."""
-    if device.type == "cuda":
-        pooled = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + pooled
+    if hasattr(backend := getattr(torch, device.type, None), "mem_get_info") and backend:
+        pooled = backend.memory_reserved(device) - backend.memory_allocated(device)
+        return float(backend.mem_get_info(device)[0] + pooled)
     if device.type not in ("cpu", "mps"):  # Apple's GPUs share the machine's memory
         return float("inf")
     import psutil
@@ -93,9 +94,16 @@ def _left_in_containers() -> Iterator[int]:
                 yield left + int(counters.get(cache, 0))
 
 
+@cache
 def float64_device(device: torch.device) -> torch.device:
     """Where to compute in float64, which some accelerators lack."""
-    return device if device.type == "cuda" else torch.device("cpu")
+    try:
+        torch.ones(1, dtype=torch.float64, device=device)
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, RuntimeError):
+        return torch.device("cpu")
+    return device
 
 
 def as_float64(tensor: torch.Tensor) -> torch.Tensor:

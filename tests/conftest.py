@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.simulated import FLAVOURS, device_named
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -10,9 +12,19 @@ torch.set_num_threads(1)  # the models are tiny, and test processes run side by 
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="the torch device that the models run on")
+    parser.addoption(
+        "--device", default="cpu", help=f"a torch device for the models, or one of {[*FLAVOURS]}"
+    )
+
+
+def pytest_configure(config):
+    device_named(config.getoption("--device"))  # a simulated one has to exist before the first backward pass
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "devices" and config.getoption("--device") not in FLAVOURS) or None
 
 
 @pytest.fixture(scope="session")
 def device(request):
-    return torch.device(request.config.getoption("--device"))
+    return device_named(request.config.getoption("--device"))

@@ -107,7 +107,7 @@ def outer_moments(stacked, max_dim=None):
 
 
 def _size(tensor):
-    return torch.linalg.vector_norm(tensor.detach().double()).item()
+    return torch.linalg.vector_norm(tensor.detach().cpu().double()).item()
 
 
 def relative_errors(actual, expected, floor=0.0):
@@ -119,7 +119,7 @@ def relative_errors(actual, expected, floor=0.0):
         got = actual[name]
         assert got.shape == want.shape, f"{name}: shape {tuple(got.shape)}, expected {tuple(want.shape)}"
         assert got.layout == torch.strided, f"{name} is not dense"
-        errors[name] = _size(got.double() - want.double()) / max(_size(want), floor, 1e-300)
+        errors[name] = _size(got.cpu().double() - want.cpu().double()) / max(_size(want), floor, 1e-300)
     return errors
 
 

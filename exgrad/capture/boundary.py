@@ -58,7 +58,7 @@ class Division:
             self._unowned |= parameter_views(topology)
         self._mixed = sum([mask for link, mask in topology.targets_at.items() if states[link] is MIXED])
         self.owners: Mapping[Link, State] = states
-        self.boundary = _boundary(topology, self._unowned, self._mixed)
+        self.boundary = _boundary(topology, self._unowned, self._mixed | graph.replicated)
         unknown = {link.vertex for link, state in states.items() if state is UNKNOWN}
         self.needs_probe = bool(self._batch_tables() or (unknown and unknown & self._doubtful()))
 
@@ -77,13 +77,16 @@ class Division:
                 }
                 division.owners = {**division.owners, **short}
                 division._unowned -= owned
-                division.boundary = _boundary(topology, division._unowned, self._mixed)
+                division.boundary = _boundary(
+                    topology, division._unowned, self._mixed | self._graph.replicated
+                )
         return division
 
     def slow_targets(self) -> list[tuple[Mask, SlowReason]]:
         """Those that need the loop over the whole graph."""
         graph, reach = self._graph, self._graph.topology.reach
         found = [(self._mixed, slow.BATCH_NORM)] if self._mixed else []
+        found += [(graph.replicated, slow.DATA_PARALLEL)] if graph.replicated else []
         found += [(reach(root), slow.mixed("after it")) for root in self.boundary.shared_roots]
         for vertex, link in self._batch_tables():
             if self._count in graph.shape(link):

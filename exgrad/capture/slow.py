@@ -26,6 +26,9 @@ BATCH_NORM = SlowReason(
 UNCLAIMED_ROWS = BATCH_NORM._replace(
     cause="BatchNorm in training mode gives a gradient to rows that no loss claims"
 )
+DATA_PARALLEL = SlowReason(
+    "nn.DataParallel copies them to each device", "Use DistributedDataParallel, or call model.module"
+)
 COMPLEX = SlowReason("complex arithmetic has no rule", "Write it with real and imaginary parts")
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from exgrad.einsum.expression import Einsum, Factor, Indices, unused_name
+from exgrad.einsum.memory import to_device
 from exgrad.einsum.one_hot import OneHot
 from exgrad.einsum.operands import Operand, map_operand
 from exgrad.einsum.segments import Segments, take_segments
@@ -78,7 +79,7 @@ def _by_table(term: Term, table: Table, count: int) -> Separated:
         return None, False
     table = table.reshape(tuple(map(einsum.size, names)))
     if kept == set(names) or _is_a_bias(einsum, count):
-        owners = OneHot(torch.tensor(table, device=device), count)
+        owners = OneHot(to_device(table, device), count)
         return einsum.times(owners, (*names, EXAMPLE)), bool(names) and kept == set(names)
     rows = einsum.rename({names[0]: ROW}) if len(names) == 1 else _flattened(einsum, names, kept)
     if rows is None:
@@ -86,7 +87,7 @@ def _by_table(term: Term, table: Table, count: int) -> Separated:
     ids = table.reshape(-1)
     if len(claimed := np.flatnonzero(ids != NOBODY)) < len(ids):
         claimed = claimed if len(claimed) else np.arange(1)
-        rows, ids = rows.select(ROW, torch.tensor(claimed, device=device)), ids[claimed]
+        rows, ids = rows.select(ROW, to_device(claimed, device)), ids[claimed]
     return rows.times(Segments.of(ids, count, device), (ROW, EXAMPLE)), False
 
 
@@ -188,5 +189,5 @@ def evened(term: Einsum, example: str) -> Einsum:
         or example in rest.indices
     ):
         return term
-    rest = rest.select(row, torch.tensor(ids.argsort(kind="stable"), device=term.tensors()[0].device))
+    rest = rest.select(row, to_device(ids.argsort(kind="stable"), term.tensors()[0].device))
     return rest.split(row, {example: count, row: len(ids) // count} if len(ids) > count else {example: count})

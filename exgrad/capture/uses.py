@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
@@ -16,13 +16,14 @@ from exgrad.capture.boundary import Division, Inputs
 from exgrad.capture.collector import Captured, TermCollector
 from exgrad.capture.terms import separate
 from exgrad.einsum.expression import Einsum, axis_names
+from exgrad.einsum.memory import to_device
 from exgrad.errors import ExgradError
 from exgrad.graph.columns import for_each_column
-from exgrad.graph.nodes import CUSTOM, Grads
+from exgrad.graph.nodes import CUSTOM, Grads, Node
 from exgrad.graph.passes import Seeds, post_hooks
 from exgrad.graph.releases import recomputing_once
 from exgrad.graph.topology import Link
-from exgrad.ops.base import OPS, Op, Term, Unowned
+from exgrad.ops.base import OPS, Op, Table, Term, Unowned
 from exgrad.ops.elementwise import broadcast
 from exgrad.ops.tables import NOBODY, along, collapse
 from exgrad.ownership.node_probe import NodeProbe, is_linear
@@ -77,10 +78,10 @@ class UseReader:
                 inputs = [
                     given for given in inputs if not self._read_by_rule(op, vertex, *given, deltas, owned)
                 ]
-            elif op.unfuse is not None:
-                inputs = self._read_unfused(op, vertex, inputs, owned)
-            else:
+            elif op.unfuse is None:
                 inputs = self._read_unsummed(vertex, inputs, owned)
+            if inputs and op.unfuse is not None:
+                inputs = self._read_unfused(op, vertex, inputs, owned)
         if inputs:
             self.unread.append((vertex, inputs, owned))
         return not inputs
@@ -108,7 +109,7 @@ class UseReader:
     def _has_unclaimed_rows(self, delta: Tensor, owners: Owners) -> bool:
         if isinstance(owners, int) or owners.min() > NOBODY:
             return False
-        return bool(torch.where(torch.tensor(owners == NOBODY, device=delta.device), delta, 0).any())
+        return bool(torch.where(to_device(owners == NOBODY, delta.device), delta, 0).any())
 
     def _read_by_rule(
         self, op: Op, vertex: int, slot: int, link: Link, deltas: Grads, owned: OwnedDeltas
@@ -119,7 +120,8 @@ class UseReader:
         terms = op.rule(collector.use(node, slot, link, deltas, collector.columns))
         if terms is None:
             return False
-        owners = owned[0][1] if len(owned) == 1 and 0 in owned else self._row_owners(vertex, owned)
+        only_first = len(owned) == 1 and 0 in owned and op.first_owners is None
+        owners = owned[0][1] if only_first else self._row_owners(op, vertex, owned)
         einsums = []
         for term in terms if owners is not None else ():
             assert owners is not None
@@ -213,19 +215,12 @@ class UseReader:
                     collector.add(link, [einsum], "own rows")
         return inputs
 
-    def _row_owners(self, vertex: int, owned: OwnedDeltas) -> Owners | None:
-        """Owners for the first output, if all outputs have the same rows with one owner each."""
-        shapes, rows = self._graph.nodes[vertex].shapes, np.full(1, NOBODY)
-        for at, (_, owners) in owned.items():
-            if not shapes[0] or shapes[at][:1] != shapes[0][:1]:
-                return None
-            own = collapse(
-                as_table(owners, shapes[at], self.collector.count), tuple(range(1, len(shapes[at])))
-            )
-            if own is None or (both := joined(rows, own.reshape(-1))) is None:
-                return None
-            rows = both
-        return simplest(along(rows, 0, len(shapes[0])), shapes[0], self.collector.count)
+    def _row_owners(self, op: Op, vertex: int, owned: OwnedDeltas) -> Owners | None:
+        """Owners for the first output that hold for all outputs, if there are such."""
+        node, count = self._graph.nodes[vertex], self.collector.count
+        tables = {at: as_table(owners, node.shapes[at], count) for at, (_, owners) in owned.items()}
+        table = (op.first_owners or _owners_of_common_rows)(node, tables)
+        return None if table is None else simplest(table, node.shapes[0], count)
 
     def _mixes_rows(self, vertex: int, link: Link) -> bool:
         """An input with rows for the examples that is shared all the same has mixed them, unless it is a parameter."""
@@ -251,3 +246,16 @@ class UseReader:
         term = Term(Einsum.stored(delta, collector.columns + rows), rows, shape)
         einsum, _ = separate(term, owners, shape, collector.count, len(collector.columns))
         return einsum or Einsum.stored(self._each_example(delta, owners), collector.leading + rows)
+
+
+def _owners_of_common_rows(node: Node, tables: Mapping[int, Table]) -> Table | None:
+    """If all outputs have the same rows, with one owner each."""
+    shapes, rows = node.shapes, np.full(1, NOBODY)
+    for at, table in tables.items():
+        if not shapes[0] or shapes[at][:1] != shapes[0][:1]:
+            return None
+        own = collapse(table, tuple(range(1, table.ndim)))
+        if own is None or (both := joined(rows, own.reshape(-1))) is None:
+            return None
+        rows = both
+    return along(rows, 0, len(shapes[0]))

@@ -15,16 +15,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from exgrad.einsum.cost import CALL, Budget, Cost
+from exgrad.einsum.cost import Budget, Cost
 from exgrad.einsum.expression import Einsum, Factor, Indices, unused_name
-from exgrad.einsum.memory import allocate
+from exgrad.einsum.memory import allocate, to_device
 from exgrad.einsum.one_hot import OneHot
 from exgrad.einsum.operands import Operand
 from exgrad.einsum.segments import Numbers, Segments
 
 Mask = NDArray[np.bool_]
 _PADDING = 0.25  # the share of rows that a bucket may add
-_SPARE_ENTRIES = 2**15  # and so many more, which take as long as starting another bucket
 
 
 class Grouping(NamedTuple):
@@ -110,7 +109,7 @@ class BucketedPlan:
         typical, gathered = self._typical(self.on(operands))
         inner: Cost = self._plan_for(typical, self._inner).cost
         size = (gathered + prod(typical.shape)) * self.budget.dtype.itemsize
-        return inner.beside(Cost(0, 3 * size, min(size, self._inner.slice_bytes))).beside(CALL.repeated(8))
+        return inner.beside(Cost(0, 3 * size, min(size, self._inner.slice_bytes))).beside(Cost(calls=8))
 
     def run(self, operands: Sequence[Operand]) -> Tensor:
         einsum = self.on(operands)
@@ -151,7 +150,7 @@ class BucketedPlan:
                 values = plan.run(part.operands)
             else:
                 plan.write(part.operands, values := allocate(part.shape, flat.dtype, flat.device), False)
-            flat.index_add_(0, torch.tensor(at, device=flat.device), values if self._placed else values[None])
+            flat.index_add_(0, to_device(at, flat.device), values if self._placed else values[None])
 
     def _buckets(self, einsum: Einsum) -> Iterator[Bucket]:
         count, orders, starts, lengths = _entries(einsum, self._classes), [], [], []
@@ -165,9 +164,10 @@ class BucketedPlan:
         left = (-longest).argsort(kind="stable")[: np.count_nonzero(longest)]
         width = max([_width(einsum, row) for row in self._rows])
         result = _entries(einsum, self.output, *self._placed) if self._placed else 0
+        spare_rows = self.budget.prices.call_bytes / 4 / width  # they take as long as starting another bucket
         while len(left):
             own = longest[left]
-            wasteful = (own[0] - own).cumsum() > _PADDING * own.cumsum() + _SPARE_ENTRIES / width
+            wasteful = (own[0] - own).cumsum() > _PADDING * own.cumsum() + spare_rows
             fitting = self._inner.slice_bytes // ((int(own[0]) * width + result) * self.budget.dtype.itemsize)
             size = max(1, min(fitting, int(wasteful.argmax()) if wasteful.any() else len(left)))
             segments, left, rows = np.sort(left[:size]), left[size:], {}
@@ -216,7 +216,7 @@ class BucketedPlan:
             if isinstance(operand, Tensor):
                 unmasked.discard(picked[0])
                 if len(dims) > 1:
-                    ids = tuple([torch.tensor(classes[index], device=device) for index in picked])
+                    ids = tuple([to_device(classes[index], device) for index in picked])
                     return operand.movedim(dims, tuple(range(len(dims))))[ids]
             if (key := (id(operand), dims, places.tobytes())) not in done:
                 done[key] = _taken(operand, dims[0], places, padding, device)
@@ -224,7 +224,7 @@ class BucketedPlan:
 
         part = self._arranged(einsum, gather)
         for row in unmasked:
-            part = part.times(torch.tensor(~bucket.rows[row][1], device=device), (self._segment, row))
+            part = part.times(to_device(~bucket.rows[row][1], device), (self._segment, row))
         return part
 
     def _typical(self, einsum: Einsum) -> tuple[Einsum, int]:
@@ -261,7 +261,7 @@ def _taken(
     if _is_a_range(flat):
         operand = operand.narrow(dim, int(flat[0]), len(flat))
     else:
-        operand = operand.index_select(dim, torch.tensor(flat, device=device))
+        operand = operand.index_select(dim, to_device(flat, device))
         if isinstance(operand, Tensor) and padding is not None and padding.any():
-            operand.index_fill_(dim, torch.tensor(np.flatnonzero(padding), device=device), 0)
+            operand.index_fill_(dim, to_device(np.flatnonzero(padding), device), 0)
     return operand if padding is None else operand.unflatten(dim, places.shape)

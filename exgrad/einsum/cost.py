@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import AbstractContextManager
+from operator import add
 from typing import NamedTuple
 
 import torch
 
 DEFAULT_MAX_BYTES = 2**28
-CACHE_BYTES = 2**23  # on a CPU, scratch arrays this small stay in cache and in the allocator's pool
 VECTOR_LANES = 16  # matrix and convolution kernels work on this many columns or channels at once
-_FLOPS_PER_BYTE = 6  # arithmetic that a processor does in the time that it moves one byte
+
+
+class Prices(NamedTuple):
+    """They are fixed, since measured ones would change the plans, and so the last digits, from run to run."""
+
+    flops_per_byte: int  # arithmetic that the device does in the time that it moves one byte
+    call_bytes: int  # starting a kernel takes as long as moving this much
+    cache_bytes: int  # scratch arrays this small are the quickest
+
+
+_CPU = Prices(6, 2**17, 2**23)
+# From data sheets, and not tuned: some 20 TFLOP/s in float32, 1 TB/s, 8 µs for a launch, and no cache worth fitting.
+_ACCELERATOR = Prices(20, 2**23, sys.maxsize)
+
+
+def prices_on(device: torch.device) -> Prices:
+    return _CPU if device.type == "cpu" else _ACCELERATOR
 
 
 class Budget(NamedTuple):
@@ -24,32 +41,32 @@ class Budget(NamedTuple):
     @property
     def slice_bytes(self) -> int:
         """The scratch memory to aim for. Libraries take some that the costs do not know of."""
-        limit = self.max_bytes * 3 // 4
-        return min(limit, CACHE_BYTES) if self.device.type == "cpu" else limit
+        return min(self.max_bytes * 3 // 4, self.prices.cache_bytes)
+
+    @property
+    def prices(self) -> Prices:
+        return prices_on(self.device)
+
+    def time(self, cost: Cost) -> float:
+        return cost.flops + self.prices.flops_per_byte * (cost.moved + self.prices.call_bytes * cost.calls)
 
 
 class Cost(NamedTuple):
     flops: float = 0
     moved: float = 0  # bytes read and written
     scratch: int = 0  # bytes held besides the operands and the result
-
-    @property
-    def time(self) -> float:
-        return self.flops + _FLOPS_PER_BYTE * self.moved
+    calls: float = 0  # of kernels. On a CPU they count only where one step makes many
 
     def beside(self, other: Cost) -> Cost:
         """Both pieces of work, with the scratch of both held at once."""
-        return Cost(self.flops + other.flops, self.moved + other.moved, self.scratch + other.scratch)
+        return Cost(*map(add, self, other))
 
     def then(self, other: Cost) -> Cost:
         """Both pieces of work, the second after the first has freed its scratch."""
-        return Cost(self.flops + other.flops, self.moved + other.moved, max(self.scratch, other.scratch))
+        return self.beside(other)._replace(scratch=max(self.scratch, other.scratch))
 
     def repeated(self, times: float) -> Cost:
-        return Cost(self.flops * times, self.moved * times, self.scratch)
-
-
-CALL = Cost(moved=2**17)  # starting a kernel and its threads takes as long as moving this much
+        return Cost(self.flops * times, self.moved * times, self.scratch, self.calls * times)
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

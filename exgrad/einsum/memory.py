@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Sequence
 from functools import cache
 from math import prod
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -30,6 +30,15 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     if size < _LARGE_BYTES or device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.from_numpy(_take(size)).view(dtype).view(*shape)
+
+
+def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
+    """A copy from the host that does not wait for the device's earlier work.
+
+    CUDA stages the values before it returns. MPS would read them later, when they may be gone.
+    """
+    tensor = values if isinstance(values, Tensor) else torch.tensor(values, device="cpu")
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
 @cache

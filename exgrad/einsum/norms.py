@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
+from exgrad.einsum.memory import to_device
 from exgrad.einsum.product import Product
 from exgrad.einsum.sums import EinsumSum
 
@@ -43,10 +44,26 @@ def squared_norms(squares: Sequence[Product]) -> list[Squares]:
         results.append(Squares(values, False))
         if product.route.factored:
             margins[number] = values if uncancelled is None else margin(values, uncancelled)
-    # One look at all, since each makes an accelerator wait.
-    if margins and not _are_sound(list(margins.values())):
-        for number, margins_of_one in margins.items():
-            results[number] = _mended(squares[number], results[number].values, margins_of_one)
+    if not margins:
+        return results
+    # One look at all of them, since each look makes an accelerator wait.
+    seen = stack_on(squares[0].budget.device, list(margins.values())).detach().cpu()
+    least, most = torch.aminmax(seen)
+    if least.item() >= _FAINT[torch.float32] and most.item() < inf:
+        return results
+    doubtful = dict(zip(margins, ~((seen >= 0) & seen.isfinite()), strict=True))
+    faint = {
+        n: (row >= 0) & (row < _FAINT[squares[n].budget.dtype]) for n, row in zip(margins, seen, strict=True)
+    }
+    numbers = [number for number in faint if faint[number].any()]
+    flags = [has_large_factor(squares[number].left, squares[number].budget.dtype) for number in numbers]
+    for number, large in zip(
+        numbers, stack_on(flags[0].device, flags).tolist() if flags else (), strict=True
+    ):
+        doubtful[number] = doubtful[number] | (faint[number] & large)
+    for number, rows in doubtful.items():
+        if rows.any():
+            results[number] = Squares(_mended(squares[number], results[number].values, rows), True)
     return results
 
 
@@ -55,10 +72,12 @@ def margin(value: Tensor, uncancelled: Tensor) -> Tensor:
     return torch.sub(value, uncancelled, alpha=_CANCELLATION[value.dtype])
 
 
-def has_large_factor(array: EinsumSum, dtype: torch.dtype) -> bool:
+def has_large_factor(array: EinsumSum, dtype: torch.dtype) -> Tensor:
     """Without one, a factored product neither overflows, nor loses more than a faint result to underflow."""
-    extremes = [torch.aminmax(tensor) for tensor in array.tensors() if tensor.is_floating_point()]
-    return any(max(-least.item(), most.item()) > 1 / _FAINT[dtype] for least, most in extremes)
+    ends = [end for tensor in array.tensors() if tensor.is_floating_point() for end in torch.aminmax(tensor)]
+    return (
+        torch.stack(ends or [torch.zeros((), device=array.device)]).to(dtype).abs() > 1 / _FAINT[dtype]
+    ).any()
 
 
 def safe_sqrt(squares: Tensor) -> Tensor:
@@ -73,22 +92,11 @@ def stack_on(device: torch.device, tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([tensor if tensor.device == device else tensor.to(device) for tensor in tensors])
 
 
-def _are_sound(margins: list[Tensor]) -> bool:
-    least, most = torch.aminmax(stack_on(margins[0].device, margins))
-    return least.item() >= _FAINT[torch.float32] and most.item() < inf
-
-
-def _mended(product: Product, values: Tensor, margins: Tensor) -> Squares:
-    array, (indices, _, output), dtype = product.left, product.equation, product.budget.dtype
-    doubtful = ~((margins >= 0) & margins.isfinite())
-    faint = values < _FAINT[dtype]
-    if faint.any() and has_large_factor(array, dtype):
-        doubtful |= faint
-    if not doubtful.any():
-        return Squares(values, False)
+def _mended(product: Product, values: Tensor, doubtful: Tensor) -> Tensor:
+    array, (indices, _, output), budget = product.left, product.equation, product.budget
     dim = indices.index(output[0]) if len(output) == 1 else None
     if dim is None or not (array.can_rearrange(dim) or (dim == 0 and array.is_ragged)):
-        return Squares(product.materialized().run(), True)
-    rows = doubtful.nonzero()[:, 0]
-    again = square(array.index_select(dim, rows), [dim], dtype, product.budget.max_bytes).materialized()
-    return Squares(values.index_copy(0, rows, again.run()), True)
+        return product.materialized().run()
+    rows = to_device(doubtful.nonzero()[:, 0], values.device)
+    again = square(array.index_select(dim, rows), [dim], budget.dtype, budget.max_bytes).materialized()
+    return values.index_copy(0, rows, again.run())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from exgrad.einsum.cost import CALL, Cost
+from exgrad.einsum.cost import Cost
 from exgrad.einsum.matmul import matmul
 from exgrad.einsum.operands import Shape
 from exgrad.einsum.steps import Alignment, Kernel, Steps, Value
@@ -109,7 +109,7 @@ def contract(steps: Steps, left: Value, right: Value, kept: set[str]) -> Value:
         order = (*summed, *(index for index in left.indices if index in kept))
         if steps.count(order[1:]) >= LONG_ROW:
             accumulate = Accumulate(Alignment.of(left.indices, order), Alignment.of(right.indices, order))
-            cost = steps.pass_over(left.indices, right.indices).beside(CALL.repeated(steps.count(summed)))
+            cost = steps.pass_over(left.indices, right.indices).beside(Cost(calls=steps.count(summed)))
             return steps.add(accumulate, [left, right], order[1:], cost)
     every = (*left.indices, *(index for index in right.indices if index not in shared))
     if set(every) == set(steps.output):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from exgrad.einsum import pairs
-from exgrad.einsum.cost import CALL, VECTOR_LANES, Budget, Cost
+from exgrad.einsum.cost import VECTOR_LANES, Budget, Cost
 from exgrad.einsum.operands import Derived, Shape, round_up, row_major_strides
 from exgrad.einsum.steps import Kernel, Steps, Value
 
@@ -226,7 +226,7 @@ def _through_pixels(steps: Steps, left: Value, right: Value, kept: set[str]) -> 
     padded, additions = entries * steps.budget.dtype.itemsize, sum(window.kernel) - rank
     cost = Cost(0, (3 + 2 * additions) * padded + 3 * steps.bytes(indices), 3 * padded)
     kernel = SumOverWindows(tuple(products.dims(pair) for pair in axes), window)
-    return steps.add(kernel, [products], indices, cost.beside(CALL.repeated(additions + 2)))
+    return steps.add(kernel, [products], indices, cost.beside(Cost(calls=additions + 2)))
 
 
 def _image(steps: Steps, value: Value, rank: int) -> Value:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from exgrad.cache import Cache
 from exgrad.einsum.buckets import BucketedPlan, grouping_for
-from exgrad.einsum.cost import CACHE_BYTES, Budget, Cost
+from exgrad.einsum.cost import Budget, Cost
 from exgrad.einsum.expression import Einsum
 from exgrad.einsum.memory import allocate, settle_allocator
 from exgrad.einsum.operands import Operand
@@ -43,7 +43,7 @@ class Plan:
         if not budget.differentiable:
             self._slice(einsum)
         # Otherwise the result is put together in an array of ours, or is large enough for reused memory.
-        small = budget.differentiable or (not self.longest and self.entries < CACHE_BYTES // 4)
+        small = budget.differentiable or (not self.longest and self.entries < budget.prices.cache_bytes // 4)
         self.returns_result, self.run = small and self.schedule.writes_result, self.schedule.run
         self.writes_directly = self.schedule.writes_directly
 
@@ -99,8 +99,8 @@ class Plan:
 
     def _slice(self, einsum: Einsum) -> None:
         """Shorten one index after another: down to the limit at any price, and to the cache where it pays."""
-        limit, target = self.budget.max_bytes * 3 // 4, self.budget.slice_bytes
-        affordable = self.cost.time * _WORTH_FITTING_THE_CACHE
+        limit, target, time = self.budget.max_bytes * 3 // 4, self.budget.slice_bytes, self.budget.time
+        affordable = time(self.cost) * _WORTH_FITTING_THE_CACHE
         while self.cost.scratch > target:
             forced = self.cost.scratch > limit
             goal = limit if forced else target
@@ -115,12 +115,12 @@ class Plan:
                 option
                 for option in options
                 if option.cost.scratch < 0.95 * self.cost.scratch
-                and (forced or option.cost.time <= affordable)
+                and (forced or time(option.cost) <= affordable)
             ]
             if not options:
                 return
             self.longest, self.schedule, self.cost = min(
-                options, key=lambda option: option.cost.time * max(1, option.cost.scratch / goal) ** 0.25
+                options, key=lambda option: time(option.cost) * max(1, option.cost.scratch / goal) ** 0.25
             )
 
     def _priced(self, einsum: Einsum, lengths: dict[str, int]) -> _Slicing:

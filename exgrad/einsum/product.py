@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from exgrad.cache import Cache
-from exgrad.einsum.cost import CACHE_BYTES, DEFAULT_MAX_BYTES, Budget, Cost
+from exgrad.einsum.cost import DEFAULT_MAX_BYTES, Budget, Cost
 from exgrad.einsum.expression import Einsum, Indices
 from exgrad.einsum.operands import Operand
 from exgrad.einsum.plan import AnyPlan, add_up, plan_for
@@ -102,7 +102,7 @@ class Product:
         return factored if self._rank(factored, handicap) < self._rank(whole) else whole
 
     def _rank(self, route: Route, handicap: float = 1) -> tuple[bool, float]:
-        return route.cost.scratch > self.budget.max_bytes, route.cost.time * handicap
+        return route.cost.scratch > self.budget.max_bytes, self.budget.time(route.cost) * handicap
 
     def _factored_routes(self) -> Iterator[Route]:
         left_indices, right_indices, output = self.equation
@@ -121,7 +121,7 @@ class Product:
             theirs = [index for index in einsums[0].summed if index not in lefts[0].indices]
             einsum = einsums[0].keeping((*output, *lefts[0].summed, *theirs))
             size = prod(einsum.rounded().shape) * self.budget.dtype.itemsize
-            if size <= min(CACHE_BYTES, self.budget.max_bytes // 8):
+            if size <= min(self.budget.prices.cache_bytes, self.budget.max_bytes // 8):
                 plan = plan_for(einsum, self.budget)
                 yield Route(True, [plan], plan.cost.beside(Cost(0, 2 * size, 2 * size)), paired=True)
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from exgrad.einsum.expression import Einsum
+from exgrad.einsum.memory import to_device
 from exgrad.einsum.one_hot import OneHot
 from exgrad.einsum.operands import round_up
 
@@ -26,7 +27,7 @@ class Segments(OneHot):
 
     @classmethod
     def of(cls, ids: Numbers, classes: int, device: torch.device) -> Segments:
-        return cls(torch.tensor(ids, device=device), classes, on_host=ids, all_classes=classes)
+        return cls(to_device(ids, device), classes, on_host=ids, all_classes=classes)
 
     @property
     def signature(self) -> Hashable:

@@ -123,7 +123,7 @@ class Steps:
         times = []
         for way in ways:
             way()
-            times.append(self.cost.time)
+            times.append(self.budget.time(self.cost))
             del self.steps[length:], self.descriptions[length:]
             self.cost, self.last_result_bytes = cost, last
         return ways[times.index(min(times))]()
@@ -137,7 +137,10 @@ class Steps:
             names = " × ".join(f"[{' '.join(value.indices)}]" for value in inputs)
             self.descriptions.append(f"{type(kernel).__name__.lower()} {names} → [{' '.join(indices)}]")
             self.last_result_bytes = 0 if result_counted else self.bytes(indices)
-            self.cost = self.cost.beside(cost).beside(Cost(0, self.last_result_bytes, self.last_result_bytes))
+            launch = self.budget.device.type != "cpu"
+            self.cost = self.cost.beside(cost).beside(
+                Cost(0, self.last_result_bytes, self.last_result_bytes, launch)
+            )
         strides = row_major_strides([self.sizes[index] for index in indices])
         return Value(self.first_free_register + self.steps.index(step), indices, strides)
 

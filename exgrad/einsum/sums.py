@@ -12,6 +12,7 @@ from torch import Tensor
 
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES, Budget, Cost
 from exgrad.einsum.expression import Einsum, Indices, unused_name
+from exgrad.einsum.memory import to_device
 from exgrad.einsum.operands import Deferred, Operand, Shape
 from exgrad.einsum.plan import AnyPlan, add_up, plan_for
 from exgrad.einsum.segments import row_index, select
@@ -93,7 +94,7 @@ class EinsumSum(Deferred):
 
     def scaled(self, weights: Tensor) -> EinsumSum:
         """Times ``weights``, which have its leading axes."""
-        weights = weights if weights.device == self.device else weights.to(self.device)
+        weights = weights if weights.device == self.device else to_device(weights, self.device)
         return EinsumSum([term.times(weights, term.output[: weights.ndim]) for term in self.terms])
 
     def keeping(self, axes: slice) -> EinsumSum:

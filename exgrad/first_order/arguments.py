@@ -9,6 +9,7 @@ from torch import Tensor
 from exgrad.capture import Capture, slow
 from exgrad.capture.slow import SlowReason
 from exgrad.errors import ExgradError, SlowPathWarning, warn
+from exgrad.first_order.self_check import try_rules_once
 from exgrad.first_order.trees import Layout
 from exgrad.ops.normalization import differentiates_fixed_statistics
 
@@ -45,6 +46,7 @@ def count_examples(losses: Tensor) -> int:
 
 
 def capture_of(losses: Tensor, tensors: Sequence[Tensor], split: bool = False) -> Capture:
+    try_rules_once(losses.device)
     capture = Capture([losses], [1], losses.shape[0], tensors, split)
     if capture.is_empty:
         raise ExgradError(

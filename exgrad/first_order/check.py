@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from exgrad.capture import Options
+from exgrad.checks import as_float64
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.first_order.arguments import capture_of, count_examples
 from exgrad.first_order.entry import as_gradients
 from exgrad.first_order.trees import Wrt, resolve
 from exgrad.graph.calls import no_side_effects
+from exgrad.graph.releases import may_use_tf32
 from exgrad.graph.side_effects import shield
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -50,7 +52,7 @@ class CheckResult:
 def check(losses: Tensor, wrt: Wrt) -> CheckResult:
     """Compare exgrad's gradients and norms with one ``torch.autograd.grad`` per example.
 
-    The tolerance follows the lowest precision in the graph. The result prints as a table.
+    The tolerance follows the lowest precision in the graph, TF32 included. The result prints as a table.
 
     >>> model = torch.nn.Linear(3, 1)
     >>> check(model(torch.randn(4, 3)).square(), model).ok
@@ -73,15 +75,18 @@ def check(losses: Tensor, wrt: Wrt) -> CheckResult:
         looped = torch.autograd.grad(loss, [tensors[at] for at in used], retain_graph=True, allow_unused=True)
         found = fast[row].stack()
         for position, expected in zip(used, looped, strict=True):
-            actual = found[position][0].double()
-            expected = torch.zeros_like(actual) if expected is None else expected.to_dense().double()
-            differences = expected, actual - expected, norms[position][row] - expected.norm()
+            actual = as_float64(found[position][0])
+            expected = torch.zeros_like(actual) if expected is None else as_float64(expected.to_dense())
+            differences = expected, actual - expected, as_float64(norms[position][row]) - expected.norm()
             sums[:, position] += torch.stack([part.square().sum() for part in differences]).cpu()
     sizes = sums.sqrt()
     scales = sizes[0].clamp_min(_NEGLIGIBLE * sizes[0].max()).clamp_min(torch.finfo(torch.float64).tiny)
     errors = (sizes[1:].amax(0) / scales).tolist()
+    dtypes = {node.dtype() for node in graph.nodes}
+    if torch.float32 in dtypes and may_use_tf32(losses.device, graph.topology.distinct_op_types):
+        dtypes.add(torch.float16)  # which has as many digits
     return CheckResult(
         {leaf.name: error for leaf, error in zip(layout.leaves, errors, strict=True)},
-        max(_TOLERANCES.get(node.dtype(), 0.0) for node in graph.nodes),
+        max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes),
         fast.slow_parameters,
     )

@@ -24,7 +24,7 @@ from exgrad.errors import ExgradError, warn
 from exgrad.first_order.base import GradientsBase, evaluate, quantity
 from exgrad.first_order.bases import changed_basis, checked_bases
 from exgrad.first_order.kronecker import factor_moments, factor_scales
-from exgrad.first_order.parameter import ParameterGradients, squares_of, sum_and_squares
+from exgrad.first_order.parameter import ParameterGradients, guard_together, squares_of, sum_and_squares
 from exgrad.first_order.sketch import KINDS, projections
 from exgrad.first_order.trees import Tree
 
@@ -163,7 +163,8 @@ class Gradients(GradientsBase):
         """The tree Σ w_i g_i, with all weights 1 by default."""
         if weights is None:
             return self._tree(lambda g: evaluate(g, _sum(g)))
-        weights = torch.as_tensor(weights, dtype=None if isinstance(weights, Tensor) else torch.float64)
+        if not isinstance(weights, Tensor):
+            weights = torch.as_tensor(weights, dtype=self._layout.working, device="cpu")
         if weights.shape not in ((self._count,), (self._count, 1)):
             raise ExgradError(
                 f"weights has shape {tuple(weights.shape)}, expected ({self._count},): one per example."
@@ -179,17 +180,20 @@ class Gradients(GradientsBase):
     @quantity(_squares, bundles=True, averages=True)
     def second_moment(self) -> Tree:
         """The tree of the mean of g_i², entry by entry."""
+        guard_together(self._bundles, by_entry=True)
         return self._tree(lambda g: self._averaged(_not_negative(_squares(g))))
 
     @quantity(_squares, bundles=True, averages=True)
     def moments(self) -> tuple[Tree, Tree]:
         """``mean()`` and ``second_moment()``, for less than both calls cost where gradients must be materialized."""
+        guard_together(self._bundles, by_entry=True)
         pairs = {g: self._moments(g) for g in self._bundles}
         return self._tree(lambda g: pairs[g][0]), self._tree(lambda g: pairs[g][1])
 
     @quantity(_squares, bundles=True, averages=True)
     def variance(self) -> Tree:
         """The tree of the mean of (g_i − mean g)², entry by entry."""
+        guard_together(self._bundles, by_entry=True)
         return self._tree(self._variance)
 
     @quantity(_gram)
@@ -206,6 +210,8 @@ class Gradients(GradientsBase):
         self._require_memory(
             2 * len(self) * len(other), "The Gram matrix", "Take it in blocks: g[a:b].gram(g)."
         )
+        guard_together(self._parameters)
+        guard_together(other._parameters)
         result, theirs = self._added([], len(self), len(other)), {g.position: g for g in other._parameters}
         for g in self._parameters:
             if g.position in theirs:
@@ -286,6 +292,7 @@ class Gradients(GradientsBase):
         self._require_memory(
             sum(side.size for pair in sides for side in pair), "The result", "Pass a max_dim."
         )
+        guard_together(self._parameters)
         found = {
             g.position: tuple(
                 side.shaped(self._averaged(product.run()))

@@ -104,7 +104,7 @@ class ParameterGradients:
 
     def _loses_digits(self) -> bool:
         """Without cancellation it takes a large factor, which is quicker to rule out than the norms are to check."""
-        if not self.array.can_cancel and not has_large_factor(self.array, self.leaf.working):
+        if not (self._squares or self.array.can_cancel or has_large_factor(self.array, self.leaf.working)):
             return False
         return squares_of([self])[0].redone
 
@@ -119,6 +119,12 @@ def squares_of(parameters: Sequence[ParameterGradients]) -> list[Squares]:
         if torch.is_grad_enabled() or not g.array.requires_grad:  # or a later call may want their graph
             g._squares = squares
     return [g._squares or found[g] for g in parameters]
+
+
+def guard_together(parameters: Sequence[ParameterGradients], by_entry: bool = False) -> None:
+    """Before products of each with itself. An accelerator then waits once for all their guards, and not for each."""
+    away = [g for g in parameters if g.array.device.type != "cpu" and g.array.stored is None]
+    squares_of([g for g in away if not by_entry or g.times(g.array, g.array.indices, g.axes).route.factored])
 
 
 def sum_and_squares(squares: Product, centre: Tensor | None = None) -> tuple[Tensor, Tensor]:

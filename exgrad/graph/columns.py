@@ -14,7 +14,9 @@ from torch import Tensor
 from exgrad.graph.calls import Scope, on_exit
 from exgrad.graph.nodes import Grads
 from exgrad.graph.passes import Seeds
+from exgrad.graph.releases import may_use_tf32
 
+_TF32_NOISE = 2**-8
 # vmap warns of each operation that it has to loop over. Unlike catch_warnings, one entry leaves other threads alone.
 _IGNORE_VMAP_LOOPS = "ignore", re.compile("There is a performance drop"), Warning, re.compile(r"exgrad\."), 0
 
@@ -68,7 +70,8 @@ def _batched(run: Callable[..., list[Tensor]], stacks: Sequence[Tensor]) -> list
 def _agrees(run: Callable[..., list[Tensor]], stacks: Sequence[Tensor], batched: Sequence[Tensor]) -> bool:
     """One plain pass, on a mixture of the columns, checks the batched one: torch batches cdist wrongly, for one."""
     pairs = list(zip(run(*map(mixture, stacks)), map(mixture, batched), strict=True))
-    sizes = torch.stack([plain.norm().double() for plain, _ in pairs])
-    errors = torch.stack([(plain - mixed).norm().double() for plain, mixed in pairs])
+    sizes = torch.stack([plain.norm() for plain, _ in pairs])
+    errors = torch.stack([(plain - mixed).norm() for plain, mixed in pairs])
     tolerance = max(torch.finfo(plain.dtype).eps for plain, _ in pairs) ** 0.5
+    tolerance = max(tolerance, _TF32_NOISE * may_use_tf32(sizes.device, frozenset(["Convolution"])))
     return bool((errors <= tolerance * (sizes + 1e-3 * sizes.max())).all())

@@ -25,6 +25,10 @@ _EXPLANATIONS = {
         "The model was compiled with donated buffers, which allow only one backward pass per forward pass. Set "
         "torch._functorch.config.donated_buffer = False before compiling, or use the uncompiled model."
     ),
+    r"(\w+) RNN backward can only be called in training mode": (
+        "A recurrent layer ran in eval mode on {0}, which then keeps nothing for a backward pass. Call train() on "
+        "that layer, with its dropout set to 0, or run the forward pass with torch.backends.cudnn.enabled = False."
+    ),
     r"does not currently support double backward": (
         "The losses come from torch.compile, whose graph has no second derivative. Use the uncompiled model."
     ),

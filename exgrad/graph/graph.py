@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel._functions import Broadcast
 
 from exgrad.cache import Cache
 from exgrad.errors import ExgradError
 from exgrad.graph.nodes import CUSTOM, Edge, Node, Shape, edge_of, is_nested, op_type_of
-from exgrad.graph.topology import Link, Topology
+from exgrad.graph.topology import Link, Mask, Topology
 
 _LEAF_CLASS = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _CUSTOM_CLASS = torch.autograd.function.BackwardCFunction
 _topologies: Cache[Topology] = Cache(size=256)
+forget_topologies = _topologies.clear  # and with them, all that was worked out for each
 
 
 class Graph:
@@ -55,6 +57,11 @@ class Graph:
         self.custom = self.all_nodes((CUSTOM,)) if CUSTOM in topology.distinct_op_types else []
         for node in self.custom:
             _refuse_opaque(node.name)
+        self.replicated: Mask = 0  # the targets that nn.DataParallel has copied to other devices
+        for node, below in zip(self.nodes, topology.below, strict=True) if self.custom else ():
+            if below and node.op_type == CUSTOM:
+                _refuse_collective(node.function)
+                self.replicated |= below if node.function is Broadcast else 0
 
     def all_nodes(self, op_types: Collection[str]) -> list[Node]:
         """The nodes of these types below the roots, also those that lead to no target."""
@@ -110,6 +117,20 @@ def _refuse_opaque(function: str) -> None:
         )
     if function == "RegisterPostBackwardFunction":
         raise sharded_error("The model")
+
+
+def _refuse_collective(function: type) -> None:
+    """Each pass through it would wait for one on every other rank, and add that rank's gradients."""
+    if function.__name__ == "SyncBatchNorm":
+        remedy = "Call model.eval(), or use GroupNorm or each rank's own BatchNorm"
+    elif function.__module__ == "torch.distributed.nn.functional":
+        remedy = "Detach what comes from other ranks"
+    else:
+        return
+    raise ExgradError(
+        f"The losses pass through {function.__name__}, whose backward adds up the gradients of all ranks, so no "
+        f"rank can take one example's. {remedy}."
+    )
 
 
 def sharded_error(subject: str) -> ExgradError:

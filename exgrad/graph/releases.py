@@ -2,7 +2,37 @@
 
 from __future__ import annotations
 
+import threading
+from functools import cache
+
 import torch
+
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+NEWEST_TRIED = (2, 14)  # on a later one, first_order/self_check.py tries the rules before they serve
+
+
+class _Recomputation(threading.local):
+    group: object = None
+
+
+_recomputation = _Recomputation()
+
+
+@cache
+def _show_groups_to_checkpoints() -> None:
+    """Before 2.10, a checkpoint recomputes once for each backward pass. So a group poses as one, in its thread."""
+    current_pass = torch._C._current_graph_task_id
+    torch._C._current_graph_task_id = lambda: _recomputation.group or current_pass()  # type: ignore[assignment, return-value]
+
+
+def _swap_group(group: object) -> object:
+    if RELEASE < (2, 10):
+        _show_groups_to_checkpoints()
+        outer, _recomputation.group = _recomputation.group, group
+    else:
+        outer = torch._C._get_graph_exec_group()
+        torch._C._set_graph_exec_group(group)  # type: ignore[arg-type]
+    return outer
 
 
 class recomputing_once:
@@ -12,8 +42,21 @@ class recomputing_once:
         self._group = group or object()
 
     def __enter__(self) -> None:
-        self._outer = torch._C._get_graph_exec_group()
-        torch._C._set_graph_exec_group(self._group)  # type: ignore[arg-type]
+        self._outer = _swap_group(self._group)
 
     def __exit__(self, *_: object) -> None:
-        torch._C._set_graph_exec_group(self._outer)
+        _swap_group(self._outer)
+
+
+def may_use_tf32(device: torch.device, op_types: frozenset[str]) -> bool:
+    """Whether torch's flags let these operations round their float32 factors to ten bits."""
+    if device.type in ("cpu", "mps"):
+        return False
+    libraries = [name for name in ("Conv", "Rnn") if any(name in op_type for op_type in op_types)]
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    if RELEASE < (2, 9):
+        return bool(matmul.allow_tf32 or (libraries and cudnn.allow_tf32))
+    # The older flags raise once these have been set.
+    return any(
+        flags.fp32_precision == "tf32" for flags in (matmul, *(getattr(cudnn, n.lower()) for n in libraries))
+    )

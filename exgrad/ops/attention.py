@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from exgrad.errors import ExgradError
 from exgrad.graph.nodes import Node, Reader
+from exgrad.graph.releases import recomputing_once
 from exgrad.ops.base import UNKNOWN, NodeInput, Unfused, Unowned, define
-from exgrad.ops.unfusing import lost_dropout_mask
 
 _MATH = "sdpa_kernel(SDPBackend.MATH)"
 ATTENTION = [
@@ -26,14 +27,31 @@ def _batch_or_head_axis(given: NodeInput, axis: int) -> int | Unowned:
     return axis if given.output == 0 and axis < 2 and len(given.shape) == 4 else UNKNOWN
 
 
+def _dropout_mask(node: Node, key: Tensor) -> Tensor:
+    """The kernel keeps only a seed. But the values' gradient is weightsᵀ·δ, so one-hot δs show the weights."""
+    batch, heads, queries, width = shape = node.shapes[0]
+    rows = torch.arange(heads // key.shape[1] * queries, device=key.device)  # that share a head of keys
+    blocks = []
+    for start in range(0, len(rows), width):
+        one_hot = rows[:, None] == torch.arange(start, start + width, device=key.device)
+        delta = one_hot.to(node.dtype()).repeat(batch, key.shape[1], 1, 1).view(shape)
+        with torch.no_grad(), recomputing_once():
+            by_values = node.backward([delta])[2]
+        if by_values is None:
+            raise ExgradError(
+                f"{node.name} ran with dropout, on values that need no gradient, so its mask cannot be read and it "
+                f"has no second derivative. Call model.eval(), or run the forward pass under {_MATH}."
+            )
+        blocks.append(by_values.mT != 0)
+    return torch.cat(blocks, 2)[:, :, : len(rows)].reshape(batch, heads, queries, -1)
+
+
 def _unfused(node: Node, read: Reader) -> Unfused:
-    if node.setting("dropout_p"):
-        raise lost_dropout_mask(node, _MATH)
+    if (dropout := node.setting("dropout_p")) and node.memo is None:
+        node.memo = _dropout_mask(node, read("key"))
     masks = [read(name) for name in ("attn_mask", "attn_bias") if node.saves(name)]
     causal, scale = node.setting("is_causal"), node.setting("scale")
-    from_lower_right = (
-        node.op_type == "ScaledDotProductFlashAttention"
-    )  # where CUDA's kernel aligns its causal mask
+    from_lower_right = node.op_type == "ScaledDotProductFlashAttention"  # where it aligns its causal mask
 
     def forward(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> list[Tensor]:
         if key.shape[1] != query.shape[1]:
@@ -48,7 +66,8 @@ def _unfused(node: Node, read: Reader) -> Unfused:
             )
             scores = scores.masked_fill(future, -torch.inf)
         unseeing = scores.isneginf().all(-1, keepdim=True)
-        return [scores.masked_fill(unseeing, 0).softmax(-1).masked_fill(unseeing, 0) @ value]
+        weights = scores.masked_fill(unseeing, 0).softmax(-1).masked_fill(unseeing, 0)
+        return [(weights * node.memo / (1 - dropout) if dropout else weights) @ value]
 
     return Unfused([read("query"), read("key"), read("value"), *masks], forward)
 

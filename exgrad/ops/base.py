@@ -146,6 +146,8 @@ class Op:
     """If examples run along this axis of the output: the input's axis that they run along, if equally long."""
     owner_map: Callable[[NodeInput, Table, Reader], Table | Unowned] | None = None
     """For one that moves entries along the examples' axis: the input's owners from the output's. UNKNOWN declines."""
+    first_owners: Callable[[Node, Mapping[int, Table]], Table | None] | None = None
+    """For several outputs: from the owners of those that have a δ, the owners of the rows that the rule sums over."""
     reshapes: bool = False
     """The output has the input's entries in the same row-major order."""
     elementwise: bool = False

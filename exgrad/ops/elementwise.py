@@ -44,10 +44,10 @@ def broadcast(use: ParameterUse, *slopes: Tensor | float) -> list[Term]:
     rows = axis_names(len(use.output_shape))
     factors: list[Factor] = [(use.delta, rows)]
     for slope in slopes:
-        if isinstance(slope, Tensor):
+        if isinstance(slope, Tensor) and (slope.device == use.delta.device or slope.requires_grad):
             factors.append((slope.squeeze().to(use.delta.device), _long_axes(rows, slope.shape)))
-        elif slope != 1:
-            factors.append(constant(use, slope))
+        elif slope != 1:  # a Python number is saved as a float64 on the CPU
+            factors.append(constant(use, float(slope)))
     return [use.term(rows, _long_axes(rows, use.shape), *factors)]
 
 

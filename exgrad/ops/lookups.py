@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from exgrad.einsum.cost import working_dtype
 from exgrad.einsum.expression import Factor, axis_names
+from exgrad.einsum.memory import to_device
 from exgrad.einsum.one_hot import OneHot
 from exgrad.graph.nodes import Node, Reader, Shape
 from exgrad.ops.along_axis import off_the_axis
@@ -58,13 +59,13 @@ def bag_gradient(use: ParameterUse, members: Bags) -> list[Term]:
         return []
     sizes = np.bincount(bags, minlength=count)
     if count * sizes.max() > _MOST_PADDING * max(count, len(bags)):
-        delta = use.delta.index_select(use.delta.ndim - 2, torch.tensor(bags, device=ids.device))
+        delta = use.delta.index_select(use.delta.ndim - 2, to_device(bags, ids.device))
         factors: list[Factor] = [(delta, rows), (OneHot(ids, use.shape[0]), ("row", "id"))]
         factors += [] if weights is None else [(weights, ("row",))]
         return [use.term(rows, ("id", "feature"), *factors)._replace(sources=bags)]
     offsets = np.arange(sizes.max())
     places = np.where(offsets < sizes[:, None], (sizes.cumsum() - sizes)[:, None] + offsets, len(bags))
-    padded = torch.tensor(places, device=ids.device)
+    padded = to_device(places, ids.device)
     factors = [
         (use.delta, rows),
         (OneHot(pad(ids, (0, 1), value=-1)[padded], use.shape[0]), ("row", "member", "id")),
@@ -79,7 +80,7 @@ def _read_bags(node: Node, read: Reader, weights: Tensor | None) -> Bags:
     bags = np.repeat(np.arange(count), np.diff(bounds))
     ids = ids[: len(bags)]
     if node.setting("mode") == _MEAN:
-        on_device = torch.tensor(bags, device=ids.device)
+        on_device = to_device(bags, ids.device)
         weights = 1 / _bag_sizes(on_device, ids, count)[on_device].clamp_min(1).to(
             working_dtype(node.dtype())
         )
@@ -93,7 +94,7 @@ def _bag_sizes(bags: Tensor, ids: Tensor, count: int) -> Tensor:
 def _largest_members(node: Node, read: Reader) -> Tensor:
     """(bag, feature): the ids at which a bag has its maxima, and -1 for an empty bag."""
     bags, ids, _ = _read_bags(node, read, None)
-    sizes = _bag_sizes(torch.tensor(bags, device=ids.device), ids, node.shapes[0][0])
+    sizes = _bag_sizes(to_device(bags, ids.device), ids, node.shapes[0][0])
     largest: Tensor = read("result3").masked_fill(sizes[:, None] == 0, -1)
     return largest
 
@@ -114,7 +115,7 @@ def _unfused_bag(node: Node, read: Reader) -> Unfused:
         rows = look_up(ids.clamp_min(0), table).masked_fill(ids[:, None] < 0, 0)
         scales = weights if per_sample_weights is None else per_sample_weights[: len(ids)]
         rows = rows if scales is None else rows * scales[:, None].to(rows.dtype)
-        return [rows.new_zeros(node.shapes[0]).index_add(0, torch.tensor(bags, device=ids.device), rows)]
+        return [rows.new_zeros(node.shapes[0]).index_add(0, to_device(bags, ids.device), rows)]
 
     (bags, ids, weights), table = _read_bags(node, read, None), read("weight")
     largest = _largest_members(node, read) if node.setting("mode") == _MAX else ids

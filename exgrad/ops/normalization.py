@@ -24,6 +24,8 @@ from exgrad.ops.base import (
 )
 from exgrad.ops.convolution import batch_axis
 
+_LIBRARY_DERIVATIVES = "CudnnBatchNormBackward", "MiopenBatchNormBackward"  # built in training mode only
+
 
 def _layer_norm_axis(given: NodeInput, axis: int) -> int | Unowned:
     if given.output != 0 or axis >= len(given.output_shape) - len(_last_dims(given.node)):
@@ -47,7 +49,7 @@ def _pools_batch(node: Node, axis: int | None) -> bool:
 
 
 def _is_training(node: Node) -> bool:
-    always = node.op_type in ("BatchNormWithUpdate", "CudnnBatchNormBackward")
+    always = node.op_type in ("BatchNormWithUpdate", *_LIBRARY_DERIVATIVES)
     return bool(node.setting("training", node.setting("train", always)))
 
 
@@ -170,7 +172,7 @@ def _unfused_weight_norm(node: Node, read: Reader) -> Unfused:
 def _unfused_derivative(node: Node, read: Reader) -> Unfused | None:
     """Of a layer norm or a batch norm. Torch's own holds the statistics fixed, which spoils the third derivative."""
     inputs, weight = read("input"), read("weight")
-    layer, cudnn = node.op_type == "NativeLayerNormBackward", node.op_type == "CudnnBatchNormBackward"
+    layer, cudnn = node.op_type == "NativeLayerNormBackward", node.op_type in _LIBRARY_DERIVATIVES
     if layer:
         dims, mean, scale = _last_dims(node), read("mean"), read("rstd")
     elif _is_training(node):
@@ -230,7 +232,9 @@ define(BATCH_NORMS, axis_map=_batch_norm_axis, pools_batch=_pools_batch, rule=ba
 define(["NativeLayerNorm", "FusedRmsNorm", "NativeGroupNorm", *BATCH_NORMS], early=True, curvature=_curvature)
 define("NativeLayerNormBackward", axis_map=_layer_norm_axis, rule=layer_norm_derivative, early=True)
 define("NativeBatchNormBackward", axis_map=_batch_norm_axis, rule=batch_norm_derivative, early=True)
-define("CudnnBatchNormBackward", axis_map=_batch_norm_axis)
-define("NativeLayerNormBackward NativeBatchNormBackward CudnnBatchNormBackward", unfuse=_unfused_derivative)
+define(_LIBRARY_DERIVATIVES, axis_map=_batch_norm_axis)
+define(
+    ["NativeLayerNormBackward", "NativeBatchNormBackward", *_LIBRARY_DERIVATIVES], unfuse=_unfused_derivative
+)
 # Torch's own second derivative of it is wrong.
 define("WeightNormInterface", rule=weight_norm, symbolic=True, unfuse=_unfused_weight_norm)

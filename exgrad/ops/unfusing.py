@@ -6,10 +6,9 @@ from functools import partial
 
 import torch
 
-from exgrad.errors import ExgradError
 from exgrad.graph.calls import CallHook, Hook
 from exgrad.graph.graph import Graph
-from exgrad.graph.nodes import Grads, Node, SavedTensors
+from exgrad.graph.nodes import Grads, SavedTensors
 from exgrad.graph.passes import post_hooks
 from exgrad.ops.base import OPS, Unfused
 
@@ -20,13 +19,6 @@ def make_twice_differentiable(graph: Graph) -> None:
     for node in graph.nodes:
         if (unfuse := OPS[node.op_type].unfuse) and (unfused := unfuse(node, partial(saved.read, node))):
             CallHook(partial(_replace, unfused, post_hooks(node))).attach(node.grad_fn.register_hook)
-
-
-def lost_dropout_mask(node: Node, remedy: str) -> ExgradError:
-    return ExgradError(
-        f"{node.name} ran with dropout, whose mask it does not keep, so it has no second derivative. "
-        f"Call model.eval(), or turn the fused kernel off with {remedy}."
-    )
 
 
 def _replace(unfused: Unfused, users_hooks: list[Hook], fused: Grads, deltas: Grads) -> Grads | None:

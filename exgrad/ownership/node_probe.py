@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from exgrad.einsum.memory import to_device
 from exgrad.graph.nodes import CUSTOM, Grads, Node, Shape
 from exgrad.graph.releases import recomputing_once
 from exgrad.ops.base import OPS, SHARED, UNKNOWN, Table, Unowned
@@ -59,7 +60,7 @@ class NodeProbe:
 
     def _confirms(self, guess: Table, plain: Tensor, weighted: list[Tensor]) -> bool:
         """That is far quicker than reading the owners off."""
-        owners, scales = torch.tensor(guess, device=plain.device), self._scales.to(plain)
+        owners, scales = to_device(guess, plain.device), self._scales.to(plain)
         if guess.min() == NOBODY and (plain * (owners == NOBODY)).any():
             return False
         return all(
@@ -99,7 +100,7 @@ class NodeProbe:
                 )
                 for size in ((*shape[:-1], 1) if shape else (), shape[-1:])
             )
-            parts[output] = rows, columns, torch.tensor(table, device=self._device)
+            parts[output] = rows, columns, to_device(table, self._device)
         results = []
         try:
             for scales in self._scales:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from exgrad.einsum.memory import to_device
 from exgrad.graph.nodes import Shape
 from exgrad.ops.base import Table
 from exgrad.ops.tables import NOBODY, collapse, reshaped
@@ -43,7 +44,7 @@ def as_table(owners: Owners, shape: Shape, count: int) -> Table:
 
 def on_device(owners: Owners, shape: Sequence[int], count: int, device: torch.device) -> Tensor:
     """The table as a tensor, which broadcasts to ``shape``."""
-    return torch.tensor(as_table(owners, tuple(shape), count), device=device)
+    return to_device(as_table(owners, tuple(shape), count), device)
 
 
 def joined(first: Table, second: Table) -> Table | None:
