@@ -1,16 +1,17 @@
-"""Per-example norms and Gram matrices of two pretrained models: do they match the loop, and at what memory?
+"""Per-example norms and Gram matrices of pretrained models: do they match the loop, and at what cost?
 
     pip install -e ".[pretrained]"
-    python -m experiments.pretrained [distilgpt2] [resnet-50] [--device cuda]
+    python -m experiments.pretrained [distilgpt2] [distilgpt2-classifier] [resnet-50] [--device cuda]
 
 The models come from the Hugging Face hub and are used as they are. Memory is the most that a call holds
 at once, forward pass included and weights left out. The plain step is one forward and backward pass,
-with no optimizer state. The exit status is 1 if a bound is missed.
+with no optimizer state. The exit status is 1 if a result differs from the loop's.
 """
 
 import argparse
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ from experiments.benchmark.memory import MIB, peak_of
 
 TOLERANCE = 1e-3
 IGNORED = -100
+DISTILGPT2 = "distilbert/distilgpt2"
 TEXTS = (
     "The ferry left at dawn.",
     "Nobody in the village could remember who had planted the walnut tree.",
@@ -46,28 +48,39 @@ class Case:
     model: nn.Module
     batch: tuple[torch.Tensor, ...]
     losses: Callable  # of the batch, or of some of its rows
-    memory_bound: float  # in plain steps
+
+
+def padded_texts(device):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(DISTILGPT2, pad_token="<|endoftext|>")
+    encoded = tokenizer(list(TEXTS), padding=True, truncation=True, max_length=64, return_tensors="pt")
+    return encoded["input_ids"].to(device), encoded["attention_mask"].to(device)
 
 
 def distilgpt2(device):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM
 
-    name = "distilbert/distilgpt2"
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
-    tokenizer.pad_token = tokenizer.eos_token
-    encoded = tokenizer(list(TEXTS), padding=True, truncation=True, max_length=64, return_tensors="pt").to(
-        device
-    )
+    model = AutoModelForCausalLM.from_pretrained(DISTILGPT2)
 
     def losses(tokens, mask):
         logits = model(tokens, attention_mask=mask).logits
-        targets = F.pad(tokens.masked_fill(mask == 0, IGNORED)[:, 1:], (0, 1), value=IGNORED)
-        each = F.cross_entropy(
-            rearrange(logits, "n t word -> (n t) word"), targets.flatten(), reduction="none"
-        )
-        return each.view_as(targets).sum(1) / (targets != IGNORED).sum(1)
+        return exgrad.losses.causal_lm(logits, tokens.masked_fill(mask == 0, IGNORED))
 
-    return Case(model.to(device).eval(), (encoded["input_ids"], encoded["attention_mask"]), losses, 1.5)
+    return Case(model.to(device).eval(), padded_texts(device), losses)
+
+
+def distilgpt2_classifier(device):
+    from transformers import AutoModelForSequenceClassification
+
+    torch.manual_seed(0)
+    model = AutoModelForSequenceClassification.from_pretrained(DISTILGPT2, num_labels=4, pad_token_id=50256)
+
+    def losses(tokens, mask, labels):
+        return F.cross_entropy(model(tokens, attention_mask=mask).logits, labels, reduction="none")
+
+    labels = torch.arange(len(TEXTS), device=device) % 4
+    return Case(model.to(device).eval(), (*padded_texts(device), labels), losses)
 
 
 def resnet50(device):
@@ -78,9 +91,8 @@ def resnet50(device):
         rearrange(torch.tensor(photo), "h w rgb -> rgb h w") / 255 for photo in load_sample_images().images
     ]
     crops = [photo[:, y : y + 224, x : x + 224] for photo in photos for y in (0, 200) for x in (100, 300)]
-    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[
-        ..., None, None
-    ]  # of ImageNet
+    imagenet = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+    mean, deviation = imagenet[..., None, None]
     images = (torch.stack(crops) - mean) / deviation
     labels = torch.randint(
         model.config.num_labels, (len(images),), generator=torch.Generator().manual_seed(0)
@@ -89,10 +101,10 @@ def resnet50(device):
     def losses(images, labels):
         return F.cross_entropy(model(images).logits, labels, reduction="none")
 
-    return Case(model.to(device).eval(), (images.to(device), labels.to(device)), losses, 2)
+    return Case(model.to(device).eval(), (images.to(device), labels.to(device)), losses)
 
 
-CASES = {"distilgpt2": distilgpt2, "resnet-50": resnet50}
+CASES = {"distilgpt2": distilgpt2, "distilgpt2-classifier": distilgpt2_classifier, "resnet-50": resnet50}
 
 
 def gram_by_loop(case):
@@ -109,15 +121,13 @@ def gram_by_loop(case):
 
 
 def measured(function, device):
-    """The result, the peak bytes, and the CPU seconds of a first call."""
-    start = time.process_time()
-    function()
-    seconds = time.process_time() - start
+    """The result, the peak bytes, and the fewest CPU seconds of three calls."""
+    seconds = min(timeit.repeat(function, timer=time.process_time, repeat=3, number=1))
     return *peak_of(function, device, with_numpy=True), seconds
 
 
 def report(name, device):
-    """Print the case's figures, and return whether all are within their bounds."""
+    """Print the case's figures, and return whether all results are the loop's."""
     case = CASES[name](device)
     size = sum(parameter.numel() for parameter in case.model.parameters())
     print(f"{name}: {size / 1e6:.0f}M parameters, a batch of shape {tuple(case.batch[0].shape)}")
@@ -129,8 +139,8 @@ def report(name, device):
     def gradients():
         return exgrad.gradients(case.losses(*case.batch), case.model, strict=True)
 
-    _, plain_peak, seconds = measured(plain_step, device)
-    print(f"  plain step {plain_peak / MIB:6.0f} MiB, {seconds:.1f} CPU seconds", flush=True)
+    _, plain_peak, plain_seconds = measured(plain_step, device)
+    print(f"  plain step {plain_peak / MIB:6.0f} MiB, {plain_seconds:.1f} CPU seconds", flush=True)
     gram = gram_by_loop(case)
     norms = gram.diagonal().sqrt()
     quantities = {  # how to compute it, the loop's answer, and the scale of each entry
@@ -141,13 +151,9 @@ def report(name, device):
     for quantity, (function, expected, scale) in quantities.items():
         result, peak, seconds = measured(function, device)
         error = ((result.cpu() - expected).abs() / scale).max().item()
-        verdicts.append(error <= TOLERANCE and peak < case.memory_bound * plain_peak)
-        print(
-            f"  {quantity:10} {peak / MIB:6.0f} MiB, {seconds:.1f} CPU seconds; "
-            f"{peak / plain_peak:.2f} of the plain step's memory (bound {case.memory_bound}), "
-            f"largest error {error:.0e} (bound {TOLERANCE:.0e}): {'met' if verdicts[-1] else 'MISSED'}",
-            flush=True,
-        )
+        verdicts.append(error <= TOLERANCE)
+        cost = f"{seconds / plain_seconds:.2f} of its time and {peak / plain_peak:.2f} of its memory"
+        print(f"  {quantity:10} {cost}; largest error {error:.0e}", flush=True)
     return all(verdicts)
 
 

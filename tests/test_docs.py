@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from exgrad.graph.graph import forget_topologies
+from exgrad.ops import OPS
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run -->\n)?```python\n(.*?)```", re.DOTALL)
@@ -16,6 +19,17 @@ def blocks(page):
     text = page.read_text(encoding="utf-8")
     found = [match for match in BLOCK.finditer(text) if not match[1]]
     return ["\n" * text.count("\n", 0, match.start(2)) + match[2] for match in found]
+
+
+@pytest.fixture(autouse=True)
+def operations_as_before():
+    """A page defines operations of its own."""
+    known = dict(OPS)
+    yield
+    if known != OPS:
+        OPS.clear()
+        OPS.update(known)
+        forget_topologies()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
@@ -40,7 +54,9 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], link
 
 
-@pytest.mark.parametrize("module", ["", ".einsum", ".optim", ".sharpness", ".cluster", ".mislabel"])
+@pytest.mark.parametrize(
+    "module", ["", ".einsum", ".optim", ".sharpness", ".cluster", ".mislabel", ".store", ".influence"]
+)
 def test_the_reference_names_everything_public(module):
     reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     public = importlib.import_module(f"exgrad{module}").__all__

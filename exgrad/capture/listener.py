@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from exgrad.capture.boundary import parameter_views
 from exgrad.capture.capture import Capture
 from exgrad.capture.collector import Captured, Options
 from exgrad.capture.shared import carry_down, pull_back
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.nodes import Grads
+from exgrad.ownership.structure import parameter_views
 
 
 class Listener:

@@ -52,7 +52,6 @@ def reporting_errors(ranks: Ranks | None = None) -> Iterator[None]:
             too_large = isinstance(error, MemoryError)
             message = "The data does not fit in memory. Check it in parts." if too_large else str(error)
             typer.echo(f"Error: {printable(message)}", err=True)
-        ranks.gather_objects(
-            None
-        )  # torchrun ends all ranks when one exits, perhaps before the message is out
+        # Torchrun ends all ranks when one exits, perhaps before the message is out.
+        ranks.gather_objects(None)
         raise typer.Exit(2) from error

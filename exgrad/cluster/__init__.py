@@ -1,6 +1,7 @@
 """Cluster examples by their gradients, and draw few from the large, tight clusters."""
 
 from exgrad.cluster.clustering import Clustering
+from exgrad.cluster.coresets import coreset
 from exgrad.cluster.online import OnlineSampler
 from exgrad.cluster.sampler import StratifiedSampler
 from exgrad.cluster.sketching import cluster_gradients
@@ -13,6 +14,7 @@ __all__ = [
     "OnlineSampler",
     "StratifiedSampler",
     "cluster_gradients",
+    "coreset",
     "gradient_variance",
     "undersample",
 ]

@@ -29,10 +29,14 @@ def probabilities(seen: Observations, epoch: int, count: int, least: float) -> t
         norms = seen.norms[known]
         trust[known] = _trust(seen.losses[known], norms)
         # The longer ago an example was found easy, the less that says.
-        found = (norms / (norms.max() or 1)) ** _POWER * (epoch - seen.epochs[known]).clip(min=1) * trust[known]
+        found = (
+            (norms / (norms.max() or 1)) ** _POWER * (epoch - seen.epochs[known]).clip(min=1) * trust[known]
+        )
         priorities *= 100 * found.max()
         priorities[known] = found
-    return bounded_rates(priorities, least, 1.001 * count, halvings=18), trust
+    # However few the hard examples are, a suspect's chance stays near that under uniform sampling.
+    most = np.maximum(trust, count / len(trust))
+    return bounded_rates(priorities, least, 1.001 * count, halvings=18, most=most), trust
 
 
 def _trust(losses: Floats, norms: Floats) -> Floats:
@@ -50,7 +54,9 @@ def _trust(losses: Floats, norms: Floats) -> Floats:
     return trust
 
 
-def draw_epoch(seen: Observations, chances: Floats, batches: int, size: int, generator: np.random.Generator) -> Integers:
+def draw_epoch(
+    seen: Observations, chances: Floats, batches: int, size: int, generator: np.random.Generator
+) -> Integers:
     """Distinct rows, batch after batch. Each cluster has its fair share of the epoch, and of every batch."""
     order = generator.permutation(len(chances))
     order = order[np.argsort((seen.clusters + chances / 2)[order])]  # by cluster, and within it by chance

@@ -105,13 +105,15 @@ def _within_strata(importance: Floats, strata: Integers, least_rate: float) -> F
     return probabilities
 
 
-def bounded_rates(spreads: Floats, least_rate: float, count: float, halvings: int = 60) -> Floats:
-    """Draws per example: proportional to `spreads` between `least_rate` and 1, and `count` in all."""
+def bounded_rates(
+    spreads: Floats, least_rate: float, count: float, halvings: int = 60, most: Floats | float = 1
+) -> Floats:
+    """Draws per example: proportional to `spreads` between `least_rate` and `most`, and `count` in all."""
     spreads = spreads / (spreads.max() or 1) + 1e-12
     low, high = least_rate / 2, 1 / spreads.min()
     for _ in range(halvings):
         scale = np.sqrt(low * high)
-        rates: Floats = (scale * spreads).clip(least_rate, 1)
+        rates: Floats = (scale * spreads).clip(least_rate, most)
         low, high = (scale, high) if rates.sum() < count else (low, scale)
     return rates
 

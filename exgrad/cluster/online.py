@@ -63,7 +63,9 @@ class OnlineSampler:
             self._batch_size = min(require_count(batch_size, "batch_size"), size)
             self._seed = require_count(seed, "seed", least=0)
             for name, share in {"keep": keep, "min_rate": min_rate, "correction": correction}.items():
-                if not (isinstance(share, Real) and 0 <= float(share) <= 1 and (share or name == "correction")):
+                if not (
+                    isinstance(share, Real) and 0 <= float(share) <= 1 and (share or name == "correction")
+                ):
                     lowest = "from 0 to" if name == "correction" else "above 0 and at most"
                     raise ExgradError(f"{name}={share!r} is not a share. Pass a number {lowest} 1.")
             if self._batch_size < self._ranks.size:
@@ -79,7 +81,8 @@ class OnlineSampler:
         self._seen = Observations(unseen, unseen.copy(), np.zeros(size, np.int64), np.zeros(size, np.int64))
         self._pending: list[tuple[Tensor, Tensor, Tensor]] = []  # rows, (losses, norms) and clusters
         self._epoch = 0  # how many have begun
-        self._order, self._position = np.empty(0, np.int64), 0  # this epoch's rows, and how many were handed out
+        self._order = np.empty(0, np.int64)  # this epoch's rows
+        self._position = 0  # how many of them were handed out
         self._probabilities, self._weights = np.ones(size), np.ones(size, np.float32)
         self._resuming = False
 
@@ -117,7 +120,9 @@ class OnlineSampler:
         """
         rows = self._checked_rows(rows)
         slopes = _slopes(losses, getattr(outputs, "logits", outputs), len(rows))
-        norms = torch.linalg.vector_norm(slopes, dim=1, dtype=torch.promote_types(slopes.dtype, torch.float32))
+        norms = torch.linalg.vector_norm(
+            slopes, dim=1, dtype=torch.promote_types(slopes.dtype, torch.float32)
+        )
         numbers = torch.stack([losses.detach().reshape(-1).float(), norms.float()])
         clusters = slopes.argmax(1).add_(slopes.argmin(1), alpha=slopes.shape[1])
         results = rows, numbers, clusters
@@ -143,7 +148,9 @@ class OnlineSampler:
         with self._ranks.together():
             check_state(state, {*_COUNTERS, *_PER_EXAMPLE, "order"}, "OnlineSampler")
             seed, epoch, position = (require_count(state[name], name, least=0) for name in _COUNTERS)
-            *arrays, order = (torch.as_tensor(state[name]).cpu().numpy().copy() for name in (*_PER_EXAMPLE, "order"))
+            *arrays, order = (
+                torch.as_tensor(state[name]).cpu().numpy().copy() for name in (*_PER_EXAMPLE, "order")
+            )
             fits = order.ndim == 1 and position <= len(order) and ((order >= 0) & (order < self._size)).all()
             if not fits or any(array.shape != (self._size,) for array in arrays):
                 raise ExgradError(
@@ -167,8 +174,8 @@ class OnlineSampler:
         is_list = array.ndim == 1 and array.size and array.dtype.kind in "iu"
         if not is_list or array.min() < 0 or array.max() >= self._size:
             raise ExgradError(
-                f"rows is not a list of places from 0 to {self._size - 1}. Call observe(rows, losses, outputs) with the "
-                "rows that the loader gave."
+                f"rows is not a list of places from 0 to {self._size - 1}. Call observe(rows, losses, outputs) with "
+                "the rows that the loader gave."
             )
         return torch.from_numpy(array.astype(np.int64))
 
@@ -176,19 +183,29 @@ class OnlineSampler:
         """One all-reduce of integers, in which each rank fills its own places. Empty places get the row −1."""
         room = math.ceil(self._batch_size / self._ranks.size)
         if len(rows) > room:
-            raise ExgradError(f"observe got {len(rows)} rows, but a rank's batch has {room}. Pass one at a time.")
+            raise ExgradError(
+                f"observe got {len(rows)} rows, but a rank's batch has {room}. Pass one at a time."
+            )
         table = clusters.new_zeros(4, self._ranks.size, room)
         mine = table[:, self._ranks.rank, : len(rows)]
-        mine[0], mine[1:3], mine[3] = (rows + 1).to(table.device, non_blocking=True), numbers.view(torch.int32), clusters
+        mine[0], mine[1:3], mine[3] = (
+            (rows + 1).to(table.device, non_blocking=True),
+            numbers.view(torch.int32),
+            clusters,
+        )
         self._ranks.sum_([table])
         table = table.flatten(1)
         return table[0] - 1, table[1:3].int().view(torch.float32), table[3]
 
     def _record(self) -> None:
         if self._pending:
-            rows, (losses, norms), clusters = (torch.cat(parts, -1).cpu().numpy() for parts in zip(*self._pending, strict=True))
+            rows, (losses, norms), clusters = (
+                torch.cat(parts, -1).cpu().numpy() for parts in zip(*self._pending, strict=True)
+            )
             filled = rows >= 0
-            for known, values in zip(self._seen, (losses, norms, clusters, np.full(len(rows), self._epoch)), strict=True):
+            for known, values in zip(
+                self._seen, (losses, norms, clusters, np.full(len(rows), self._epoch)), strict=True
+            ):
                 known[rows[filled]] = values[filled]
             self._pending = []
 
@@ -211,7 +228,9 @@ class OnlineSampler:
             return generator.permutation(size), np.ones(size), np.ones(size, np.float32)
         if self._position >= len(self._order) > self._batch_size:
             _warn_if_blind(self._seen.norms)
-        chances, trust = probabilities(self._seen, self._epoch + 1, self._kept, self._min_rate * self._kept / size)
+        chances, trust = probabilities(
+            self._seen, self._epoch + 1, self._kept, self._min_rate * self._kept / size
+        )
         # A label that looks wrong is rare on purpose, which its weight must not undo.
         weights = np.minimum(1, chances / np.maximum(trust, chances)) ** -self._correction
         order = draw_epoch(self._seen, chances, self._kept // self._batch_size, self._batch_size, generator)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from exgrad.capture import Capture, Options
-from exgrad.capture.boundary import parameter_views
 from exgrad.capture.slow import SlowReason
 from exgrad.curvature.plan import Stage
 from exgrad.einsum.expression import Indices
@@ -22,6 +21,7 @@ from exgrad.einsum.reshaping import aligned
 from exgrad.einsum.sums import EinsumSum
 from exgrad.first_order.arguments import report_slow
 from exgrad.first_order.trees import Layout
+from exgrad.ownership.structure import parameter_views
 
 Arrays: TypeAlias = list[EinsumSum | None]  # one for each parameter; None stands for zero
 Vectors: TypeAlias = Sequence[Tensor | EinsumSum | None]  # a parameter's shape, with or without a leading N

@@ -75,9 +75,8 @@ def margin(value: Tensor, uncancelled: Tensor) -> Tensor:
 def has_large_factor(array: EinsumSum, dtype: torch.dtype) -> Tensor:
     """Without one, a factored product neither overflows, nor loses more than a faint result to underflow."""
     ends = [end for tensor in array.tensors() if tensor.is_floating_point() for end in torch.aminmax(tensor)]
-    return (
-        torch.stack(ends or [torch.zeros((), device=array.device)]).to(dtype).abs() > 1 / _FAINT[dtype]
-    ).any()
+    extremes = torch.stack(ends or [torch.zeros((), device=array.device)]).to(dtype)
+    return extremes.abs().gt(1 / _FAINT[dtype]).any()
 
 
 def safe_sqrt(squares: Tensor) -> Tensor:

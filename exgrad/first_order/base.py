@@ -96,7 +96,7 @@ class GradientsBase:
     @functools.cached_property
     def _parameters(self) -> list[ParameterGradients]:
         """Those that have a gradient, each on its own."""
-        # Which also turns grad mode on: these views serve later calls too.
+        # This also turns grad mode on: these views serve later calls too.
         with torch._C._InferenceMode(False):
             return [g for bundle in self._bundles for g in unbundled(self._layout, bundle)]
 

@@ -36,9 +36,8 @@ def bundled(layout: Layout, arrays: Sequence[EinsumSum | None], max_bytes: int) 
             small.setdefault((g.leaf.dtype, g.leaf.device), {})[g.position] = stored
     for (dtype, device), members in small.items():
         if len(members) >= _FEWEST_MEMBERS:
-            with torch._C._InferenceMode(
-                False
-            ):  # which also turns grad mode on, for gradients that have a graph
+            # This also turns grad mode on, for gradients that have a graph.
+            with torch._C._InferenceMode(False):
                 joined = torch.cat([m if m.ndim == 2 else m.reshape(len(m), -1) for m in members.values()], 1)
             leaf, array = (
                 Leaf(None, (joined.shape[1],), dtype, device),
@@ -54,13 +53,13 @@ def _stacked(parameters: list[ParameterGradients], max_bytes: int) -> list[Param
     groups: dict[object, list[ParameterGradients]] = {}
     room = max_bytes
     for g in parameters:
-        term, *others = g.array.terms
-        size, key = sum([tensor.nbytes for tensor in term.tensors()]), object()
-        if not others and term.is_plain and not g.members and g.array.stored is None:
-            if size <= min(room, 2 * prices_on(g.leaf.device).call_bytes):
-                factors = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in term.tensors()])
-                key = term.inputs, term.output, factors, g.leaf._replace(name=None)
-                room -= size
+        term, key = g.array.terms[0], object()
+        size = sum([tensor.nbytes for tensor in term.tensors()])
+        is_stackable = len(g.array.terms) == 1 and term.is_plain and not g.members and g.array.stored is None
+        if is_stackable and size <= min(room, 2 * prices_on(g.leaf.device).call_bytes):
+            factors = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in term.tensors()])
+            key = term.inputs, term.output, factors, g.leaf._replace(name=None)
+            room -= size
         groups.setdefault(key, []).append(g)
     found = []
     for first, *others in groups.values():

@@ -31,13 +31,8 @@ class ParameterGradients:
     def __init__(
         self, position: int, leaf: Leaf, array: EinsumSum, max_bytes: int, members: Sequence[int] = ()
     ) -> None:
-        self.position, self.leaf, self.array, self.max_bytes, self.members = (
-            position,
-            leaf,
-            array,
-            max_bytes,
-            members,
-        )
+        self.position, self.leaf, self.array = position, leaf, array
+        self.max_bytes, self.members = max_bytes, members
         self._squares: Squares | None = None  # kept for clipping, and to guard other products
 
     @property

@@ -40,8 +40,8 @@ _TRIALS: list[Callable[..., Tensor]] = [
     lambda x, ids, p: F.instance_norm(x * p(4), weight=p(4), bias=p(4)),
     lambda x, ids, p: F.batch_norm(x * p(4), None, None, p(4), p(4), training=True),
     lambda x, ids, p: x @ torch._weight_norm(p(4, 2), p(4, 1), 0),
-    lambda x, ids, p: F.scaled_dot_product_attention(*(x[None, :, None] * p(3, 1, 1, 1, 4)), is_causal=True, scale=2),
-    lambda x, ids, p: torch.lstm(x, [x[None, :, 0, :1].clone()] * 2, [p(4, 4), p(4, 1), p(4), p(4)], True, 1, 0, True, False, True)[0],
+    lambda x, ids, p: _attention(*(x[None, :, None] * p(3, 1, 1, 1, 4))),
+    lambda x, ids, p: _lstm(x, [p(4, 4), p(4, 1), p(4), p(4)]),
 ]  # fmt: skip
 
 
@@ -61,6 +61,14 @@ def try_rules_once(device: torch.device) -> None:
             "which is exact. Upgrade exgrad, or use an earlier torch.",
             SlowPathWarning,
         )
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=2)
+
+
+def _lstm(x: Tensor, weights: list[Tensor]) -> Tensor:
+    return torch.lstm(x, [x[None, :, 0, :1].clone()] * 2, weights, True, 1, 0, True, False, True)[0]
 
 
 def _drop_wrong(trial: Callable[..., Tensor], device: torch.device) -> list[str]:

@@ -132,9 +132,10 @@ def _run_engine(graph: Graph, seeds: Seeds, links: Sequence[Link]) -> Grads:
     inputs = tuple([GradientEdge(graph.nodes[vertex].grad_fn, output) for vertex, output in links])
     with Scope():
         shield(graph, links)
+        # This keeps the graph, allows unreachable inputs, and accumulates nothing.
         gradients: Grads = torch.autograd.Variable._execution_engine.run_backward(
             outputs, tuple([seed for _, seed in seeds]), True, torch.is_grad_enabled(), inputs, True, False
-        )  # keeps the graph, allows unreachable inputs, and accumulates nothing
+        )
     return gradients
 
 

@@ -121,9 +121,8 @@ def _bases(source: _FisherRows, max_dim: int | None) -> Bases:
     totals: dict[str, list[Tensor]] = {}
     for rows, _, count in source:
         for name, pair in fisher_factors(rows, count, max_dim).items():
-            if (
-                pair is not None
-            ):  # any basis is valid, so batches in which a parameter has no factors do no harm
+            # Any basis is valid, so batches in which a parameter has no factors do no harm.
+            if pair is not None:
                 sums = totals.setdefault(name, [torch.zeros_like(side) for side in pair])
                 for total, side in zip(sums, pair, strict=True):
                     total.add_(side, alpha=count / stream.size)

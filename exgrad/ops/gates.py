@@ -18,12 +18,10 @@ from exgrad.ops.base import Table
 
 RELU, TANH, LSTM, GRU = range(4)  # as cuDNN and MIOpen number them
 _MODULES: list[Any] = [partial(nn.RNN, nonlinearity="relu"), nn.RNN, nn.LSTM, nn.GRU]
-Weights: TypeAlias = Sequence[
-    Tensor
-]  # of one direction: the input's, the state's, their biases, a projection
-Factors: TypeAlias = tuple[
-    Tensor, Tensor | None
-]  # the gates' δ, and what a weight multiplied; None for a bias
+# Of one direction: the input's, the state's, their biases, and a projection.
+Weights: TypeAlias = Sequence[Tensor]
+# The gates' δ, and what a weight multiplied, which is None for a bias.
+Factors: TypeAlias = tuple[Tensor, Tensor | None]
 
 
 class Stack(NamedTuple):
@@ -99,9 +97,8 @@ def _states_before(stack: Stack, outputs: Tensor, first: Tensor, reverse: bool) 
         parts = [first.unsqueeze(time), outputs.narrow(time, int(reverse), outputs.shape[time] - 1)]
         return torch.cat(parts[::-1] if reverse else parts, time)
     sizes, sequences = np.array([*stack.sizes, 0]), stack.sequence_of_row()
-    steps = np.repeat(np.arange(len(sizes)), sizes) + (
-        1 if reverse else -1
-    )  # before the first comes the zero too
+    earlier = 1 if reverse else -1  # either end then finds the size zero
+    steps = np.repeat(np.arange(len(sizes)), sizes) + earlier
     rows = np.where(sequences < sizes[steps], (sizes.cumsum() - sizes)[steps], len(outputs)) + sequences
     return torch.cat([outputs, first]).index_select(0, to_device(rows, outputs.device))
 
@@ -162,7 +159,7 @@ def _lstm_backward(
     for step in range(len(gates))[:: -1 if reverse else 1]:
         # Each gate gives way to its slope: the new cell's by it, or the new state's by the last gate.
         enter, forget, candidate, emit = (own := gates[step]).chunk(4, 1)
-        proposed = candidate.contiguous().tanh_()
+        proposed = candidate.clone(memory_format=torch.contiguous_format).tanh_()
         kept = own.sigmoid_().chunk(4, 1)[1].clone()
         new_cell = (kept * cell).addcmul_(enter, proposed)
         squashed = new_cell.tanh()

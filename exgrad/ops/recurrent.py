@@ -25,9 +25,7 @@ _ONE_BY_ONE = "Use one module for each layer, with nn.Dropout between them"
 
 def _stack_of(node: Node) -> Stack:
     setting, count = node.setting, len(node.inputs)
-    if (
-        node.op_type == "MkldnnRnnLayer"
-    ):  # it has slots for biases even without them, and is always time-major
+    if node.op_type == "MkldnnRnnLayer":  # always time-major, and with slots for biases even without them
         weights = range(1, 5 if setting("has_biases") else 3)
         return Stack(LSTM, 1, (setting("reverse"),), weights, range(5, 7), False, ())
     slots = (
@@ -112,7 +110,7 @@ def recurrence(use: ParameterUse) -> list[Term] | None:
     if node.memo is None or node.memo[0] is not use.deltas:
         outputs = use.saved("result0") if node.op_type == "MkldnnRnnLayer" else None
         arguments = _arguments(node, use.saved)
-        node.memo = use.deltas, factors_of(stack, arguments, use.deltas, outputs)
+        node.memo = use.deltas, factors_of(stack, arguments, tuple(use.deltas), outputs)
     gates, multiplied = node.memo[1][use.slot - stack.weight_slots.start]
     rows = ("row",) if stack.sizes else ("row", "step") if stack.batch_first else ("step", "row")
     if multiplied is None:

@@ -98,9 +98,8 @@ class Pending:
     def before_step(self) -> dict[str, float]:
         """Drop the batch if `.grad` was cleared. Returns the norms of `.grad`, if there was a need to look."""
         grads, norms = self.grads(), {}
-        if (
-            self.batch is not None and self.route == "reduce"
-        ):  # it checked nothing, since a scaler expects overflow
+        # reduce checked nothing, since a scaler expects overflow.
+        if self.batch is not None and self.route == "reduce":
             norms = finite_norms({**self.batch.means, GRADIENT: grads})
         elif grads and self._may_have_changed():
             norms = finite_norms({GRADIENT: grads})

@@ -102,9 +102,8 @@ class Watch:
     def _listen(self, seed: Tensor, seeds: Grads) -> None:
         assert self._capture is not None
         capture, scale, total = self._capture, seed.flatten()[0].item(), dict[str, Tensor]()
-        listener = (
-            Listener(capture, [seed]) if len(seed) > 1 else None
-        )  # a lone example's gradient is the sum
+        # A lone example's gradient is the sum.
+        listener = Listener(capture, [seed]) if len(seed) > 1 else None
 
         def keep(name: str, gradients: Grads) -> None:
             if (gradient := gradients[0]) is not None:

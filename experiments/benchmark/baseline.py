@@ -25,7 +25,7 @@ from .races import RACES
 
 HERE = Path(__file__).parent
 MARKERS = "<!-- baseline -->", "<!-- end of baseline -->"
-NEWER = "private_step", "sketch"  # races that the first release cannot run
+NEWER = "private_step", "sketch", "hessian_norms"  # races that the first release cannot run
 CPU = torch.device("cpu")
 
 

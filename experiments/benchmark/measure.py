@@ -46,7 +46,7 @@ def audit(contender, work, digest=None, reference=None):
 
 
 def seconds_of(call, device):
-    wait = (lambda: None) if device.type == "cpu" else (lambda: torch.accelerator.synchronize(device))
+    wait = torch.get_device_module(device).synchronize
     call.before()
     wait()
     start = time.perf_counter()

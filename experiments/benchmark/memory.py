@@ -36,10 +36,13 @@ def peak_of(function, device, *, with_numpy):
     `with_numpy` adds the peak of NumPy and Python to torch's: an upper bound, as the two need not coincide.
     It would count imports too, so the function must have run before.
     """
+    if device.type not in ("cpu", "cuda", "xpu"):  # the other allocators keep no peak
+        return function(), 0
     if device.type != "cpu":
-        torch.accelerator.reset_peak_memory_stats(device)
-        before = torch.accelerator.memory_allocated(device)
-        return function(), torch.accelerator.max_memory_allocated(device) - before
+        backend = torch.get_device_module(device)
+        backend.reset_peak_memory_stats(device)
+        before = backend.memory_allocated(device)
+        return function(), backend.max_memory_allocated(device) - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         if with_numpy:

@@ -7,7 +7,7 @@ from functools import partial
 from . import agreement
 from .contenders import autograd, functional, hooks, ours, private, xla
 from .memory import MIB
-from .workloads import FAMILIES, FURTHER, HESSIAN, MAIN
+from .workloads import FAMILIES, FURTHER, HESSIAN, MAIN, TRAINED
 
 FIRST_ORDER = ("norms", "second_moment", "gram", "stack")
 REDUCED = FIRST_ORDER[:3]
@@ -97,6 +97,7 @@ RACES = {
         functional.sampled_hessian_diagonal,
         agreement.sampled_entries,
     ),
+    "hessian_norms": Race(TRAINED, {"exgrad": ours.hessian_norms, "loop": autograd.hessian_norms}),
     "gauss_newton_norms": Race(
         HESSIAN,
         {"exgrad": ours.gauss_newton_norms, "loop": autograd.gauss_newton_norms},

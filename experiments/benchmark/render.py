@@ -8,6 +8,7 @@ from .targets import COST_TARGETS, SPEED_TARGETS, TARGETS, fastest_peer
 from .workloads import FURTHER, MAIN
 
 BEGIN, END = "<!-- results -->", "<!-- end of results -->"
+BY_CONTENDER = "families:norms", "private_step", "sketch"
 CHART = "images/benchmark-passes.png"
 
 
@@ -67,7 +68,7 @@ def speed_table(stored, chosen):
         races.setdefault((target.workload, target.quantity), []).append(target)
     for (workload, quantity), targets in races.items():
         records = records_of(stored, workload, quantity)
-        row = [f"`{quantity}`", workload, passes(records.get("exgrad"))]
+        row = [f"`{quantity.split(':')[-1]}`", workload, passes(records.get("exgrad"))]
         for target, compiled in zip(targets, (False, True), strict=False):
             peer, (value, _) = fastest_peer(records, compiled=compiled), target.judge(stored)
             tried = [records[name] for name in COMPILED if compiled and name in records]
@@ -84,6 +85,8 @@ def speed_table(stored, chosen):
 def cost_table(stored):
     rows = {}
     for target in COST_TARGETS:
+        if target.title.startswith("plain passes"):  # the tables above have those
+            continue
         key = f"`{target.quantity.split(':')[-1]}`", target.title
         rows.setdefault(key, []).append(f"{target.workload} {number(target.judge(stored)[0])}")
     return table(["quantity", "figure", "measured"], [[*key, ", ".join(v)] for key, v in rows.items()])
@@ -98,7 +101,7 @@ def contender_table(stored, quantity):
     for name in ["plain", *race.contenders]:
         records = [records_of(stored, workload, quantity).get(name) for workload in race.workloads]
         rows.append([name, *(cell(r) if r and "passes" in r else passes(r) for r in records)])
-    return table([f"`{quantity}`", *race.workloads], rows)
+    return table([f"`{quantity.split(':')[-1]}`", *race.workloads], rows)
 
 
 def failure_table(stored):
@@ -129,8 +132,11 @@ def markdown(stored):
         speed_table(stored, lambda target: target.workload in MAIN and target.quantity in FIRST_ORDER),
         "### Further workloads",
         speed_table(stored, lambda target: target.workload in FURTHER),
+        "### Model families, a step of DP-SGD, and sketches",
+        *(contender_table(stored, quantity) for quantity in BY_CONTENDER),
+        "Each cell holds plain passes, then peak MiB.",
         "### Curvature and the lazy einsum",
-        speed_table(stored, lambda target: target.quantity not in FIRST_ORDER),
+        speed_table(stored, lambda target: target.quantity not in (*FIRST_ORDER, *BY_CONTENDER)),
         "### Cost, memory and scaling",
         cost_table(stored),
         "### Every contender",

@@ -6,7 +6,7 @@ from functools import partial
 
 from .memory import MIB
 from .races import COMPILED, FIRST_ORDER, MAX_BYTES, RACES, REDUCED, SCALED, is_peer
-from .workloads import FAMILIES, FURTHER, HESSIAN, MAIN
+from .workloads import FAMILIES, FURTHER, HESSIAN, MAIN, TRAINED
 
 SPEED_UPS = {  # times faster than the fastest eager peer
     "norms": dict(zip(MAIN, (1.7, 1.5, 1.4), strict=True)),
@@ -16,6 +16,7 @@ SPEED_UPS = {  # times faster than the fastest eager peer
     "families:norms": dict.fromkeys(FAMILIES, 1),
     "private_step": dict.fromkeys(MAIN, 1.3),
     "hessian_diagonal": dict.fromkeys(HESSIAN, 3),
+    "hessian_norms": dict.fromkeys(TRAINED, 1),
     "gauss_newton_norms": dict.fromkeys(HESSIAN, 10),
     "matvec": dict.fromkeys(HESSIAN, 1),
     "mean_matvec": dict.fromkeys(RACES["mean_matvec"].workloads, 1.5),
@@ -94,6 +95,7 @@ COST_TARGETS = [
         Target("plain passes", workload, "families:norms", ratio("passes", "exgrad", "plain"), bound)
         for workload, bound in zip(FAMILIES, (1.1, 1.1, 1.4, 1.5, 1.5), strict=True)
     ],
+    *_upper_bounds("plain passes", ratio("passes", "exgrad", "plain"), 150, ["hessian_norms"], TRAINED),
     *_upper_bounds("plain passes, Kronecker to 4096", ratio("passes", "exgrad", "plain"), 1.3, ["sketch"]),
     *_upper_bounds(
         "torch.optim.Adagrad steps", ratio("passes", "exgrad", "torch.optim"), 1.7, ["adagrad_step"]

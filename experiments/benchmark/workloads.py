@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import nn
 
+from experiments.curvature import norms
+
 from . import families
 
 
@@ -211,7 +213,11 @@ FAMILIES = {
         families.MessagePassing(), families.Graphs.random(64), torch.randint(10, (64,))
     ),
 }
-WORKLOADS = {**MAIN, **HESSIAN, **FURTHER, **FAMILIES, "bilinear": bilinear}
+TRAINED = {
+    "digits-cnn": lambda: Workload(*norms.trained("CNN", 400, 64)),
+    "digits-transformer": lambda: Workload(*norms.trained("Transformer", 400, 64)),
+}
+WORKLOADS = {**MAIN, **HESSIAN, **TRAINED, **FURTHER, **FAMILIES, "bilinear": bilinear}
 
 
 def build(name, device):

@@ -1,7 +1,7 @@
 """Tables and plots of the sampling experiment."""
 
 import math
-from statistics import mean, median, stdev
+from statistics import mean, median
 
 import matplotlib.pyplot as pyplot
 from matplotlib import ticker
@@ -35,18 +35,12 @@ def report(results, folder):
     def reduction(result, method):
         return f"{mean(point['reduction'][method] for point in result['checkpoints']):.1f}"
 
-    def accuracy(result, method):
-        values = [100 * point["accuracy"][method] for point in result["checkpoints"]]
-        return f"{mean(values):.1f} ± {stdev(values):.1f}"
-
-    subsets = list(next(iter(results.values()))["checkpoints"][0]["accuracy"])
     print_table("variance reduction", results, METHODS[1:], reduction)
     print_table("steps", results, METHODS, steps)
     print_table("seconds", results, METHODS, seconds)
     print_table(
         "learning rate", results, METHODS, lambda result, method: f"{result['races'][method]['rate']:g}"
     )
-    print_table("test accuracy, %", results, subsets, accuracy)
     plot_curves(results, STEPS, "steps").savefig(folder / "cluster-steps.png", dpi=90)
     plot_curves(results, SECONDS, "seconds, with clustering").savefig(folder / "cluster-seconds.png", dpi=90)
 

@@ -1,4 +1,4 @@
-"""Variance, steps and seconds to a target loss, and accuracy of a 10% subset, for five ways to sample.
+"""Variance, and steps and seconds to a target loss, for five ways to sample.
 
 python -m experiments.cluster.sampling letter.csv.gz
 
@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 
 from exgrad import ExgradError
-from exgrad.cluster import StratifiedSampler, gradient_variance, undersample
+from exgrad.cluster import StratifiedSampler, gradient_variance
 from experiments.cluster.methods import BATCH_SIZE, CLUSTERINGS, METHODS, batches, norm_sampling_reduction
 from experiments.cluster.report import report
 from experiments.cluster.tasks import load_tasks
@@ -109,7 +109,7 @@ def race(task, method, target, first_rate):
 
 
 def at_checkpoint(task, rate, seed):
-    """Variances and subsets, from a model that has had a quarter of the steps."""
+    """Variances, from a model that has had a quarter of the steps."""
     model, data = fresh_model(task, seed), task.train
     list(islice(descend(model, data, rate, batches("uniform", model, data, None, seed)), task.steps // 4))
     clusterings = {method: cluster(model, data, seed) for method, cluster in CLUSTERINGS.items()}
@@ -118,27 +118,7 @@ def at_checkpoint(task, rate, seed):
         for method, clustering in clusterings.items()
     }
     reductions["gradient norm"] = norm_sampling_reduction(model, data, BATCH_SIZE)
-
-    size = len(data[1]) // 10
-    subsets = {"uniform": (torch.randperm(len(data[1]))[:size], torch.full((size,), 1 / size))}
-    for method in ("input clusters", "gradient clusters"):
-        subsets[method] = undersample(clusterings[method], size, seed=seed)
-    subsets["gradient clusters, min_rate=1"] = undersample(
-        clusterings["gradient clusters"], size, seed=seed, min_rate=1
-    )
-    accuracies = {method: subset_accuracy(task, *subset, rate, seed) for method, subset in subsets.items()}
-    return {"reduction": reductions, "accuracy": accuracies}
-
-
-def subset_accuracy(task, rows, weights, rate, seed):
-    """Test accuracy of a fresh model that is trained on the weighted subset alone."""
-    model = fresh_model(task, seed + 100)
-    places = batches("uniform", model, (None, rows), None, seed)
-    stream = ((rows[some], weights[some] * len(rows) / BATCH_SIZE) for some, _ in places)
-    list(islice(descend(model, task.train, rate / 2, stream), task.steps // 2))
-    with torch.no_grad():
-        predictions = torch.cat([model(inputs).argmax(1) for inputs in task.test[0].split(250)])
-    return (predictions == task.test[1]).double().mean().item()
+    return {"reduction": reductions}
 
 
 def kept(task, name, compute, *arguments):

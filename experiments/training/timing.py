@@ -1,6 +1,6 @@
 """What the monitor, `reduce` and K-FAC under BatchNorm cost, in training steps.
 
-python -m experiments.training.timing [monitor] [reduce] [kfac]
+python -m experiments.training.timing [monitor] [reduce] [kfac] [sharpness]
 """
 
 import copy
@@ -14,9 +14,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from exgrad import hessians
 from exgrad.optim import KFAC, ExactAdaGrad
 from exgrad.sharpness import Monitor
 from experiments.benchmark.workloads import build, cross_entropy
+from experiments.curvature import norms
 
 ROUNDS, WARM_UPS = 21, 3
 
@@ -146,7 +148,34 @@ def time_kfac():
     print(f"resnet: {compare(steps, rounds=9)}")
 
 
+def time_sharpness():
+    """A reading every 10 steps of Adam, on one batch of 128 digits, beside a tightly converged one."""
+    for name in ("CNN", "Transformer"):
+        model, *batch = norms.trained(name, 100, examples=128)
+        optimizer, monitor = (
+            torch.optim.Adam(model.parameters(), 1e-3),
+            Monitor(model, every=10, sharpness_every=10),
+        )
+        plain, reading, errors = [], [], []
+        for step in range(61):
+            start = time.perf_counter()
+            optimizer.zero_grad()
+            losses, _ = norms.forward(model, *batch)
+            readings = monitor.observe(losses)
+            losses.mean().backward()
+            paused = time.perf_counter()
+            if readings:
+                exact = hessians(norms.forward(model, *batch)[0], model).mean().eigenvalues(1).item()
+                errors.append(abs(readings["sharpness"] / exact - 1))
+            start += time.perf_counter() - paused
+            optimizer.step()
+            (plain if step % 10 else reading).append(time.perf_counter() - start)
+        cold, *warm = np.array(reading) / np.median(plain)
+        print(f"{name}: cold {cold:.0f} steps; warm {np.median(warm):.0f}, at most {max(warm):.0f}", end="; ")
+        print(f"largest error {max(errors):.2%}", flush=True)
+
+
 if __name__ == "__main__":
-    parts = {"monitor": time_monitor, "reduce": time_reduce, "kfac": time_kfac}
+    parts = {"monitor": time_monitor, "reduce": time_reduce, "kfac": time_kfac, "sharpness": time_sharpness}
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -1,4 +1,4 @@
-"""What a call costs: one pass through innocent lines, rows and not padding for ragged examples, and a word for the rest."""
+"""What a call costs: one pass through innocent lines, no padding of ragged examples, and a word for the rest."""
 
 import re
 

@@ -116,6 +116,15 @@ def test_norm_layers(device, n, dtype, groups, each, length):
     compare(make, n, dtype, device)
 
 
+@pytest.mark.parametrize(("n", "length"), [(1, 1), (1, 3), (3, 1)])
+def test_a_fused_lstm_on_one_example_or_one_step(n, length, device):
+    def make(k):
+        m = k.adopt(nn.LSTM(2, 3))
+        return m, m(k.randn(length, n, 2))[0].transpose(0, 1)
+
+    compare(make, n, torch.float32, device)
+
+
 @settings(seeded, max_examples=10)
 @given(
     n=sizes,

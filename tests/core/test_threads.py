@@ -102,7 +102,7 @@ def test_an_lstm_leaves_the_flags_of_other_threads_alone(device):
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: seen.add(torch.backends.mkldnn.enabled) or t, lambda t: t
     ):
-        exgrad.gradients(losses, lstm)
+        exgrad.gradients(losses, lstm, create_graph=True)
     assert seen == {True}
 
 

@@ -122,7 +122,10 @@ def test_the_other_fishers(mlp):
 
 def test_a_loss_that_is_not_convex_gets_no_negative_eigenvalues():
     torch.manual_seed(0)
-    model, train = nn.Linear(3, 2).double(), (torch.randn(20, 3).double(), torch.tensor([0.0, 3.0]).double().expand(20, 2))
+    model, train = (
+        nn.Linear(3, 2).double(),
+        (torch.randn(20, 3).double(), torch.tensor([0.0, 3.0]).double().expand(20, 2)),
+    )
 
     def loss(outputs, targets):
         return (outputs - targets).cos().sum(1)

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from exgrad import influence
-from exgrad.cluster import cluster_gradients
+from exgrad.cluster import cluster_gradients, coreset
 from exgrad.store import GradientStore
 from tests.cluster.test_ranks import shares
 from tests.ranks import error_of, run_on_ranks
@@ -20,6 +20,8 @@ def measure(model, data, folder, group=None):
         "exact": influence.scores(model, data, queries, chunk_size=8, group=group),
         "top": influence.top(model, data, queries, chunk_size=8, group=group),
         "sketched": influence.scores(model, store, queries, group=group),
+        "coreset of stores": coreset([store], data, 9, group=group),
+        "coreset": coreset([model], data, 9, chunk_size=8, group=group),
         "clusters": cluster_gradients(model, store, n_clusters=4, group=group).labels,
     }
 

@@ -26,9 +26,8 @@ class RunningNoise:
     def __init__(self, horizon: int) -> None:
         self._horizon = horizon
         self._names: list[str] = []
-        self._earlier = np.zeros(
-            (2, 0)
-        )  # noise and signal, summed over the earlier pools with fading weights
+        # Noise and signal, summed over the earlier pools with fading weights.
+        self._earlier = np.zeros((2, 0))
         self._weight = 0.0
         self._start_pool([])
 

@@ -5,8 +5,11 @@ from dataclasses import replace
 
 import torch
 from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import Call, reductions
+
+PROBES = 16
 
 
 def direction(model):
@@ -87,6 +90,21 @@ def matvec(work):
         return stacks
 
     return Call(run)
+
+
+def hessian_norms(work):
+    """Hutchinson's plain estimate, with each example's probes in one batched pass."""
+    parameters = list(work.model.parameters())
+    probes = [torch.randn(PROBES, *p.shape).sign().to(p) for p in parameters]
+
+    def norm(inputs, targets):
+        with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
+            loss = work.loss(work.model(inputs), targets).sum()
+        gradient = torch.autograd.grad(loss, parameters, create_graph=True)
+        products = torch.autograd.grad(gradient, parameters, probes, is_grads_batched=True)
+        return (sum(part.square().sum() for part in products) / PROBES).sqrt()
+
+    return Call(lambda: torch.stack([norm(*example) for example in work.examples()]))
 
 
 def functional_hvp(work):

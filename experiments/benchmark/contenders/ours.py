@@ -7,7 +7,7 @@ from functools import partial
 import exgrad
 
 from . import Call
-from .autograd import direction
+from .autograd import PROBES, direction
 
 Planned = partial(Call, warm_ups=1, release=exgrad.empty_cache)
 
@@ -36,6 +36,15 @@ def under_cap(work, quantity, max_bytes):
 
 def hessian_diagonal(work):
     return Planned(lambda: exgrad.hessians(work.losses(), work.model).diagonal())
+
+
+def hessian_norms(work):
+    def run():
+        outputs = work.model(work.inputs)
+        h = exgrad.hessians(work.loss(outputs, work.targets), work.model)
+        return h.estimate("fro", probes=PROBES, outputs=outputs).value
+
+    return Planned(run)
 
 
 def gauss_newton_norms(work):

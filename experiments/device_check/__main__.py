@@ -1,0 +1,103 @@
+"""Checks exgrad on this machine's GPU, and writes one small report that you can send us.
+
+It compares the tests' models with the plain loop and every public call with the CPU, then times the benchmark's main
+rows beside torch.func and any other peer that is installed. It downloads nothing, and ends within ten minutes.
+"""
+
+import argparse
+import platform
+import sys
+import time
+import warnings
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from experiments.benchmark import render, results, workloads
+from experiments.benchmark.measure import measure
+from experiments.benchmark.races import COMPILED, FIRST_ORDER, RACES
+from experiments.device_check import calls, zoo
+from tests.simulated import FLAVOURS, device_named
+from tests.zoo import CASES
+
+SECONDS = {"Public calls": 90, "Models": 300, "Speed": 480}  # no further item of a part starts after this
+
+
+def checked(title, checks, deadline):
+    """A part of the report, and whether anything was wrong."""
+    findings, done, wrong = [], 0, 0
+    for name, check in checks.items():
+        if time.monotonic() > deadline:
+            break
+        done += 1
+        try:
+            findings += [f"- `{name}`: {remark}" for remark in check() or ()]
+        except ModuleNotFoundError as error:
+            findings.append(f"- `{name}`: skipped, since {error.name} is not installed")
+        except Exception as error:
+            wrong += 1
+            findings.append(
+                f"- `{name}`: FAILED with {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            )
+    return [f"## {title}\n", f"{done} of {len(checks)} ran, and {wrong} failed.\n", *findings, ""], wrong
+
+
+def timed(device, deadline, names):
+    rows = []
+    for quantity in FIRST_ORDER:
+        race = RACES[quantity]
+        eager = {name: contender for name, contender in race.contenders.items() if name not in COMPILED}
+        for name in names:
+            if time.monotonic() > deadline:
+                rows.append([quantity, name, "out of time", ""])
+                continue
+            races = {quantity: replace(race, contenders=eager)}
+            ((_, records),) = measure(workloads.build(name, device), races, budget=0.3, rounds=3)
+            found = {key: render.passes(r) for key, r in records.items() if r["status"] != "missing"}
+            del found["plain"]
+            rows.append([quantity, name, found.pop("exgrad"), ", ".join(map(" ".join, found.items()))])
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m experiments.device_check", description=__doc__)
+    parser.add_argument(
+        "--device", help=f"a torch device or one of {[*FLAVOURS]}; by default the accelerator"
+    )
+    parser.add_argument("--report", type=Path, default=Path("gpu-check.md"))
+    options, start = parser.parse_args(), time.monotonic()
+    if options.device is None and not torch.accelerator.is_available():
+        parser.error("torch finds no accelerator here. Pass --device cpu, or a simulated one.")
+    device = device_named(options.device) if options.device else torch.accelerator.current_accelerator()
+    is_simulated = options.device in FLAVOURS
+    warnings.simplefilter("ignore")
+    name = options.device if is_simulated else results.machine(device, torch.get_num_threads())["processor"]
+    lines = [f"# exgrad on {name}\n", f"torch {torch.__version__}, Python {platform.python_version()}\n"]
+    parts = {
+        "Public calls": {key: partial(calls.compare, key, device) for key in calls.CALLS},
+        "Models": {key: partial(zoo.compare, case, device) for key, case in CASES.items()},
+    }
+    failures = 0
+    for title, checks in parts.items():
+        found, wrong = checked(title, checks, start + SECONDS[title])
+        lines, failures = lines + found, failures + wrong
+        options.report.write_text("\n".join(lines), encoding="utf-8")  # in case the device crashes later
+    rows = timed(device, start + SECONDS["Speed"], ["tiny-mlp"] if is_simulated else workloads.MAIN)
+    failures += sum(row[2] in ("raises", "disagrees") for row in rows)
+    lines.append("## Speed\n")
+    if is_simulated:
+        lines.append("The timing code ran, but a simulation says nothing about speed.")
+    else:
+        lines += [
+            "In plain forward and backward passes.\n",
+            render.table(["quantity", "workload", "exgrad", "peers"], rows),
+        ]
+    options.report.write_text(report := "\n".join(lines) + "\n", encoding="utf-8")
+    print(f"{report}\nWritten to {options.report}, after {time.monotonic() - start:.0f} s.")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

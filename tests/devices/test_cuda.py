@@ -1,0 +1,137 @@
+"""What only CUDA's and ROCm's kernels bring: fused cells, attention with dropout, TF32 and atomic adds."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import exgrad
+from exgrad import sharpness
+from experiments.device_check.zoo import compare, without_tf32
+from tests import oracle
+from tests.core.checks import count_passes
+from tests.simulated.memory import hardware
+from tests.zoo import CASES, select
+
+pytestmark = pytest.mark.skipif(not hardware.has_tf32, reason="for the simulated CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_as_the_loop(losses, wrt):
+    with without_tf32():
+        oracle.assert_close(exgrad.grad(losses, wrt), oracle.loop(losses, wrt), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::exgrad.SlowPathWarning")
+@pytest.mark.parametrize("cudnn", [False, True])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_bias_without_its_weight(kind, cudnn, device):
+    rnn = kind(3, 4).to(device)
+    rnn.weight_ih_l0.requires_grad_(False)
+    with torch.backends.cudnn.flags(enabled=cudnn):
+        losses = rnn(torch.randn(5, 4, 3).to(device))[0].square().sum((0, 2))
+    assert_as_the_loop(losses, {"input": rnn.bias_ih_l0, "hidden": rnn.bias_hh_l0})
+
+
+@pytest.mark.parametrize(
+    "name", select(lambda case: "recurrent" in case.name or "norm_batch" in case.name)[::2]
+)
+def test_rocm(name, device, monkeypatch):
+    monkeypatch.setattr(hardware, "is_rocm", True)
+    assert compare(CASES[name], device) == []
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_hessians_through_each_attention_kernel(backend, device):
+    weight = (torch.randn(4, 4) / 2).to(device, torch.float16).requires_grad_()
+    x, v = torch.randn(3, 2, 5, 4).to(weight), torch.randn(4, 4).to(weight)
+
+    def losses(chosen):
+        with sdpa_kernel(chosen):
+            return F.scaled_dot_product_attention(*[x @ weight] * 3, is_causal=True).square().mean((1, 2, 3))
+
+    slopes = (oracle.loop(losses(SDPBackend.MATH), weight, create_graph=True) * v).sum((1, 2))
+    products = exgrad.hessians(losses(getattr(SDPBackend, backend)), weight).matvec(v)
+    oracle.assert_close(products, oracle.loop(slopes, weight), 2e-2)
+
+
+def test_hessians_of_a_transformer_layer_that_trains_with_dropout(device):
+    """The gradient's change along v, under the same masks, is the Hessian product."""
+    layer = nn.TransformerEncoderLayer(4, 2, 8, 0.3, "gelu", batch_first=True).to(device)
+    x, readout, weight = (
+        torch.randn(3, 5, 4).to(device),
+        torch.randn(4).to(device),
+        layer.self_attn.in_proj_weight,
+    )
+    start, v = weight.detach().clone(), torch.randn(weight.shape).to(device)
+
+    def losses(step):
+        torch.manual_seed(1)
+        weight.data = start + step * v
+        return (layer(x) @ readout).square().mean(1)
+
+    high, low = (oracle.loop(losses(step), weight) for step in (2e-3, -2e-3))
+    oracle.assert_close(exgrad.hessians(losses(0), weight).matvec(v), (high - low) / 4e-3, 1e-2)
+
+
+def test_a_stacked_lstm_with_dropout_is_exact_and_names_its_remedy(device):
+    lstm = nn.LSTM(3, 4, 2, dropout=0.5).to(device)
+    losses = lstm(torch.randn(5, 4, 3).to(device))[0].square().sum((0, 2))
+    with pytest.warns(exgrad.SlowPathWarning, match="one module for each layer"):
+        assert_as_the_loop(losses, lstm)
+
+
+def test_an_rnn_in_eval_mode_is_refused_with_a_remedy_that_works(device):
+    lstm, x = nn.LSTM(3, 4).to(device).eval(), torch.randn(5, 4, 3).to(device)
+    with pytest.raises(exgrad.ExgradError, match=r"Call train\(\) on"):
+        exgrad.gradients(lstm(x * torch.ones(3, device=device))[0].sum((0, 2)), lstm)
+    assert_as_the_loop(lstm.train()(x)[0].sum((0, 2)), lstm)
+
+
+def test_check_allows_for_tf32(device):
+    model, losses, _ = CASES["cnn"].build(5, torch.float32, device)
+    result = exgrad.check(losses, model)
+    assert result.ok and max(result.errors.values()) > 1e-5
+
+
+def test_a_tool_on_an_rnn_after_the_newer_precision_flag(device, monkeypatch):
+    class Reader(nn.GRU):
+        def forward(self, x):
+            return super().forward(x)[1][0]
+
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    model, data = Reader(3, 4, batch_first=True), (torch.randn(6, 5, 3), torch.arange(6) % 4)
+    expected = sharpness.gradient_noise_scale(model, data)
+    assert sharpness.gradient_noise_scale(model.to(device), data) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_atomic_adds_do_not_look_like_mixing(masked, device):
+    """With a block mask over the whole batch, only the probe of the whole graph can tell."""
+    layer, x = nn.Linear(4, 4).to(device), torch.randn(6, 8, 4).to(device).requires_grad_()
+    order = torch.randperm(6).to(device)
+    h, mask = layer(x)[order][:, None], None
+    if masked:
+        h, mask = h.reshape(1, 1, 48, 4), torch.block_diag(*torch.ones(6, 8, 8)).bool().to(device)
+    losses = F.scaled_dot_product_attention(h, h, h, mask).reshape(6, -1).square().sum(1)[order.argsort()]
+    passes = count_passes(losses)
+    with warnings.catch_warnings(action="error"):
+        exgrad.gradients(losses, layer)
+    assert len(passes) == 1 or masked
+    assert_as_the_loop(losses, layer)
+    oracle.assert_close(exgrad.input_gradients(losses, x), torch.autograd.grad(losses.sum(), x)[0], 1e-4)
+
+
+def test_the_memory_guard_asks_the_device(device, monkeypatch):
+    layer = nn.Linear(2, 1).to(device)
+    g = exgrad.gradients(layer(torch.randn(20_000, 2).to(device)), layer)
+    monkeypatch.setattr(hardware, "free_bytes", 2**28)
+    with pytest.raises(exgrad.ExgradError, match="Gram matrix"):
+        g.gram()

@@ -1,0 +1,78 @@
+"""How often a warm call makes the host wait, and how many kernels it starts."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import exgrad
+from exgrad import optim
+from tests.simulated.dispatch import counting
+from tests.simulated.memory import hardware
+from tests.zoo import CASES
+
+MODELS = [
+    *("mlp_deep_tanh", "cnn", "resnet_in_eval_mode", "tied_head", "encoder_layer_batch_first", "gpt2_eval"),
+    *("recurrent_lstm_stacked_bidirectional", "packed_unsorted_lstm"),
+]
+
+
+def step(build, reduces):
+    optimizers = {}
+
+    def run(losses, model):
+        optimizer = optimizers.setdefault("only", build(model.parameters()))
+        optimizer.reduce(losses).backward() if reduces else optimizer.backward(losses)
+        optimizer.step()
+
+    return run
+
+
+CALLS = {
+    "norms": lambda: lambda losses, model: exgrad.gradients(losses, model).norms(),
+    "clipped sum": lambda: lambda losses, model: exgrad.gradients(losses, model).clip(1).sum(),
+    "ExactAdaGrad": lambda: step(optim.ExactAdaGrad, False),
+    "ExactAdam": lambda: step(optim.ExactAdam, False),
+    "ExactAdam through reduce": lambda: step(optim.ExactAdam, True),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("name", MODELS)
+def test_at_most_two_host_syncs(name, call, device):
+    for _ in range(2):
+        model, losses, _ = CASES[name].build(5, torch.float32, device)
+        with counting() as counts:
+            CALLS[call]()(losses, model)
+    assert counts.syncs.total() <= 2, counts.syncs
+
+
+def launches(losses, model):
+    exgrad.gradients(losses, model).norms()
+    with counting() as counts:
+        exgrad.gradients(losses, model).norms()
+    return counts.launches.total()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_lstms_launches_do_not_grow_with_its_steps(packed, device):
+    if packed and not hardware.has_float64:
+        pytest.skip("MPS has no fused kernel for packed sequences")
+
+    def count(steps):
+        lstm, x = nn.LSTM(3, 4, 2).to(device), torch.randn(steps, 4, 3).to(device)
+        _, (hidden, _) = lstm(pack_padded_sequence(x, [steps, steps, steps - 1, 2]) if packed else x)
+        return launches(hidden[-1].square().sum(1), lstm)
+
+    assert count(64) <= count(8) * 1.2
+
+
+def test_layers_of_equal_shape_are_batched(device):
+    def count(depth):
+        model = nn.Sequential(*[nn.Linear(8, 8, bias=False) for _ in range(depth)]).to(device)
+        g = exgrad.gradients(model(torch.randn(4, 3, 8).to(device)).sum((1, 2)), model)
+        with counting() as counts:
+            g.norms()
+        return counts.launches.total()
+
+    assert count(12) == count(3)
