@@ -10,7 +10,7 @@ demo: $(VENV)/.demo
 	$(BIN)/exgrad demo
 
 test: $(VENV)/.test
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 simulated: $(VENV)/.test
 	$(MAKE) test ARGS="tests/devices --device simulated-cuda"

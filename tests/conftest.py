@@ -22,7 +22,9 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    return (collection_path.name == "devices" and config.getoption("--device") not in FLAVOURS) or None
+    """Importing the simulation installs it, so it must not be searched for doctests."""
+    needs_simulation = collection_path.name == "devices" and config.getoption("--device") not in FLAVOURS
+    return needs_simulation or collection_path.name == "simulated" or None
 
 
 @pytest.fixture(scope="session")

@@ -1,55 +1,47 @@
 """Run a function on real gloo processes that talk over loopback."""
 
+import multiprocessing
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 import time
 from datetime import timedelta
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+# Ranks are forked from one process that has done the slow imports.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["exgrad", "torch._dynamo", "pytest"])
 
 
 def run_on_ranks(function, world_size=2, *, args=(), timeout=600):
     """Return `[function(rank, *args) for each rank]`, each computed in a process of its own.
 
     `function` is defined at the top of a module, and finds the default process group initialized. A rank
-    that raises fails the test with its output. Starting costs seconds: do many checks per call.
+    that raises fails the test with its output.
     """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps((function, args)))
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-        processes = []
+        processes = [
+            _CONTEXT.Process(target=_run_one_rank, args=(folder, rank, world_size, timeout))
+            for rank in range(world_size)
+        ]
         try:
-            for rank in range(world_size):
-                command = [
-                    sys.executable,
-                    "-m",
-                    "tests.ranks",
-                    name,
-                    str(rank),
-                    str(world_size),
-                    str(timeout),
-                ]
-                with open(folder / f"log{rank}", "w") as log:
-                    processes.append(
-                        subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
-                    )
+            for process in processes:
+                process.start()
             deadline = time.monotonic() + timeout
-            while None in (codes := [process.poll() for process in processes]):
+            while None in (codes := [process.exitcode for process in processes]):
                 if any(codes) or time.monotonic() > deadline:
                     break
                 time.sleep(0.05)
         finally:
-            for process in processes:
-                process.kill()
-                process.wait()
+            for process in multiprocessing.active_children():
+                if process in processes:
+                    process.kill()
+                    process.join()
         if codes != [0] * world_size:
-            logs = [f"--- rank {rank}\n{(folder / f'log{rank}').read_text()}" for rank in range(world_size)]
+            logs = [f"--- {log.name}\n{log.read_text()}" for log in sorted(folder.glob("log*"))]
             raise AssertionError(f"exit codes {codes} (None: still running)\n" + "\n".join(logs))
         return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(world_size)]
 
@@ -66,10 +58,16 @@ def error_of(function, *args, **keywords):
 def _run_one_rank(folder, rank, world_size, timeout):
     import warnings
 
+    import torch
     import torch.distributed as dist
 
     from exgrad.errors import SlowPathWarning
 
+    log = os.open(folder / f"log{rank}", os.O_WRONLY | os.O_CREAT)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
     warnings.simplefilter("error", SlowPathWarning)
     function, args = pickle.loads((folder / "job").read_bytes())
     dist.init_process_group(
@@ -84,7 +82,3 @@ def _run_one_rank(folder, rank, world_size, timeout):
     # A gloo thread that is still tidying up after a collective when Python shuts down aborts the process.
     sys.stdout.flush()
     os._exit(0)
-
-
-if __name__ == "__main__":
-    _run_one_rank(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))

@@ -21,7 +21,7 @@ from exgrad.graph.columns import for_each_column
 from exgrad.graph.nodes import CUSTOM, Grads
 from exgrad.graph.passes import Seeds, gradients_at, is_hooked
 from exgrad.graph.topology import Link
-from exgrad.ops.base import OPS
+from exgrad.ops.base import OPS, piecewise_linear
 from exgrad.ownership.structure import parameter_views
 
 _MOST_TERMS, _MOST_FACTORS = 4, 4  # beyond these, planning products of terms costs more than it saves
@@ -79,9 +79,8 @@ def _by_rule(collector: TermCollector, link: Link, gradient: EinsumSum) -> bool:
     ]
     uses = [collector.use(node, *given, deltas, collector.leading) for given in inputs]
     written = [op.rule(use) for use in uses]
-    if None in written or not all(
-        _is_finite(term.einsum, delta) for terms in written for term in terms or ()
-    ):
+    doubtful = [] if op.curvature is piecewise_linear else [term for terms in written for term in terms or ()]
+    if None in written or not all(_is_finite(term.einsum, delta) for term in doubtful):
         return False
     for (_, below), terms in zip(inputs, written, strict=True):
         collector.add(

@@ -31,8 +31,8 @@ def coreset(
 ) -> Tensor:
     """`size` distinct rows of `data`, in its order, to train a new model on without weights.
 
-    Each class gets its share. Its hardest tenth is left out, and the picks cover the directions of the others' gradients
-    at all checkpoints, with some preference for hard examples.
+    Each class gets its share. Its hardest tenth is left out, and the picks cover the directions of the others'
+    gradients at all checkpoints, with some preference for hard examples.
 
     Args:
         checkpoints: about five copies of a model from one short run, or their stores of `data`.

@@ -119,12 +119,13 @@ def is_hooked(graph: Graph, link: Link, device: torch.device) -> bool:
     node = graph.nodes[link.vertex]
     if _users_hooks(node.grad_fn.register_prehook) or post_hooks(node):
         return True
-    one = torch.ones((), dtype=graph.dtype(link), device=device)
+    # It refuses every write, even one through .data, so no value has to be read back from the device.
+    sent = torch._efficientzerotensor(graph.shape(link), dtype=graph.dtype(link), device=device)
     try:
-        (returned,) = _run_engine(graph, [(link, one.expand(graph.shape(link)))], [link])
-    except RuntimeError:  # most writes refuse an expanded tensor; a real error comes again in the real pass
+        (returned,) = _run_engine(graph, [(link, sent)], [link])
+    except RuntimeError:  # a real error comes again in the real pass
         return True
-    return returned is None or returned.data_ptr() != one.data_ptr() or one._version > 0 or bool(one != 1)
+    return returned is not sent
 
 
 def _run_engine(graph: Graph, seeds: Seeds, links: Sequence[Link]) -> Grads:

@@ -72,8 +72,10 @@ def deltas_and_slopes(use: ParameterUse) -> list[tuple[Operand, Tensor]] | None:
         if OPS[node.op_type].curvature is piecewise_linear:  # torch may have no derivative of these constants
             slopes = slopes.detach()
         # Autograd drops a masked NaN by selecting, where a product with a slope of zero would keep it.
-        if not all(tensor.isfinite().all() for tensor in tensors_of(delta)):
-            if not isinstance(delta, Tensor) or slopes.shape != use.output_shape:
+        can_mask = isinstance(delta, Tensor) and slopes.shape == use.output_shape
+        # On an accelerator, masking is quicker than waiting to learn whether it is needed.
+        if (can_mask and not delta.is_cpu) or not all(t.isfinite().all() for t in tensors_of(delta)):
+            if not can_mask:
                 return None
             delta = delta.masked_fill((slopes == 0) & ~delta.isfinite(), 0)
         pairs.append((delta, slopes))

@@ -153,7 +153,7 @@ def _lstm_backward(
     """A CPU has no launches to save, and the identity would double its arithmetic. So it goes back step by step."""
     inputs, before, cell, *weights = [tensor.float() for tensor in (inputs, before, cell, *weights)]
     gates = linear(inputs, weights[0], weights[2] + weights[3] if len(weights) > 2 else None)
-    gates.flatten(0, 1).addmm_(before.flatten(0, 1), weights[1].T)
+    gates.view(-1, gates.shape[-1]).addmm_(before.flatten(0, 1), weights[1].T)
     by_sigmoid, by_tanh = torch.ops.aten.sigmoid_backward.grad_input, torch.ops.aten.tanh_backward.grad_input
     steps = []
     for step in range(len(gates))[:: -1 if reverse else 1]:

@@ -43,7 +43,8 @@ class NodeProbe:
         plain, *weighted = [result.clone() if result._is_zerotensor() else result for result in results]
         if not plain.numel() or plain.ndim < len(shape):
             return UNKNOWN
-        if (guess := self._guess(tuple(plain.shape))) is not None and self._confirms(guess, plain, weighted):
+        guess = self._guess(tuple(plain.shape)) if plain.is_cpu else None  # elsewhere a wrong one is a wait
+        if guess is not None and self._confirms(guess, plain, weighted):
             return guess
         noises = (
             [None]
@@ -93,11 +94,9 @@ class NodeProbe:
         node, generator, parts = self._node, torch.Generator().manual_seed(0), {}
         for output, table in self._tables.items():
             # A product of random rows and columns is as generic, and much quicker to draw.
-            shape = node.shapes[output]
+            shape, dtype = node.shapes[output], node.dtype(output)
             rows, columns = (
-                (torch.rand(size, generator=generator, device="cpu") + 0.5).to(
-                    self._device, node.dtype(output)
-                )
+                to_device(torch.rand(size, generator=generator, device="cpu") + 0.5, self._device).to(dtype)
                 for size in ((*shape[:-1], 1) if shape else (), shape[-1:])
             )
             parts[output] = rows, columns, to_device(table, self._device)

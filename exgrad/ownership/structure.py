@@ -53,12 +53,8 @@ class Ownership:
         del self._saved, self._probe  # they hold activations
 
     def _walk(self) -> None:
-        nodes, inputs, states, count = (
-            self._graph.nodes,
-            self._graph.topology.inputs,
-            self.states,
-            self._count,
-        )
+        nodes, inputs = self._graph.nodes, self._graph.topology.inputs
+        states, count = self.states, self._count
         for start in self._graph.topology.downwards:
             if start in self._unsimplified:
                 self._simplify(start)

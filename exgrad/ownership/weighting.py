@@ -92,7 +92,12 @@ class Evidence:
 
     def verdict(self) -> Table | None:
         assert self._owners is not None
-        if not self._holds:
-            return None
-        owners = collapse(self._owners.masked_fill(self._silent, NOBODY).cpu().numpy(), 0)
+        # Both in one copy, for which an accelerator waits once.
+        table = (
+            self._owners.masked_fill(self._silent, NOBODY)
+            .masked_fill_(~self._holds, NOBODY - 1)
+            .cpu()
+            .numpy()
+        )
+        owners = None if table.size and table.flat[0] < NOBODY else collapse(table, 0)
         return None if owners is None else np.asarray(owners[0], dtype=np.int64)

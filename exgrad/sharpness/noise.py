@@ -27,6 +27,7 @@ def gradient_noise_scale(
     a sample, whose mean gradient holds noise too, and gives the ratio of unbiased estimates of tr Cov(g) and ‖E g‖².
     The result is infinite where no signal is left. Here the gradients are 1 and 3:
 
+    >>> import torch
     >>> model, data = nn.Linear(1, 1, bias=False), (torch.tensor([[1.0], [3.0]]), torch.zeros(2))
     >>> gradient_noise_scale(model, data, loss=lambda outputs, _: outputs)  # 1 / 2²
     0.25

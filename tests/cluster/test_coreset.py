@@ -27,8 +27,8 @@ def test_it_picks_what_a_plain_greedy_search_does():
         units = F.normalize(gradients[rows], dim=2).flatten(1)
         kernel, chosen = (units @ units.T / 2).clamp(min=0) ** 3, []
 
-        def distance(picks, kernel=kernel, target=weights / weights.sum()):
-            gap = torch.tensor(picks).bincount(minlength=len(kernel)) / len(picks) - target
+        def distance(picks, kernel=kernel, weights=weights):
+            gap = torch.tensor(picks).bincount(minlength=len(kernel)) / len(picks) - weights / weights.sum()
             return gap @ kernel @ gap
 
         for _ in range(4):

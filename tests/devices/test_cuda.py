@@ -1,20 +1,23 @@
 """What only CUDA's and ROCm's kernels bring: fused cells, attention with dropout, TF32 and atomic adds."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules._functions import SyncBatchNorm
+from torch.nn.parallel._functions import Broadcast
 
 import exgrad
 from exgrad import sharpness
-from experiments.device_check.zoo import compare, without_tf32
+from experiments.device_check.zoo import compare
 from tests import oracle
 from tests.core.checks import count_passes
 from tests.simulated.memory import hardware
-from tests.zoo import CASES, select
+from tests.zoo import CASES
 
 pytestmark = pytest.mark.skipif(not hardware.has_tf32, reason="for the simulated CUDA device")
 
@@ -25,8 +28,7 @@ def seeded():
 
 
 def assert_as_the_loop(losses, wrt):
-    with without_tf32():
-        oracle.assert_close(exgrad.grad(losses, wrt), oracle.loop(losses, wrt), 1e-4)
+    oracle.assert_close(exgrad.grad(losses, wrt), oracle.loop(losses, wrt), 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::exgrad.SlowPathWarning")
@@ -41,7 +43,14 @@ def test_a_bias_without_its_weight(kind, cudnn, device):
 
 
 @pytest.mark.parametrize(
-    "name", select(lambda case: "recurrent" in case.name or "norm_batch" in case.name)[::2]
+    "name",
+    [
+        "recurrent_lstm_batch_first",
+        "recurrent_gru_stacked_bidirectional",
+        "packed_unsorted_rnn",
+        "resnet_in_eval_mode",
+        "batch_norm_training",
+    ],
 )
 def test_rocm(name, device, monkeypatch):
     monkeypatch.setattr(hardware, "is_rocm", True)
@@ -57,9 +66,10 @@ def test_hessians_through_each_attention_kernel(backend, device):
         with sdpa_kernel(chosen):
             return F.scaled_dot_product_attention(*[x @ weight] * 3, is_causal=True).square().mean((1, 2, 3))
 
-    slopes = (oracle.loop(losses(SDPBackend.MATH), weight, create_graph=True) * v).sum((1, 2))
-    products = exgrad.hessians(losses(getattr(SDPBackend, backend)), weight).matvec(v)
-    oracle.assert_close(products, oracle.loop(slopes, weight), 2e-2)
+    wrt = {"w": weight}
+    slopes = (oracle.loop(losses(SDPBackend.MATH), wrt, create_graph=True)["w"] * v).sum((1, 2))
+    products = exgrad.hessians(losses(getattr(SDPBackend, backend)), wrt).matvec({"w": v})
+    oracle.assert_close(products, oracle.loop(slopes, wrt), 2e-2)
 
 
 def test_hessians_of_a_transformer_layer_that_trains_with_dropout(device):
@@ -77,7 +87,7 @@ def test_hessians_of_a_transformer_layer_that_trains_with_dropout(device):
         weight.data = start + step * v
         return (layer(x) @ readout).square().mean(1)
 
-    high, low = (oracle.loop(losses(step), weight) for step in (2e-3, -2e-3))
+    high, low = (oracle.loop(losses(step), {"w": weight})["w"] for step in (2e-3, -2e-3))
     oracle.assert_close(exgrad.hessians(losses(0), weight).matvec(v), (high - low) / 4e-3, 1e-2)
 
 
@@ -89,10 +99,10 @@ def test_a_stacked_lstm_with_dropout_is_exact_and_names_its_remedy(device):
 
 
 def test_an_rnn_in_eval_mode_is_refused_with_a_remedy_that_works(device):
-    lstm, x = nn.LSTM(3, 4).to(device).eval(), torch.randn(5, 4, 3).to(device)
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.LSTM(3, 4)).to(device), torch.randn(5, 4, 3).to(device)
     with pytest.raises(exgrad.ExgradError, match=r"Call train\(\) on"):
-        exgrad.gradients(lstm(x * torch.ones(3, device=device))[0].sum((0, 2)), lstm)
-    assert_as_the_loop(lstm.train()(x)[0].sum((0, 2)), lstm)
+        exgrad.gradients(model.eval()(x)[0].sum((0, 2)), model)
+    assert_as_the_loop(model.train()(x)[0].sum((0, 2)), model)
 
 
 def test_check_allows_for_tf32(device):
@@ -101,12 +111,13 @@ def test_check_allows_for_tf32(device):
     assert result.ok and max(result.errors.values()) > 1e-5
 
 
-def test_a_tool_on_an_rnn_after_the_newer_precision_flag(device, monkeypatch):
+def test_a_tool_on_an_rnn_after_the_newer_precision_flag(device, request):
     class Reader(nn.GRU):
         def forward(self, x):
             return super().forward(x)[1][0]
 
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    request.addfinalizer(lambda: setattr(torch.backends.cudnn, "allow_tf32", True))
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
     model, data = Reader(3, 4, batch_first=True), (torch.randn(6, 5, 3), torch.arange(6) % 4)
     expected = sharpness.gradient_noise_scale(model, data)
     assert sharpness.gradient_noise_scale(model.to(device), data) == pytest.approx(expected, rel=1e-3)
@@ -135,3 +146,26 @@ def test_the_memory_guard_asks_the_device(device, monkeypatch):
     monkeypatch.setattr(hardware, "free_bytes", 2**28)
     with pytest.raises(exgrad.ExgradError, match="Gram matrix"):
         g.gram()
+
+
+def test_data_parallel_is_exact_and_names_its_remedy(device):
+    """Its replicas get their parameters from this node."""
+    layer = nn.Linear(3, 2).to(device)
+    with mock.patch.object(
+        Broadcast, "forward", staticmethod(lambda ctx, _, *inputs: tuple(map(torch.clone, inputs)))
+    ):
+        weight, bias = Broadcast.apply([0], layer.weight, layer.bias)
+    losses = F.linear(torch.randn(4, 3).to(device), weight, bias).square().sum(1)
+    with (
+        mock.patch.object(Broadcast, "backward", staticmethod(lambda ctx, *deltas: (None, *deltas))),
+        pytest.warns(exgrad.SlowPathWarning, match="DistributedDataParallel"),
+    ):
+        assert_as_the_loop(losses, layer)
+
+
+def test_sync_batch_norm_is_refused_before_any_collective(device):
+    layer = nn.Linear(3, 2).to(device)
+    with mock.patch.object(SyncBatchNorm, "forward", staticmethod(lambda ctx, x: x.clone())):
+        losses = SyncBatchNorm.apply(layer(torch.randn(4, 3).to(device))).sum(1)
+    with pytest.raises(exgrad.ExgradError, match="GroupNorm"):
+        exgrad.gradients(losses, layer)

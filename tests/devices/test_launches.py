@@ -13,7 +13,7 @@ from tests.zoo import CASES
 
 MODELS = [
     *("mlp_deep_tanh", "cnn", "resnet_in_eval_mode", "tied_head", "encoder_layer_batch_first", "gpt2_eval"),
-    *("recurrent_lstm_stacked_bidirectional", "packed_unsorted_lstm"),
+    *("recurrent_lstm_stacked_bidirectional", "llama", "bert_train", "vit"),
 ]
 
 
@@ -45,6 +45,15 @@ def test_at_most_two_host_syncs(name, call, device):
         with counting() as counts:
             CALLS[call]()(losses, model)
     assert counts.syncs.total() <= 2, counts.syncs
+
+
+@pytest.mark.parametrize(("name", "most"), [("rows_permuted", 2), ("packed_unsorted_lstm", 13)])
+def test_rows_that_move_by_index_take_a_wait_for_each_move(name, most, device):
+    model, losses, _ = CASES[name].build(5, torch.float32, device)
+    exgrad.gradients(losses, model).norms()
+    with counting() as counts:
+        exgrad.gradients(losses, model).norms()
+    assert counts.syncs.total() <= most, counts.syncs
 
 
 def launches(losses, model):

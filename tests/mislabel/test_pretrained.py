@@ -78,7 +78,7 @@ def test_what_cannot_be_embedded_or_loaded_is_named(tmp_path, monkeypatch):
     with pytest.raises(ExgradError, match="could not be loaded as a model for text"):
         encoder(tmp_path).embed_texts(["a"])
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(ExgradError, match=r"exgrad\[pretrained\]"):
+    with pytest.raises(ExgradError, match=r"pip install timm"):
         encoder("timm/resnet18.a1_in1k").embed_pictures(None, None)
 
 

@@ -1,13 +1,11 @@
-"""Nodes that only CUDA builds, played by stand-ins on the CPU. With --device cuda, the zoo meets the real ones."""
+"""Nodes that only CUDA builds, played by stand-ins on the CPU. The zoo meets the real ones in tests/devices."""
 
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.utils.rnn import pack_padded_sequence
 
 from exgrad.einsum.sums import EinsumSum
 from exgrad.graph.nodes import Node, SavedTensors
@@ -28,36 +26,6 @@ def unfused(node):
 def summed_gradient(node, slot, parameter, delta):
     use = ParameterUse(node, slot, tuple(parameter.shape), 0, tuple(delta.shape), [delta], (), SavedTensors())
     return EinsumSum([term.einsum for term in OPS[node.op_type].rule(use)]).dense(torch.float32)
-
-
-@pytest.mark.parametrize("layout", ["time_major", "batch_first", "packed"])
-@pytest.mark.parametrize(
-    ("mode", "make"),
-    [
-        (0, lambda **options: nn.RNN(3, 4, nonlinearity="relu", **options)),
-        (1, lambda **options: nn.RNN(3, 4, bias=False, **options)),
-        (2, lambda **options: nn.LSTM(3, 4, proj_size=2, **options)),
-        (2, lambda **options: nn.LSTM(3, 4, bias=False, proj_size=2, **options)),
-        (3, lambda **options: nn.GRU(3, 4, **options)),
-    ],
-)
-def test_cudnn_recurrences_unfuse_as_their_module(mode, make, layout):
-    rnn = make(num_layers=2, bidirectional=True, batch_first=layout == "batch_first").double()
-    x = torch.randn(5, 5, 3).double()
-    hidden, cell = (
-        torch.randn(4, 5, rnn.proj_size or 4).double(),
-        torch.randn(4, 5, 4).double() if mode == 2 else None,
-    )
-    packed = pack_padded_sequence(x, [5, 4, 4, 2, 1]) if layout == "packed" else None
-    output, final = rnn(packed or x, (hidden, cell) if mode == 2 else hidden)
-    node = stand_in(
-        "CudnnRnn", input=packed.data if packed else x, weight=tuple(rnn.parameters()), hx=hidden, cx=cell, mode=mode,
-        weight_stride0=len(rnn.all_weights[0]), num_layers=2, bidirectional=True, batch_first=rnn.batch_first,
-        batch_sizes=tuple(packed.batch_sizes.tolist()) if packed else (), dropout=0.0, train=True,
-    )  # fmt: skip
-    again = unfused(node)
-    expected = [output.data if packed else output, *(final if mode == 2 else [final])]
-    torch.testing.assert_close(again.forward(*again.inputs), expected)
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -205,3 +205,8 @@ def _convolution(image, weight, bias, *settings):
 def _convolution_backward(delta, image, weight, *settings):
     sides = [rounded_for(torch.backends.cudnn.conv, side) for side in (delta, image, weight)]
     return aten.convolution_backward(*sides, [delta.shape[1]], *settings)
+
+
+@kernel("_efficientzerotensor")
+def _zeros_that_refuse_writes(size, dtype=None, **_):
+    return torch.zeros((), dtype=dtype).expand(size)

@@ -146,7 +146,7 @@ class Case:
             if primitive:
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
                 stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
-                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+                stack.enter_context(torch.backends.cudnn.flags(enabled=False, allow_tf32=False))
             result = self.function(kit)
             if len(result) == 3:
                 return Run(*result)
