@@ -12,6 +12,7 @@ torch.set_num_threads(1)  # the models are tiny, and test processes run side by 
 
 
 def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the slow ends of the large tables")
     parser.addoption(
         "--device", default="cpu", help=f"a torch device for the models, or one of {[*FLAVOURS]}"
     )
@@ -19,6 +20,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     device_named(config.getoption("--device"))  # a simulated one has to exist before the first backward pass
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 def pytest_ignore_collect(collection_path, config):

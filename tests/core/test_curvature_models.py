@@ -1,5 +1,7 @@
 """The zoo's Hessians and Gauss-Newton matrices, against dense ones."""
 
+import re
+
 import pytest
 import torch
 
@@ -22,6 +24,19 @@ ALSO_IN_FLOAT32 = [
 ]
 RUNS = [(name, CASES[name].dtypes[0]) for name in select(lambda case: case.curvature)]
 RUNS += [(name, torch.float32) for name in ALSO_IN_FLOAT32]
+# Dense Hessians of these take seconds each, so one of each kind stands for the rest.
+SLOW = re.compile("recurrent|packed|lstm|transformer|coder_layer|gpt2|bert|t5|llama|vit")
+STANDING_IN = {
+    *("recurrent_lstm_batch_first", "recurrent_gru_batch_first", "packed_unsorted_rnn"),
+    *("encoder_layer_batch_first", "llama"),
+}
+assert set(CASES) >= STANDING_IN
+RUNS = [
+    pytest.param(
+        name, dtype, marks=[pytest.mark.exhaustive] * bool(SLOW.search(name) and name not in STANDING_IN)
+    )
+    for name, dtype in RUNS
+]
 
 
 def compare(name, kind, check, batch_size, dtype, device, **options):

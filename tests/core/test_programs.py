@@ -13,13 +13,22 @@ from tests.core.programs import (
 )
 
 
+FIRST_SEEDS = [
+    (check, start)
+    for check in (check_first_order, check_hessian_diagonals)
+    for start in (0, FIRST_ROUTING_SEED)
+]
+FURTHER_SEEDS = [(check_first_order, start) for start in range(50, 300, 50)] + [(check_hessian_diagonals, 50)]
+FURTHER_SEEDS += [(check_first_order, FIRST_ROUTING_SEED + start) for start in range(50, 200, 50)]
+
+
 @pytest.mark.parametrize(
     ("check", "start"),
-    [(check_first_order, start) for start in range(0, 300, 50)]
-    + [(check_hessian_diagonals, start) for start in (0, 50)]
-    + [(check_cached_plans, 300)]
-    + [(check_first_order, FIRST_ROUTING_SEED + start) for start in range(0, 200, 50)]
-    + [(check_hessian_diagonals, FIRST_ROUTING_SEED)],
+    [
+        *FIRST_SEEDS,
+        (check_cached_plans, 300),
+        *(pytest.param(*more, marks=pytest.mark.exhaustive) for more in FURTHER_SEEDS),
+    ],
 )
 def test_random_programs(device, check, start):
     reports = [report for seed in range(start, start + 50) if (report := failure(seed, check, device))]

@@ -13,7 +13,7 @@ from tests.zoo import CASES
 
 MODELS = [
     *("mlp_deep_tanh", "cnn", "resnet_in_eval_mode", "tied_head", "encoder_layer_batch_first", "gpt2_eval"),
-    *("recurrent_lstm_stacked_bidirectional", "llama", "bert_train", "vit"),
+    *("recurrent_lstm_stacked_bidirectional", "llama", "bert_train", "t5_eval", "vit"),
 ]
 
 
