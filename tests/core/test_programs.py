@@ -12,7 +12,6 @@ from tests.core.programs import (
     failure,
 )
 
-
 FIRST_SEEDS = [
     (check, start)
     for check in (check_first_order, check_hessian_diagonals)

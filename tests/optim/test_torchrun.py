@@ -5,8 +5,9 @@ import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
-from tests.ranks import ROOT
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_example_trains_one_model_on_two_ranks(tmp_path):
