@@ -19,7 +19,7 @@ from experiments.benchmark import render, results, workloads
 from experiments.benchmark.measure import measure
 from experiments.benchmark.races import COMPILED, FIRST_ORDER, RACES
 from experiments.device_check import calls, zoo
-from tests.simulated import FLAVOURS, device_named
+from tests.simulated import FLAVOURS, SPARSE_CASES, device_named
 from tests.zoo import CASES
 
 SECONDS = {"Public calls": 90, "Models": 300, "Speed": 480}  # no further item of a part starts after this
@@ -75,9 +75,10 @@ def main():
     warnings.simplefilter("ignore")
     name = options.device if is_simulated else results.machine(device, torch.get_num_threads())["processor"]
     lines = [f"# exgrad on {name}\n", f"torch {torch.__version__}, Python {platform.python_version()}\n"]
+    cases = [key for key in CASES if not (is_simulated and key in SPARSE_CASES)]
     parts = {
         "Public calls": {key: partial(calls.compare, key, device) for key in calls.CALLS},
-        "Models": {key: partial(zoo.compare, case, device) for key, case in CASES.items()},
+        "Models": {key: partial(zoo.compare, CASES[key], device) for key in cases},
     }
     failures = 0
     for title, checks in parts.items():

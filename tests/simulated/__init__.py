@@ -10,11 +10,13 @@ import importlib
 import torch
 
 FLAVOURS = {"simulated-cuda": "cuda", "simulated-mps": "mps"}
+SPARSE_CASES = "embedding_sparse", "embedding_bag_sparse"  # their loop needs sparse tensors, which it lacks
 
 
 def device_named(name):
     """A torch device from its usual name, or from one of `FLAVOURS`, which installs the simulation."""
     if name not in FLAVOURS:
         return torch.device(name)
-    importlib.import_module(f"{__name__}.{FLAVOURS[name]}")
+    for module in (FLAVOURS[name], "autocast"):
+        importlib.import_module(f"{__name__}.{module}")
     return torch.device("sim", 0)
