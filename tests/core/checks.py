@@ -42,6 +42,8 @@ class LargestTensor(TorchDispatchMode):
         result = function(*args, **(kwargs or {}))
         for leaf in tree_leaves(result):
             if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
+                if leaf._is_zerotensor():  # it has no memory
+                    continue
                 storage = leaf.untyped_storage()
                 self.bytes = max(self.bytes, 0 if storage.data_ptr() in self.ignored else storage.nbytes())
         return result
