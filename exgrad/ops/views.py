@@ -15,7 +15,7 @@ from exgrad.graph.nodes import Node, Reader, Shape
 from exgrad.ops.along_axis import off_the_axis
 from exgrad.ops.base import UNKNOWN, NodeInput, Table, Unowned, define, piecewise_linear
 from exgrad.ops.reductions import surviving_axis
-from exgrad.ops.tables import gathered_from, only_along
+from exgrad.ops.tables import NOBODY
 
 
 def _unchanged(given: NodeInput, term: Einsum, leading: int) -> Einsum:
@@ -58,14 +58,17 @@ def _part(given: NodeInput) -> tuple[int, range]:
     return dim, places[start : start + given.output_shape[dim]]
 
 
-def _owners_of_whole(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
+def _owners_of_whole(given: NodeInput, table: Table, read: Reader) -> Table:
     dim, part = _part(given)
     table = np.expand_dims(table, dim) if table.ndim < len(given.shape) else table
-    if len(part) == given.shape[dim]:
+    # Rows that are cut across their features keep their owners, which spares a table as large as the tensor.
+    if len(part) == given.shape[dim] or (
+        dim == table.ndim - 1 and table.shape[dim] == 1 < min(table.size, len(part))
+    ):
         return table
-    return gathered_from(
-        table, only_along(dim, np.arange(part.start, part.stop, part.step), table.ndim), given.shape
-    )
+    whole = np.full((*table.shape[:dim], given.shape[dim], *table.shape[dim + 1 :]), NOBODY)
+    whole[(slice(None),) * dim + (slice(part.start, part.stop, part.step),)] = table
+    return whole
 
 
 def _through_part(given: NodeInput, term: Einsum, leading: int) -> Einsum:
