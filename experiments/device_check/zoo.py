@@ -1,4 +1,4 @@
-"""One model of the tests' zoo on a device, against plain autograd loops there."""
+"""One model of the tests' zoo on a device, against plain autograd loops."""
 
 import warnings
 from contextlib import contextmanager
@@ -44,7 +44,7 @@ def compare(case, device):
         _compare_gradients(g, run, tolerance)
         if case.curvature:
             try:
-                _compare_hessians(run, case.build(BATCH, torch.float32, device, primitive=True), tolerance)
+                _compare_hessians(run, case.build(BATCH, torch.float32, primitive=True), tolerance)
             except exgrad.ExgradError as error:
                 remarks += [] if "hessians" in case.may_refuse else [f"no Hessians: {error}"]
     return remarks
@@ -63,11 +63,13 @@ def _compare_gradients(g, run, tolerance):
 
 
 def _compare_hessians(run, primitive, tolerance):
-    """Only where torch can differentiate the same function twice: fused kernels draw dropout masks of their own."""
+    """Against the CPU, since torch cannot differentiate every device's kernels twice. Its dropout masks may differ."""
     parameters = oracle.parameters_of(primitive.model)
-    vector = noise(run.losses.float(), sum(p.numel() for p in parameters.values()))
-    products = exgrad.hessians(run.losses, run.model).matvec(unflatten(vector, parameters))
-    if torch.allclose(run.losses, primitive.losses, rtol=tolerance, atol=tolerance):
+    vector = noise(primitive.losses.float(), sum(p.numel() for p in parameters.values()))
+    products = exgrad.hessians(run.losses, run.model).matvec(
+        unflatten(vector.to(run.losses.device), parameters)
+    )
+    if torch.allclose(run.losses.cpu(), primitive.losses, rtol=tolerance, atol=tolerance):
         slopes = flatten(oracle.loop(primitive.losses, parameters, create_graph=True)) @ vector
         if slopes.requires_grad:
             assert_close(products, oracle.loop(slopes, parameters), 3 * tolerance, "Hessian products")
