@@ -14,7 +14,9 @@ def create(k, architecture, training, **sizes):
     import transformers  # slow to import, and most cases do without it
 
     kind = getattr(transformers, architecture)
-    return k.adopt(kind(kind.config_class(**sizes))).train(training)
+    model = k.adopt(kind(kind.config_class(**sizes))).train(training)
+    model.tie_weights()  # moving to a simulated device makes new parameters
+    return model
 
 
 def encoder_sizes(k):
