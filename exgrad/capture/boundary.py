@@ -39,7 +39,7 @@ class Boundary:
             (vertex, link)
             for vertex, inputs in self.uses.items()
             for _, link in inputs
-            if OPS[topology.op_types[vertex]].takes_table and link.vertex not in parameter_views(topology)
+            if OPS[topology.op_types[vertex]].looks_up_rows and link.vertex not in parameter_views(topology)
         ]
 
 

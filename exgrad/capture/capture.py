@@ -45,14 +45,18 @@ class Capture:
     ) -> None:
         self.graph, self.count, self.targets, self._split = Graph(roots, targets), count, targets, split
         self._root_owners, self._divisions = owners, dict[bool, Division]()
-        self._owners = [owner for owner, root in zip(owners, self.graph.topology.roots, strict=True) if root]
+        self._live_owners = [
+            owner for owner, root in zip(owners, self.graph.topology.roots, strict=True) if root
+        ]
 
-    def division(self, first_order: bool = False) -> Division:
-        if first_order not in self._divisions:
+    def division(self, at_this_point: bool = False) -> Division:
+        if at_this_point not in self._divisions:
             device = self.targets[0].device
-            ownership = Ownership(self.graph, self._root_owners, self.count, self._split, first_order, device)
-            self._divisions[first_order] = Division(self.graph, ownership, self.count)
-        return self._divisions[first_order]
+            ownership = Ownership(
+                self.graph, self._root_owners, self.count, self._split, at_this_point, device
+            )
+            self._divisions[at_this_point] = Division(self.graph, ownership, self.count)
+        return self._divisions[at_this_point]
 
     @property
     def states(self) -> Mapping[Link, State]:
@@ -61,7 +65,7 @@ class Capture:
 
     @property
     def is_empty(self) -> bool:
-        return not self._owners
+        return not self._live_owners
 
     @property
     def is_plainly_fast(self) -> bool:
@@ -94,7 +98,7 @@ class Capture:
         """The owners of the one target, or None if several examples use an entry."""
         (link,) = self.graph.topology.targets
         assert link is not None
-        state = self.division(first_order=not create_graph).owners[link]
+        state = self.division(at_this_point=not create_graph).owners[link]
         if not isinstance(state, Unowned) or state is MIXED:
             return None if isinstance(state, Unowned) else state
         owners, owned, _ = self.probe(self.seeded([seed]), Options(create_graph), [link.vertex])
@@ -105,10 +109,11 @@ class Capture:
             seeds = [(link, mixture(seed)) for link, seed in seeds]
         with torch.no_grad():
             return probe(
-                self.graph, seeds, self._owners, self.count, vertices, self._split, options.create_graph
+                self.graph, seeds, self._live_owners, self.count, vertices, self._split, options.create_graph
             )
 
     def run(self, seeds: Sequence[Tensor], options: Options) -> Captured:
+        """Settle the boundary, read the uses in one backward pass, and carry their terms down to the targets."""
         live = self.seeded(seeds)
         division = self.settled_division(live, options)
         with Scope():
@@ -122,7 +127,7 @@ class Capture:
 
     def settled_division(self, seeds: Seeds, options: Options) -> Division:
         """The one for a pass from these seeds, with the probe's verdicts where structure leaves a doubt."""
-        division = self.division(first_order=not options.create_graph)
+        division = self.division(at_this_point=not options.create_graph)
         return division.probed(partial(self.probe, seeds, options)) if division.needs_probe else division
 
     def reader(self, division: Division, options: Options) -> UseReader:
@@ -182,7 +187,7 @@ class Capture:
             for position in positions_in(looped):
                 collector.arrived.pop(position, None)
             collector.rules = [*((mask & ~looped, name) for mask, name in collector.rules), (looped, "loop")]
-            loop_over_graph(collector, seeds, self._owners)
+            loop_over_graph(collector, seeds, self._live_owners)
 
 
 def _deltas_by_column(graph: Graph, seeds: Seeds, boundary: Boundary) -> list[tuple[int, Grads]]:

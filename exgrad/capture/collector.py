@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from exgrad.capture.slow import SlowReason
-from exgrad.capture.terms import COLUMN, EXAMPLE, evened, is_one_pass, merged
+from exgrad.capture.terms import COLUMN, EXAMPLE, evened, is_one_sweep, merged
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES, working_dtype
 from exgrad.einsum.expression import Einsum, Indices
 from exgrad.einsum.reshaping import with_common_shape
@@ -79,7 +79,7 @@ class TermCollector:
         for term in terms:
             if 0 in self.graph.shape(link):
                 break
-            if is_one_pass(term):  # evaluated now, it leaves less to keep, as for a bias or a norm's scale
+            if is_one_sweep(term):  # evaluated now, it leaves less to keep, as for a bias or a norm's scale
                 term = Einsum.stored(
                     EinsumSum([term]).dense(self.dtype(link), self.options.max_bytes), term.output
                 )

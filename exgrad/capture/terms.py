@@ -94,7 +94,7 @@ def _by_table(term: Term, table: Table, count: int) -> Separated:
 def _is_a_bias(einsum: Einsum, count: int) -> bool:
     """Whether adding up each example's rows takes one pass, and leaves fewer numbers than there are."""
     rows = np.prod([einsum.size(index) for index in einsum.summed])
-    return bool(is_one_pass(einsum) and rows >= count)
+    return bool(is_one_sweep(einsum) and rows >= count)
 
 
 def _flattened(einsum: Einsum, names: Indices, kept: set[str]) -> Einsum | None:
@@ -121,11 +121,11 @@ def _as_rows(dims: Shape, tensor: Tensor) -> Tensor:
     return tensor.movedim(dims, tuple(range(len(dims)))).flatten(0, len(dims) - 1)
 
 
-def is_one_pass(term: Einsum) -> bool:
-    """Whether evaluating it takes one pass over its largest tensor."""
+def is_one_sweep(term: Einsum) -> bool:
+    """Whether evaluating it takes one sweep over its largest tensor."""
     if term.inputs[-1][-1:] == (EXAMPLE,) and type(term.operands[-1]) is OneHot and len(term.operands) > 1:
         rest = Einsum(term.operands[:-1], term.inputs[:-1], ())  # rows that are added up by a table
-        return not set(term.inputs[-1][:-1]) <= set(term.output) and is_one_pass(rest)
+        return not set(term.inputs[-1][:-1]) <= set(term.output) and is_one_sweep(rest)
     return _has_one_full_factor(term.inputs, term.output) and term.is_plain
 
 

@@ -1,6 +1,6 @@
 """The true Hessian's diagonal from first-order passes alone, where every curved node has a closed form.
 
-A ReLU network is curved only in its loss, so its diagonal is Gauss-Newton's. Each smooth activation adds a term
+A ReLU network that uses each weight once has Gauss-Newton's diagonal. Each smooth activation adds a term
 that is diagonal at that activation, and so one signed column per unit for the layers further back.
 """
 

@@ -13,7 +13,7 @@ from exgrad.curvature.gauss_newton import GaussNewton
 from exgrad.curvature.hessian import Hessians
 from exgrad.curvature.loss_hessian import LossHessian
 from exgrad.errors import ExgradError, warn
-from exgrad.first_order.arguments import capture_of, count_examples, listed
+from exgrad.first_order.arguments import capture_of, check_losses, listed
 from exgrad.first_order.trees import Layout, Wrt, resolve
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.freshness import Freshness
@@ -32,7 +32,7 @@ def hessians(losses: Tensor, wrt: Wrt) -> Curvature:
             [ 0.,  1.]])
     """
     layout, tensors = resolve(wrt)
-    count_examples(losses)
+    check_losses(losses)
     capture = capture_of(losses, tensors)
     freshness = Freshness(capture.graph, tensors)
     return Curvature(Hessians(layout, tensors, losses, capture), freshness)
@@ -69,7 +69,7 @@ def gauss_newton(
     if samples is not None:
         require_count(samples, "samples")
     layout, tensors = resolve(wrt)
-    count_examples(losses)
+    check_losses(losses)
     freshness, loss = Freshness(capture_of(losses, tensors).graph, tensors), LossHessian(losses, outputs)
     model = loss.model(tensors, mixing == "split")
     _warn_of_bypass(Graph([losses], [*tensors, outputs]), layout)

@@ -32,6 +32,7 @@ from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
 from exgrad.first_order.trees import Layout
 from exgrad.ops.custom import require_twice_differentiable
+from exgrad.ownership.owners import ONE_EACH
 
 _KEPT_BYTES = 2**30  # columns that take more are pushed back again for each use
 _LARGEST_GRAM = 1024  # with more columns, iterating is cheaper than the eigenvalues of their Gram matrix
@@ -256,7 +257,7 @@ class GaussNewton(Matrices):
         """Jᵀ·(Z·(J·v)), for outputs with many entries. J·v is the derivative of ⟨Jᵀ·r, v⟩ by r."""
         with torch.enable_grad():
             linear = self.inner(transposed, 1, vectors)
-        (pushed,) = Capture([linear], [1], self.count, [seed]).summed([torch.ones_like(linear)])
+        (pushed,) = Capture([linear], [ONE_EACH], self.count, [seed]).summed([torch.ones_like(linear)])
         if pushed is None:
             return [None] * len(self.tensors)
         return self.capture(self._model, [self._loss.times(pushed[None])[0]], self.everything, False)

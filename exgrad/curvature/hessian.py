@@ -16,6 +16,7 @@ from exgrad.curvature.plan import Stage, iteration
 from exgrad.curvature.progress import Progress
 from exgrad.first_order.trees import Layout
 from exgrad.ops.custom import require_twice_differentiable
+from exgrad.ownership.owners import ONE_EACH
 
 
 class Hessians(Matrices):
@@ -95,7 +96,7 @@ class Hessians(Matrices):
         gradients = self._gradients
         with torch.enable_grad():
             slopes = self.inner(gradients, 1, vectors)
-        return slopes, Capture([slopes], [1], self.count, self.tensors)
+        return slopes, Capture([slopes], [ONE_EACH], self.count, self.tensors)
 
     @cached_property
     def _fast_gradients(self) -> Captured:
@@ -117,11 +118,12 @@ class Hessians(Matrices):
         with torch.enable_grad():
             singles = [self.losses[row : row + 1] for row in range(self.count)]
         return [
-            Hessians(self.layout, self.tensors, one, Capture([one], [1], 1, self.tensors)) for one in singles
+            Hessians(self.layout, self.tensors, one, Capture([one], [ONE_EACH], 1, self.tensors))
+            for one in singles
         ]
 
     @cached_property
     def _summed_gradient(self) -> tuple[list[int], Capture]:
         gradients = self._first.summed([self._ones], create_graph=True)
         varying = {at: part for at, part in enumerate(gradients) if part is not None and part.requires_grad}
-        return list(varying), Capture(list(varying.values()), [1] * len(varying), 1, self.tensors)
+        return list(varying), Capture(list(varying.values()), [ONE_EACH] * len(varying), 1, self.tensors)

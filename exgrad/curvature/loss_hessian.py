@@ -16,6 +16,7 @@ from exgrad.curvature.matrices import columns_per_pass
 from exgrad.einsum.cost import working_dtype
 from exgrad.errors import ExgradError
 from exgrad.ops.custom import require_twice_differentiable
+from exgrad.ownership.owners import ONE_EACH
 
 _LARGEST_SAMPLED_SQRT = (
     256  # a square root makes samples less noisy, but computing one takes a pass per entry
@@ -30,7 +31,7 @@ class LossHessian:
                 "computed from, such as the logits, and do not detach it, as in gauss_newton(losses, outputs, wrt)."
             )
         self.outputs, self.count, self._ones = outputs, len(losses), torch.ones_like(losses)
-        self._capture = Capture([losses], [1], self.count, [outputs])
+        self._capture = Capture([losses], [ONE_EACH], self.count, [outputs])
         if self._capture.is_empty:
             raise ExgradError(
                 "The losses were not computed from outputs. Pass the very tensor that the loss got."

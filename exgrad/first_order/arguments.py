@@ -1,4 +1,4 @@
-"""What every entry point does first and last: check the losses and ``wrt``, and report the slow path."""
+"""What every entry point does first and last: check the losses, open their graph, and report the slow path."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from exgrad.errors import ExgradError, SlowPathWarning, warn
 from exgrad.first_order.self_check import try_rules_once
 from exgrad.first_order.trees import Layout
 from exgrad.ops.normalization import differentiates_fixed_statistics
+from exgrad.ownership.owners import ONE_EACH
 
 _MOST_NAMES = 6
 
 
-def count_examples(losses: Tensor) -> int:
+def check_losses(losses: Tensor) -> int:
+    """Returns the number of examples."""
     if not isinstance(losses, Tensor):
         raise ExgradError(
             f"losses is a {type(losses).__name__}. Pass a tensor of shape (N,), as torch.stack gives."
@@ -47,7 +49,7 @@ def count_examples(losses: Tensor) -> int:
 
 def capture_of(losses: Tensor, tensors: Sequence[Tensor], split: bool = False) -> Capture:
     try_rules_once(losses.device)
-    capture = Capture([losses], [1], losses.shape[0], tensors, split)
+    capture = Capture([losses], [ONE_EACH], losses.shape[0], tensors, split)
     if capture.is_empty:
         raise ExgradError(
             "Nothing in wrt is in the losses' graph: they came from another model or a copy, or a step in between "

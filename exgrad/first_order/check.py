@@ -11,7 +11,7 @@ from torch import Tensor
 from exgrad.capture import Options
 from exgrad.checks import as_float64
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
-from exgrad.first_order.arguments import capture_of, count_examples
+from exgrad.first_order.arguments import capture_of, check_losses
 from exgrad.first_order.entry import as_gradients
 from exgrad.first_order.trees import Wrt, resolve
 from exgrad.graph.calls import no_side_effects
@@ -59,7 +59,7 @@ def check(losses: Tensor, wrt: Wrt) -> CheckResult:
     True
     """
     layout, tensors = resolve(wrt)
-    count, capture = count_examples(losses), capture_of(losses, tensors)
+    count, capture = check_losses(losses), capture_of(losses, tensors)
     graph, captured = capture.graph, capture.run([torch.ones_like(losses)], Options())
     fast = as_gradients(layout._replace(container="tuple"), capture, captured, DEFAULT_MAX_BYTES)
     norms, used = (

@@ -12,7 +12,7 @@ from torch import Tensor
 from exgrad.capture import Capture, Captured, Options, slow
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.errors import ExgradError
-from exgrad.first_order.arguments import capture_of, count_examples, report_slow
+from exgrad.first_order.arguments import capture_of, check_losses, report_slow
 from exgrad.first_order.base import Provenance
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Layout, Tree, Wrt, resolve
@@ -57,7 +57,7 @@ def gradients(
     layout, tensors = resolve(wrt)
     if isinstance(losses, Tensor) and losses.shape in ((0,), (0, 1)):  # as Poisson sampling may draw
         return Gradients._of(layout, [None] * len(tensors), 0, max_bytes)
-    count_examples(losses)
+    check_losses(losses)
     capture = capture_of(losses, tensors, mixing == "split")
     captured = capture.run(
         [torch.ones_like(losses)], Options(create_graph, strict=strict, max_bytes=max_bytes)
@@ -99,7 +99,7 @@ def input_gradients(losses: Tensor, x: Tensor, *, create_graph: bool = False) ->
     tensor([[2.],
             [4.]])
     """
-    count = count_examples(losses)
+    count = check_losses(losses)
     if not isinstance(x, Tensor) or not x.requires_grad:
         raise ExgradError(
             "x is not a tensor that requires gradients, so the graph does not reach it. Call x.requires_grad_() "

@@ -77,7 +77,7 @@ class Gradients(GradientsBase):
     result with the structure of ``wrt``.
     """
 
-    @quantity(ParameterGradients.squared_norms, bundles=True)
+    @quantity(ParameterGradients.square, bundles=True)
     def norms(self, per_parameter: bool = False) -> Any:
         """The 2-norms ``(N,)``, or a tree of each parameter's."""
         if not per_parameter:
@@ -89,7 +89,7 @@ class Gradients(GradientsBase):
             norms[g.position] = safe_sqrt(squares.values)
         return self._layout.build(norms)
 
-    @quantity(ParameterGradients.squared_norms, bundles=True)
+    @quantity(ParameterGradients.square, bundles=True)
     def clip(self, max_norm: float | Tree) -> Gradients:
         """Each gradient scaled down, where needed, to the norm ``max_norm``.
 

@@ -57,7 +57,8 @@ class ParameterGradients:
     def with_array(self, array: EinsumSum) -> ParameterGradients:
         return ParameterGradients(self.position, self.leaf, array, self.max_bytes, self.members)
 
-    def squared_norms(self) -> Product:
+    def square(self) -> Product:
+        """Each example's squared norm, not yet evaluated."""
         return square(self.array, (0,), self.leaf.working, self.max_bytes)
 
     def times(self, other: EinsumSum, indices: Indices, output: Indices) -> Product:
@@ -107,9 +108,7 @@ class ParameterGradients:
 def squares_of(parameters: Sequence[ParameterGradients]) -> list[Squares]:
     """The squared norms of each, for parameters of one batch."""
     missing = [g for g in parameters if g._squares is None]
-    found = dict(
-        zip(missing, squared_norms(list(map(ParameterGradients.squared_norms, missing))), strict=True)
-    )
+    found = dict(zip(missing, squared_norms(list(map(ParameterGradients.square, missing))), strict=True))
     for g, squares in found.items():
         if torch.is_grad_enabled() or not g.array.requires_grad:  # or a later call may want their graph
             g._squares = squares

@@ -19,6 +19,7 @@ from exgrad.errors import SlowPathWarning, warn
 from exgrad.graph import releases
 from exgrad.graph.graph import Graph, forget_topologies
 from exgrad.ops import OPS, Op
+from exgrad.ownership.owners import ONE_EACH
 
 _lock = threading.Lock()
 _tried: set[str] = set()  # kinds of device, since each builds nodes of its own
@@ -110,7 +111,7 @@ def _drop_wrong(trial: Callable[..., Tensor], device: torch.device) -> list[str]
 def _agrees(losses: Tensor, parameters: list[Tensor], expected: list[Tensor]) -> bool:
     """With ``create_graph``, gradients come from the unfused forms, so those are tried too."""
     try:
-        capture = Capture([losses], [1], len(losses), parameters)
+        capture = Capture([losses], [ONE_EACH], len(losses), parameters)
         op_types = capture.graph.topology.distinct_op_types
         tolerance = 1e-2 if releases.may_use_tf32(losses.device, op_types) else 1e-4
         for create_graph in (False, True)[: 1 + any(OPS[op_type].unfuse for op_type in op_types)]:

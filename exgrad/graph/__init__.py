@@ -1,1 +1,1 @@
-"""All contact with autograd: its nodes, how they are linked, backward passes, and leaving no trace of those."""
+"""What we know of autograd itself: its nodes, how they are linked, backward passes, and leaving no trace of those."""

@@ -1,6 +1,7 @@
 """The labels of each task as arrays, and the checks that they suit it."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from itertools import chain
@@ -151,9 +152,9 @@ def _as_classes(values: Any) -> Labels:
 def _spelling_notes(names: list[str]) -> list[str]:
     spellings = defaultdict(list)
     for name in names:
-        spellings[re.sub(r"\s", "", name.casefold())].append(name)
+        spellings[re.sub(r"\s|\.$", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
     alike = [" and ".join(map(repr, group)) for group in spellings.values() if len(group) > 1]
-    note = f"Labels that differ only by case or spaces count as different classes: {'; '.join(alike[:30])}."
+    note = f"Labels that differ only by case, spaces or a period count as different classes: {'; '.join(alike[:30])}."
     return [note] if alike else []
 
 

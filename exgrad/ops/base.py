@@ -164,7 +164,7 @@ class Op:
     """The rule's terms are small. They are evaluated during the backward pass, so that δ need not be kept."""
     view: Callable[[NodeInput, Einsum, int], Einsum] | None = None
     """For an operation that only moves entries: carries a term with so many leading axes back to the input."""
-    takes_table: bool = False
+    looks_up_rows: bool = False
     """Each row of the output may draw on all rows of a shared input. If that holds the batch, examples mix."""
     data_slot: int | None = None
     """Where a first layer takes the examples' data. It is -1 for indices, which have no slot."""

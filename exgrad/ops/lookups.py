@@ -217,7 +217,7 @@ def selection(use: ParameterUse) -> list[Term] | None:
     return [use.term(rows, output, (use.delta, rows), (OneHot(ids, use.shape[dim]), (*picks, output[dim])))]
 
 
-define("Embedding Index IndexSelect Gather", takes_table=True, curvature=piecewise_linear)
+define("Embedding Index IndexSelect Gather", looks_up_rows=True, curvature=piecewise_linear)
 define("Embedding", owner_map=_owners_of_embedded, rule=embedding, data_slot=-1)
 define("EmbeddingBag", rule=embedding_bag, data_slot=-1, unfuse=_unfused_bag)
 define("Index", axis_map=_unindexed_axis, owner_map=_owners_of_indexed, rule=indexing, symbolic=True)

@@ -62,7 +62,7 @@ def _unfused_pooling(node: Node, read: Reader) -> Unfused:
     return Unfused([read("self")], lambda x: torch.ops.aten.max_pool2d_with_indices(x, *settings)[:1])
 
 
-define("Linear", axis_map=_linear_axis, rule=linear, symbolic=True, takes_table=True, data_slot=0)
+define("Linear", axis_map=_linear_axis, rule=linear, symbolic=True, looks_up_rows=True, data_slot=0)
 define("Linear", curvature=multilinear, saves_jacobian=lambda node, slot: True)
 define("LinearBackward", axis_map=_derivative_axis, rule=linear_derivative)
 define("MaxPool2D", unfuse=_unfused_pooling)  # torch has no derivative of its backward

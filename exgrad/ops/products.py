@@ -131,7 +131,9 @@ def _is_unscaled(node: Node, slot: int) -> bool:
 
 
 _PRODUCTS = [*_EQUATIONS, "Trilinear"]
-define(_PRODUCTS, axis_map=_factors_axis, rule=linear, symbolic=True, takes_table=True, curvature=multilinear)
+define(
+    _PRODUCTS, axis_map=_factors_axis, rule=linear, symbolic=True, looks_up_rows=True, curvature=multilinear
+)
 define("Mm Bmm", data_slot=0)
 define("Addmm SparseAddmm", data_slot=1)
 define("Mm Addmm", saves_jacobian=_is_unscaled)

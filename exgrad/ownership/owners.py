@@ -20,6 +20,7 @@ from exgrad.ops.base import Table
 from exgrad.ops.tables import NOBODY, collapse, reshaped
 
 Owners: TypeAlias = int | Table
+ONE_EACH = 1  # the stride of the losses: entry i belongs to example i
 
 
 @lru_cache(maxsize=4096)

@@ -24,7 +24,7 @@ State: TypeAlias = Owners | Unowned
 class Ownership:
     """``states`` has the owners of every tensor that a gradient reaches, or why there are none.
 
-    With ``split``, batch statistics do not count as mixing. With ``first_order``, what holds for the derivative at
+    With ``split``, batch statistics do not count as mixing. With ``at_this_point``, what holds for the derivative at
     this one point will do, and so any node may be probed, and not only a linear one.
     """
 
@@ -34,10 +34,10 @@ class Ownership:
         roots: Sequence[Owners],
         count: int,
         split: bool,
-        first_order: bool,
+        at_this_point: bool,
         device: torch.device,
     ) -> None:
-        self._graph, self._count, self._split, self._first_order = graph, count, split, first_order
+        self._graph, self._count, self._split, self._at_this_point = graph, count, split, at_this_point
         self._device, self._saved = device, SavedTensors()
         self._parameters = parameter_views(graph.topology)
         self._probe: tuple[Link, NodeProbe] | None = None  # the latest, which serves all of its node's inputs
@@ -79,8 +79,8 @@ class Ownership:
 
     def _beyond_strides(self, start: Link, slot: int, link: Link, verdict: State) -> State:
         """A stride did not get through. A table may."""
-        takes_table = OPS[self._graph.nodes[start.vertex].op_type].takes_table
-        if verdict is SHARED and not (takes_table and data_rows(self._graph, link)):
+        looks_up_rows = OPS[self._graph.nodes[start.vertex].op_type].looks_up_rows
+        if verdict is SHARED and not (looks_up_rows and data_rows(self._graph, link)):
             return SHARED
         stride = self.states[start]
         assert isinstance(stride, int)
@@ -106,7 +106,7 @@ class Ownership:
         found = _axis_by_axis(op, given, table) if found is UNKNOWN else found
         if found is SHARED and self._is_cheap_to_share(link):
             return SHARED
-        if isinstance(found, Unowned) and (self._first_order or is_linear(node)):
+        if isinstance(found, Unowned) and (self._at_this_point or is_linear(node)):
             found = self._probed(start, table, slot, shape)
             if found is SHARED and self._is_cheap_to_share(link):
                 return SHARED

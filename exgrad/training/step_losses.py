@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from exgrad.errors import ExgradError
-from exgrad.first_order.arguments import count_examples
+from exgrad.first_order.arguments import check_losses
 from exgrad.first_order.entry import gradients
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Wrt, resolve
@@ -24,7 +24,7 @@ class Survey(NamedTuple):
 
 def survey(losses: Tensor, parameters: Mapping[str, Tensor]) -> Survey:
     """It also refuses whatever ``gradients`` would refuse at a glance."""
-    count_examples(losses)
+    check_losses(losses)
     _, tensors = resolve(parameters)
     graph = Graph([losses], tensors)
     leaves = [node.grad_fn.variable for node in graph.all_nodes((LEAF,))]

@@ -17,7 +17,7 @@ from exgrad.capture import Capture
 from exgrad.capture.listener import Listener
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES, working_dtype
 from exgrad.errors import ExgradError
-from exgrad.first_order.arguments import capture_of, count_examples
+from exgrad.first_order.arguments import capture_of, check_losses
 from exgrad.first_order.entry import as_gradients
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import resolve
@@ -54,7 +54,7 @@ class Watch:
                 losses.detach().flatten(), torch.zeros(len(parameters), 0), self._with_zeros({})
             )
             return
-        count_examples(losses)
+        check_losses(losses)
         self._losses = losses.clone()  # the caller may go on to weight them in place
         if last is not None and last._saw_plain_pass and not self._cannot_listen:
             self._capture = capture_of(losses, list(parameters.values()), mixing == "split")

@@ -13,7 +13,7 @@ from exgrad.ownership.owners import as_table
 def check_owners(losses, tensors):
     count = len(losses)
     capture = Capture([losses], [1], count, list(tensors))
-    states = capture.division(first_order=True).owners
+    states = capture.division(at_this_point=True).owners
     unowned = {link.vertex for link, state in states.items() if isinstance(state, Unowned)}
     owned = {link.vertex for link in states} - unowned
     verdicts = capture.probe(capture.seeded([torch.ones_like(losses)]), Options(), owned)
