@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-RELATIVE_DAMPING = 0.1  # of the mean eigenvalue
-
 
 class Block(NamedTuple):
     """The scores (queries, rows), on the CPU."""
@@ -15,8 +13,9 @@ class Block(NamedTuple):
     scores: Tensor
 
 
-def default_damping(mean_eigenvalue: float) -> float:
-    return RELATIVE_DAMPING * mean_eigenvalue or 1.0  # a Fisher of zero has no scale to go by
+def default_damping(trace: float, examples: int, entries: int) -> float:
+    """Relative to the directions that the examples span. Much weaker ones rest on less than one example."""
+    return 0.3 * trace / min(examples, entries) or 1.0  # a Fisher of zero has no scale to go by
 
 
 def over_norms(values: Tensor, norms: Tensor) -> Tensor:

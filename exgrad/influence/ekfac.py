@@ -70,7 +70,7 @@ class EKFAC:
                     "The ranks would measure different matrices. Pass the same fisher, max_dim and layers on each."
                 )
             source = _FisherRows(stream, parameters, fisher, require_count(samples, "samples"), int(seed))
-            self._origin = Origin.of(stream.model, parameters)
+            self._origin, self._examples = Origin.of(stream.model, parameters), stream.size
             self.bases = dict.fromkeys(parameters) if max_dim == 0 else _bases(source, max_dim)
             self.eigenvalues = _diagonal(source, self.bases)
 

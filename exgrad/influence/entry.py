@@ -48,7 +48,7 @@ def scores(
     Args:
         train: a data set, for exact gradients, or a `GradientStore`, where F is its sketches' second moment.
         curvature: "ekfac", an `EKFAC` that was measured before, or None for plain inner products.
-        damping: by default a tenth of F's mean eigenvalue.
+        damping: by default 0.3 times F's trace over the number of examples, or of parameters if they are fewer.
         normalize: give cosines, by dividing by both gradients' norms under the same inner product.
         layers: use only these modules or parameters, given as objects or by name.
         query_loss: what is measured on the queries, if it is not `loss`.

@@ -50,7 +50,7 @@ class _Metric:
             values = curvature.eigenvalues
             if damping is None:
                 total = sum(float(part.sum()) for part in values.values())
-                damping = default_damping(total / sum(map(torch.numel, values.values())))
+                damping = default_damping(total, curvature._examples, sum(map(torch.numel, values.values())))
             self._roots = {
                 name: (values[name].to(p.device) + damping).rsqrt_() for name, p in parameters.items()
             }

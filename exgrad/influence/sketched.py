@@ -65,13 +65,14 @@ def _cholesky(store: GradientStore, damping: float | None) -> Tensor:
     """L, with L Lᵀ = SᵀS / N + damping·I."""
     matrix = store._second_moment.clone()
     diagonal = matrix.diagonal()
-    mean = float(diagonal.sum()) / min(len(diagonal), store._about.entries)  # the rest is padding
-    diagonal += default_damping(mean) if damping is None else damping
+    entries = min(len(diagonal), store._about.entries)  # the rest is padding
+    usual = default_damping(float(diagonal.sum()), len(store), entries)
+    diagonal += usual if damping is None else damping
     factor, failed = torch.linalg.cholesky_ex(matrix)
     if failed:
         raise ExgradError(
-            f"damping={damping!r} is lost in the rounding of the sketches' curvature, whose mean eigenvalue is "
-            f"{mean:.3g}. Pass a larger one, or leave it out."
+            f"damping={damping!r} is lost in the rounding of the sketches' curvature, where the default is "
+            f"{usual:.3g}. Pass a larger one, or leave it out."
         )
     result: Tensor = factor
     return result

@@ -70,7 +70,7 @@ def test_ekfac_of_an_mlp_is_the_textbooks(device, mlp, normalize):
         of_outputs = fisher[spans[f"{at}.bias"], spans[f"{at}.bias"]]
         bases[f"{at}.weight"] = [torch.linalg.eigh(side)[1] for side in (of_outputs, inputs.T @ inputs)]
     matrix, moved = corrected(fisher, model, bases), copy.deepcopy(model).to(device)
-    for damping, used in [(0.01, 0.01), (None, 0.1 * fisher.diag().mean())]:
+    for damping, used in [(0.01, 0.01), (None, 0.3 * fisher.trace() / 30)]:
         found = scores(moved, train, queries, damping=damping, normalize=normalize, chunk_size=7)
         assert_close(found, formula(asked, matrix, flat, used, normalize))
 
@@ -182,7 +182,7 @@ def test_a_store_has_the_curvature_of_its_sketches(mlp, sketch_dim, normalize):
     matrix = flat.T @ flat / 30
     for given, expected in [
         ({"damping": 0.01}, (matrix, flat, 0.01)),
-        ({}, (matrix, flat, 0.1 * matrix.diag().mean())),
+        ({}, (matrix, flat, 0.3 * matrix.trace() / min(30, len(matrix)))),
         ({"curvature": None}, (0 * matrix, flat, 1)),
     ]:
         found = scores(model, store, queries, normalize=normalize, **given)
