@@ -9,6 +9,7 @@ from torch import Tensor
 
 from exgrad.errors import ExgradError
 from exgrad.graph.graph import Graph
+from exgrad.graph.releases import recomputing_once
 
 FREED = (
     "The losses' graph has been freed by backward(). Call exgrad before backward(), pass retain_graph=True to "
@@ -50,8 +51,9 @@ class Freshness:
     """Tells whether a graph, and the weights that it ran with, are still as they were."""
 
     def __init__(self, graph: Graph, targets: Sequence[Tensor]) -> None:
-        for node in graph.nodes:
-            node.check_saved_tensors()
+        with recomputing_once():
+            for node in graph.nodes:
+                node.check_saved_tensors()
         self._versions = [(target, target._version) for target in targets]
         self._sentinel = next((node for node in reversed(graph.nodes) if node.holds_saved_tensors()), None)
 

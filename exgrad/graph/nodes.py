@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
-from exgrad.graph.releases import recomputing_once
+from exgrad.graph.releases import is_held, is_known_to_be_packed, recomputing_once
 
 Shape: TypeAlias = tuple[int, ...]
 Edge: TypeAlias = tuple[Any, int]  # a grad_fn, and one of its outputs
@@ -93,16 +93,22 @@ class Node:
     def holds_saved_tensors(self) -> bool:
         """False once an ordinary backward pass has freed them, and for a node that never had any."""
         try:
-            raw = [saved for name in self._saved_names() for saved in self._raw_saved(name)]
-        except RuntimeError:  # lists of saved tensors refuse to be read once they are freed
-            return False
-        return any(saved.data is not None or saved.unpack_hook is not None for saved in raw)
+            return any(
+                is_held(saved, partial(self._unpacked, name))
+                for name in self._saved_names()
+                for saved in self._raw_saved(name)
+            )
+        except RuntimeError as error:  # what is freed may refuse to be read
+            return "freed" not in str(error)
 
     def check_saved_tensors(self) -> None:
         """Raise as the node would in a backward pass. What a checkpoint would have to recompute is left alone."""
         for name in self._saved_names():
-            if all(saved.unpack_hook is None for saved in self._raw_saved(name)):
-                getattr(self.grad_fn, "saved_tensors" if self.op_type == CUSTOM else name)
+            if not any(map(is_known_to_be_packed, self._raw_saved(name))):
+                self._unpacked(name)
+
+    def _unpacked(self, name: str) -> Any:
+        return getattr(self.grad_fn, "saved_tensors" if self.op_type == CUSTOM else name)
 
     def _saved_names(self) -> list[str]:
         return _saved_tensor_names(BackwardCFunction if self.op_type == CUSTOM else self.grad_fn.__class__)

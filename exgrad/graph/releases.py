@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -46,6 +48,18 @@ class recomputing_once:
 
     def __exit__(self, *_: object) -> None:
         _swap_group(self._outer)
+
+
+def is_known_to_be_packed(saved: Any) -> bool:
+    """Whether a hook, such as a checkpoint's, holds a node's saved tensor. The oldest releases do not tell."""
+    return getattr(saved, "unpack_hook", None) is not None
+
+
+def is_held(saved: Any, unpack: Callable[[], Any]) -> bool:
+    """Whether a node still has a saved tensor. On the oldest releases, only unpacking it can show that."""
+    if hasattr(saved, "data"):
+        return saved.data is not None or is_known_to_be_packed(saved)
+    return unpack() is not None
 
 
 def may_use_tf32(device: torch.device, op_types: frozenset[str]) -> bool:

@@ -28,9 +28,10 @@ def group_duplicates(contents: NDArray[Any], neighbours: NDArray[Any], near: NDA
     size = len(contents)
     _, firsts, kinds = np.unique(contents, return_index=True, return_inverse=True)
     ends = np.r_[np.arange(size), near.nonzero()[0]], np.r_[firsts[kinds], neighbours[near]]
-    _, parts = connected_components(
-        sparse.coo_array((np.ones(len(ends[0])), ends), (size, size)), directed=False
-    )
+    links = sparse.coo_array(
+        (np.ones(len(ends[0])), np.array(ends, np.int32)), (size, size)
+    )  # older SciPy needs int32
+    _, parts = connected_components(links, directed=False)
     shared = np.bincount(parts) > 1
     return np.asarray(np.where(shared, shared.cumsum() - 1, -1)[parts])
 

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.nodes import LEAF, Node, SavedTensors, edge_of, op_type_of
 from exgrad.graph.passes import differentiate, post_hooks
+from exgrad.graph.releases import RELEASE
 from exgrad.ops import OPS
 from exgrad.ops.attention import ATTENTION
 from exgrad.ops.convolution import SPATIAL
@@ -16,6 +17,8 @@ NODE_TYPES = {}
 for _name in dir(torch._C._functions):
     NODE_TYPES.setdefault(_name.rstrip("0123456789").removesuffix("Backward"), []).append(_name)
 
+NOT_YET = {"FusedRmsNorm"} if RELEASE < (2, 9) else set()
+
 
 def node_of(grad_fn):
     return Node(grad_fn, op_type_of(grad_fn))
@@ -23,7 +26,7 @@ def node_of(grad_fn):
 
 def test_every_known_operation_is_a_node_of_torch():
     generated = {name + suffix for name in SPATIAL for suffix in ("", "Backward")}
-    assert set(OPS) - generated - {"CopyBackwards", "CopySlices", "custom"} - set(NODE_TYPES) == set()
+    assert set(OPS) - generated - {"CopyBackwards", "CopySlices", "custom"} - set(NODE_TYPES) == NOT_YET
 
 
 @pytest.mark.parametrize(
@@ -43,6 +46,8 @@ def test_every_known_operation_is_a_node_of_torch():
     ],
 )
 def test_accelerator_nodes_save_what_their_rules_read(kind, saved):
+    if kind in NOT_YET:
+        pytest.skip("this release has no such node")
     node_type = getattr(torch._C._functions, f"{kind}Backward0")
     assert [name for name in saved.split() if not hasattr(node_type, f"_saved_{name}")] == []
 

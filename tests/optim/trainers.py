@@ -56,13 +56,15 @@ def through_trainer(folder, resume=None, ranks=1):
             loss = optimizer.reduce(exgrad.losses.causal_lm(outputs.logits, labels))
             return (loss, outputs) if return_outputs else loss
 
+        def _get_train_sampler(self, *_):  # the reference needs the order, and transformers 5.0 has no option
+            return range(len(data))
+
     arguments = TrainingArguments(
         str(folder),
         per_device_train_batch_size=SIZE // 2 // ranks,
         gradient_accumulation_steps=2,
         max_steps=STEPS,
         max_grad_norm=CLIP,
-        train_sampling_strategy="sequential",
         save_steps=2,
         eval_strategy="steps",
         eval_steps=3,
