@@ -46,6 +46,8 @@ def trainer_on_a_rank(rank, folder):
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1"
     )
+    # Trainer loads any optimizer's state to "cpu:0", a name that torch 2.8 does not know.
+    torch.serialization.register_package(15, lambda _: None, lambda storage, _: storage)
     return [through_trainer(folder, resume, ranks=2) for resume in (None, "checkpoint-2")]
 
 
