@@ -30,7 +30,7 @@ def draw(history: "pd.DataFrame") -> "Figure":
     norms.fill_between(table.index, table["norm/q10"], table["norm/q90"], alpha=0.25, label="10% to 90%")
     _lines(norms, table, "Gradient norms of the examples", {"norm/median": "median", "norm/max": "largest"})
     agreement.axhline(0, color="grey", linewidth=0.8)
-    _lines(agreement, table, "Agreement: mean cosine of two examples", {"agreement": None}, log=False)
+    _lines(agreement, table, "Agreement (mean cosine)", {"agreement": None}, log=False)
     _lines(noise, table, "Gradient noise scale", {"noise_scale": "noise scale", "examples": "batch size"})
     _layers(layers, table)
     if "sharpness" in table:
