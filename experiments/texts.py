@@ -11,5 +11,5 @@ def sentences():
     paragraphs = [block for name in sorted(topics) for block in topics[name].split("\n\n")]
     prose = [" ".join(block.split()) for block in paragraphs if block.lstrip()[:1].isalpha()]
     found = (sentence for paragraph in prose for sentence in re.split(r"(?<=\.) (?=[A-Z])", paragraph))
-    distinct = [text for text in dict.fromkeys(found) if len(text) > 20 and text[-1] in ".:"]
+    distinct = [text for text in dict.fromkeys(found) if len(text) > 12 and text[-1] in ".:"]
     return [distinct[at] for at in torch.randperm(len(distinct), generator=torch.Generator().manual_seed(0))]

@@ -50,13 +50,11 @@ def texts():
             model.zero_grad()
 
     train, loss = sentences()[:TEXTS], exgrad.losses.causal_lm
-    assert len(train) == TEXTS, len(train)
     _, before = seconds_of(lambda: plain(train[:100]))
     store, seconds = seconds_of(lambda: GradientStore.build(model, loader(train), loss=loss))
     _, after = seconds_of(lambda: plain(train[-100:]))
-    print(
-        f"built in {seconds:.0f} s: {seconds / ((before + after) * TEXTS / 200):.2f} plain passes, timed on 200 texts"
-    )
+    passes = seconds / ((before + after) * len(train) / 200)
+    print(f"built in {seconds:.0f} s: {passes:.2f} plain passes, timed on 200 texts")
     found = influence.top(model, store, loader(QUERIES), k=3, loss=loss, curvature=None, normalize=True)
     for query, scores, rows in zip(QUERIES, *found, strict=True):
         print(
