@@ -37,8 +37,14 @@ def test_hessians(name):
     wrt = {"weight": torch.randn(3, requires_grad=True)}
     with sdpa_kernel(SDPBackend.MATH):
         losses = losses_along_each_axis(name, wrt["weight"])[0].square()
+    try:
+        expected = hessians(losses, wrt)
+    except RuntimeError as error:
+        if "grid_sampler_2d_backward is not implemented" not in str(error):
+            raise
+        pytest.skip("This release of torch has no second derivative to compare with.")
     with any_speed():
-        check_curvature(exgrad.hessians(losses, wrt), hessians(losses, wrt), wrt, 1e-8)
+        check_curvature(exgrad.hessians(losses, wrt), expected, wrt, 1e-8)
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
