@@ -72,3 +72,4 @@ def _layers(ax: "Axes", table: "pd.DataFrame") -> None:
     ax.set_yticks(ticks, [short[at] for at in ticks], fontsize="small", parse_math=False)
     ax.set(title="Noise scale by layer, at the end", xlabel="examples", ylim=(len(names) - 0.5, -0.5))
     ax.set_xscale("log" if scales.max() > 10 * scales.min() > 0 else "linear")
+    ax.tick_params("x", which="minor", labelbottom=False)  # they overlap in a narrow panel
