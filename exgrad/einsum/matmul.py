@@ -17,6 +17,7 @@ from exgrad.einsum.steps import Alignment, Kernel, Steps, Value
 
 _DEEP = 64  # times the longer side of its result, from which the sum of a matrix product is split
 _MOST_PARTS = 16  # that a deep sum is split into
+_GROUP_ENTRIES, _FEWEST_TOGETHER = 2**15, 16  # for small products that are computed together and then copied
 
 
 class Matrices(NamedTuple):
@@ -56,8 +57,16 @@ class Matmul(Kernel):
             matrices = out.view(left.shape[0], left.shape[1], right.shape[2])
         except RuntimeError:  # a slice of the result whose rows are not evenly spaced
             (out.add_ if add else out.copy_)(torch.bmm(left, right).view(out.shape))
-        else:
+            return
+        together = _GROUP_ENTRIES // max(1, left.shape[1] * right.shape[2])
+        if matrices.is_contiguous() or not out.is_cpu or together < _FEWEST_TOGETHER:
             matrices.baddbmm_(left, right, beta=int(add))
+            return
+        # Into a window of a larger array, torch makes a call for each matrix, which takes longer than a small product.
+        for window, *factors in zip(
+            *[tensor.split(together) for tensor in (matrices, left, right)], strict=True
+        ):
+            (window.add_ if add else window.copy_)(torch.bmm(*factors))
 
     @property
     def writes_directly(self) -> bool:
