@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import exgrad
+from exgrad.graph.releases import RELEASE
 from tests import oracle
 from tests.core.checks import any_speed, check_curvature, check_gradients, noise
 from tests.oracle import assert_close
@@ -73,7 +74,10 @@ def test_hessians_of_a_penalty_on_the_input_gradient(problem, norm):
 def test_torchs_own_second_derivative_in_the_losses_is_named(problem, norm, activation):
     m, x, _ = problem
     losses = by_the_inputs(m, x, NORMS[norm], 2, activation)
-    with any_speed(), pytest.warns(UserWarning, match="not exact.*LayerNorm, InstanceNorm or BatchNorm"):
+    named = pytest.warns(UserWarning, match="not exact.*LayerNorm, InstanceNorm or BatchNorm")
+    if RELEASE >= (2, 14) and norm.startswith(("instance", "batch")):  # torch itself refuses these
+        named = pytest.raises(RuntimeError, match="batch_norm does not support 3rd")
+    with any_speed(), named:
         exgrad.gradients(losses, m)
 
 
