@@ -16,7 +16,7 @@ from .reductions import REDUCTIONS
 @contextmanager
 def batchable_kernels(work):
     """vmap has no rule for the fused attention and LSTM kernels of the CPU."""
-    with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(not work.is_recurrent, None, None, None):
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(not work.is_recurrent, None, None):
         yield
 
 
