@@ -137,7 +137,7 @@ def _by_autograd(collector: TermCollector, link: Link, gradient: EinsumSum) -> N
     def run(column: Seeds) -> Grads:
         return gradients_at(graph, [*column, *zeros], list(targets))
 
-    results = for_each_column(run, [(link, seeds.view(-1, *shape).to(graph.dtype(link)))])
+    results = for_each_column(run, [(link, seeds.reshape(-1, *shape).to(graph.dtype(link)))])
     collector.costs.append(
         (wanted, slow.batched_passes(graph.nodes[link.vertex].name, seeds.numel() // prod(shape), size))
     )

@@ -117,7 +117,7 @@ class Ownership:
             return otherwise
         if found.shape != table.shape or op.owner_map:
             self._unsimplified.add(link)
-        return found
+        return np.asarray(found)  # NumPy makes a number of a scalar's table
 
     def _probed(self, start: Link, table: Table, slot: int, shape: Shape) -> Table | Unowned:
         if self._probe is None or self._probe[0] != start:

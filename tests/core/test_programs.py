@@ -40,6 +40,10 @@ def test_programs_that_a_long_run_found_wrong(device, seed):
     assert not failure(seed, check_first_order, device)
 
 
+def test_hessians_whose_shared_gradient_is_not_contiguous(device):
+    assert not failure(11346, check_hessian_diagonals, device)
+
+
 def test_programs_mix_examples_only_when_they_say_so():
     mixed = 0
     for seed in [*range(100), *range(FIRST_ROUTING_SEED, FIRST_ROUTING_SEED + 100)]:
