@@ -63,10 +63,9 @@ class Matmul(Kernel):
             matrices.baddbmm_(left, right, beta=int(add))
             return
         # Into a window of a larger array, torch makes a call for each matrix, which takes longer than a small product.
-        for window, *factors in zip(
-            *[tensor.split(together) for tensor in (matrices, left, right)], strict=True
-        ):
-            (window.add_ if add else window.copy_)(torch.bmm(*factors))
+        for start in range(0, len(matrices), together):
+            group = slice(start, start + together)
+            (Tensor.add_ if add else Tensor.copy_)(matrices[group], torch.bmm(left[group], right[group]))
 
     @property
     def writes_directly(self) -> bool:

@@ -292,3 +292,11 @@ def test_check_notices_a_hook_that_breaks_the_rules(k):
     result = exgrad.check(losses, m)
     assert not result.ok and "DIFFERS" in str(result)
     assert [name for name, error in result.errors.items() if error > 0.1] == ["0.weight", "0.bias"]
+
+
+def test_flat_with_many_small_matrices(k):
+    """They are written in several groups, and the second use adds to the first."""
+    m = k.model(w=(40, 40), bias=(40,))
+    losses = (k.randn(50, 3, 40) @ m.w + m.bias).sin().sum((1, 2))
+    losses = losses + (k.randn(50, 2, 40) @ m.w.T).cos().sum((1, 2))
+    assert_close(exgrad.gradients(losses, m).flat(), flatten(oracle.loop(losses, m)), EXACT)
