@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from exgrad.einsum import onednn
 from exgrad.einsum.cost import VECTOR_LANES, Cost
 from exgrad.einsum.expression import Indices
 from exgrad.einsum.operands import Shape
@@ -73,6 +74,18 @@ class Matmul(Kernel):
 
 
 @dataclass(frozen=True)
+class OneDnnMatmul(Kernel):
+    left: Matrices
+    right: Matrices
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        left, batch, rows, _ = self.left(inputs[0])
+        right, _, _, columns = self.right(inputs[1])
+        products = list(map(onednn.product, left.unbind(), right.unbind()))
+        return (products[0] if len(products) == 1 else torch.stack(products)).view(batch + rows + columns)
+
+
+@dataclass(frozen=True)
 class DeepMatmul(Kernel):
     """One small matrix from a long sum. BLAS shares out only the result among threads, so here the sum is split."""
 
@@ -112,6 +125,8 @@ def matmul(
     ):
         kernel = DeepMatmul(left_view, right_view)
         cost = cost.beside(Cost(scratch=_MOST_PARTS * steps.bytes(rows + columns)))
+    elif onednn.is_faster(height, depth, width, steps.budget):
+        kernel = OneDnnMatmul(left_view, right_view)
     return steps.add(kernel, [left, right], batch + rows + columns, cost)
 
 
