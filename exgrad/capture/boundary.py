@@ -52,14 +52,15 @@ class Division:
     def __init__(self, graph: Graph, ownership: Ownership, count: int) -> None:
         self._graph, self.ownership, self._count = graph, ownership, count
         topology, states, self.probing_passes = graph.topology, ownership.states, 0
-        self._unowned = frozenset([link.vertex for link, state in states.items() if type(state) is Unowned])
+        unowned = {link: state for link, state in states.items() if type(state) is Unowned}
+        self._unowned = frozenset([link.vertex for link in unowned])
         # One example owns everything, but its parameters still have uses that rules can factor.
         if count == 1:
             self._unowned |= parameter_views(topology)
-        self._mixed = sum([mask for link, mask in topology.targets_at.items() if states[link] is MIXED])
+        self._mixed = sum([topology.targets_at.get(link, 0) for link in _those_that_are(MIXED, unowned)])
         self.owners: Mapping[Link, State] = states
         self.boundary = _boundary(topology, self._unowned, self._mixed | graph.replicated)
-        unknown = {link.vertex for link, state in states.items() if state is UNKNOWN}
+        unknown = {link.vertex for link in _those_that_are(UNKNOWN, unowned)}
         self.needs_probe = bool(self._batch_tables() or (unknown and unknown & self._doubtful()))
 
     def probed(self, probe: Callable[[Collection[int]], Verdicts]) -> Division:
@@ -110,6 +111,10 @@ class Division:
             if topology.op_types[vertex] != LEAF
             and (vertex in targets or not OPS[topology.op_types[vertex]].view)
         }
+
+
+def _those_that_are(verdict: Unowned, states: Mapping[Link, Unowned]) -> list[Link]:
+    return [link for link in states if states[link] is verdict] if verdict in states.values() else []
 
 
 def _shared(topology: Topology, unowned: frozenset[int], targets: list[int]) -> set[int]:

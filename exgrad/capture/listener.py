@@ -58,7 +58,7 @@ class Listener:
     @no_side_effects
     def _carry_down(self, vertex: int, _: Grads) -> None:
         """Every consumer has run, so this vertex has all its terms."""
-        links = self._collector.topology.outputs(vertex)
+        links = self._collector.topology.outputs[vertex]
         carry_down(self._collector, links)
         for link in links:
             self._collector.pending.pop(link, None)

@@ -129,7 +129,7 @@ def _by_autograd(collector: TermCollector, link: Link, gradient: EinsumSum) -> N
     by_entry = prod(shape) < prod(lengths) and bool(dense.isfinite().all())
     seeds = torch.eye(prod(shape), dtype=dtype, device=gradient.device) if by_entry else dense
     # Zeros for the node's other outputs: group norm, for one, answers None unless it gets them all.
-    others = [other for other in topology.outputs(link.vertex) if other != link]
+    others = [other for other in topology.outputs[link.vertex] if other != link]
     zeros = [
         (other, dense.new_zeros((), dtype=graph.dtype(other)).expand(graph.shape(other))) for other in others
     ]

@@ -89,8 +89,8 @@ class UseReader:
     def _owned_deltas(self, vertex: int, deltas: Grads) -> OwnedDeltas:
         """The δs in which some example has a share. An output that is a target gets its gradients here."""
         collector, owned = self.collector, {}
-        for output, delta in enumerate(deltas):
-            link = Link(vertex, output)
+        for link in collector.topology.outputs[vertex]:
+            delta = deltas[link.output]
             if delta is None or not delta.numel() or delta._is_zerotensor():
                 continue
             if isinstance(owners := self._owners[link], Unowned):
@@ -100,7 +100,7 @@ class UseReader:
             elif collector.split and self._has_unclaimed_rows(delta, owners):
                 collector.leave_to_loop(collector.topology.reach(link), slow.UNCLAIMED_ROWS)
             elif isinstance(owners, int) or owners.max() > NOBODY:
-                owned[output] = delta, owners
+                owned[link.output] = delta, owners
                 if targets := collector.topology.targets_at.get(link):
                     collector.deliver(targets, [self._own_rows(link, delta, owners)])
                     collector.rules.append((targets, "own rows"))

@@ -14,7 +14,7 @@ from exgrad.capture import Capture, Options
 from exgrad.capture.slow import SlowReason
 from exgrad.curvature.plan import Stage
 from exgrad.einsum.expression import Indices
-from exgrad.einsum.norms import has_large_factor
+from exgrad.einsum.norms import have_large_factors
 from exgrad.einsum.plan import add_up
 from exgrad.einsum.product import Product
 from exgrad.einsum.reshaping import aligned
@@ -139,11 +139,8 @@ def product(
     """By the cheaper route, unless multiplying the factors of both sides with each other could overflow."""
     chosen = Product(left, right, equation, dtype)
     risky = chosen.route.factored and left.stored is None and right.stored is None
-    return (
-        chosen.materialized()
-        if risky and any(has_large_factor(side, dtype) for side in {left, right})
-        else chosen
-    )
+    sides = list({left, right})
+    return chosen.materialized() if risky and any(have_large_factors(sides, [dtype] * 2)) else chosen
 
 
 def diagonal_of_columns(arrays: Arrays, signs: Tensor) -> Iterator[DiagonalPart]:

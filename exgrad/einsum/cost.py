@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 DEFAULT_MAX_BYTES = 2**28
+CPU = torch.device("cpu")
 VECTOR_LANES = 16  # matrix and convolution kernels work on this many columns or channels at once
 
 
@@ -21,13 +22,13 @@ class Prices(NamedTuple):
     cache_bytes: int  # scratch arrays this small are the quickest
 
 
-_CPU = Prices(6, 2**17, 2**23)
+_ON_CPU = Prices(6, 2**17, 2**23)
 # From data sheets, and not tuned: some 20 TFLOP/s in float32, 1 TB/s, 8 µs for a launch, and no cache worth fitting.
-_ACCELERATOR = Prices(20, 2**23, sys.maxsize)
+_ON_ACCELERATOR = Prices(20, 2**23, sys.maxsize)
 
 
 def prices_on(device: torch.device) -> Prices:
-    return _CPU if device.type == "cpu" else _ACCELERATOR
+    return _ON_CPU if device == CPU else _ON_ACCELERATOR
 
 
 class Budget(NamedTuple):

@@ -56,10 +56,8 @@ def squared_norms(squares: Sequence[Product]) -> list[Squares]:
         n: (row >= 0) & (row < _FAINT[squares[n].budget.dtype]) for n, row in zip(margins, seen, strict=True)
     }
     numbers = [number for number in faint if faint[number].any()]
-    flags = [has_large_factor(squares[number].left, squares[number].budget.dtype) for number in numbers]
-    for number, large in zip(
-        numbers, stack_on(flags[0].device, flags).tolist() if flags else (), strict=True
-    ):
+    flags = have_large_factors([squares[n].left for n in numbers], [squares[n].budget.dtype for n in numbers])
+    for number, large in zip(numbers, flags, strict=True):
         doubtful[number] = doubtful[number] | (faint[number] & large)
     for number, rows in doubtful.items():
         if rows.any():
@@ -72,11 +70,18 @@ def margin(value: Tensor, uncancelled: Tensor) -> Tensor:
     return torch.sub(value, uncancelled, alpha=_CANCELLATION[value.dtype])
 
 
-def has_large_factor(array: EinsumSum, dtype: torch.dtype) -> Tensor:
+def have_large_factors(arrays: Sequence[EinsumSum], dtypes: Sequence[torch.dtype]) -> list[bool]:
     """Without one, a factored product neither overflows, nor loses more than a faint result to underflow."""
-    ends = [end for tensor in array.tensors() if tensor.is_floating_point() for end in torch.aminmax(tensor)]
-    extremes = torch.stack(ends or [torch.zeros((), device=array.device)]).to(dtype)
-    return extremes.abs().gt(1 / _FAINT[dtype]).any()
+    ends: list[Tensor] = []
+    owners: list[int] = []
+    for number, array in enumerate(arrays):
+        for tensor in filter(Tensor.is_floating_point, array.tensors()):
+            ends += torch.aminmax(tensor)
+            owners += number, number
+    large = [False] * len(arrays)
+    for number, end in zip(owners, stack_on(ends[0].device, ends).tolist() if ends else (), strict=True):
+        large[number] |= abs(end) * _FAINT[dtypes[number]] > 1
+    return large
 
 
 def safe_sqrt(squares: Tensor) -> Tensor:

@@ -196,7 +196,7 @@ class Gradients(GradientsBase):
         guard_together(self._bundles, by_entry=True)
         return self._tree(self._variance)
 
-    @quantity(_gram)
+    @quantity(_gram, bundles=True)
     def gram(self, other: Gradients | None = None) -> Tensor:
         """``(N, M)`` inner products with the gradients in ``other``, which may be another batch's, or with these."""
         other = self if other is None else other
@@ -210,12 +210,14 @@ class Gradients(GradientsBase):
         self._require_memory(
             2 * len(self) * len(other), "The Gram matrix", "Take it in blocks: g[a:b].gram(g)."
         )
-        guard_together(self._parameters)
-        guard_together(other._parameters)
-        result, theirs = self._added([], len(self), len(other)), {g.position: g for g in other._parameters}
-        for g in self._parameters:
-            if g.position in theirs:
-                result += _gram(g, theirs[g.position]).run().to(result.device)
+        alike = [g.members for g in self._bundles] == [g.members for g in other._bundles]
+        ours, theirs = (self._bundles, other._bundles) if alike else (self._parameters, other._parameters)
+        guard_together(ours)
+        guard_together(theirs)
+        result, partners = self._added([], len(self), len(other)), {(g.position, *g.members): g for g in theirs}
+        for g in ours:
+            if partner := partners.get((g.position, *g.members)):
+                _add_onto(result, _gram(g, partner))
         return result
 
     @quantity(_dots)
@@ -227,7 +229,7 @@ class Gradients(GradientsBase):
         self._require_memory(2 * len(self) * count, "The result", "Pass fewer vectors at a time.")
         result = self._added([], len(self), count)
         for g in self._parameters:
-            result += _dots(g, stacks[g.position]).run().to(result.device)
+            _add_onto(result, _dots(g, stacks[g.position]))
         return result
 
     def in_basis(self, bases: Tree, scales: Tree = None) -> Gradients:
@@ -355,6 +357,13 @@ class Gradients(GradientsBase):
         constant = g.with_array(g.array.map(Tensor.detach))
         product = constant.times(constant.array, g.array.indices, g.axes).materialized()
         return self._averaged(sum_and_squares(product, mean.detach())[1]) + (variance - variance.detach())
+
+
+def _add_onto(result: Tensor, product: Product) -> None:
+    if (product.budget.dtype, product.budget.device) == (result.dtype, result.device) and not result.requires_grad:
+        product.run(onto=result)
+    else:
+        result += product.run().to(result.device)
 
 
 def _not_negative(squares: Product) -> Tensor:

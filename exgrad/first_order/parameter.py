@@ -8,10 +8,10 @@ from math import prod
 import torch
 from torch import Tensor
 
-from exgrad.einsum.cost import Budget
+from exgrad.einsum.cost import CPU, Budget
 from exgrad.einsum.expression import Indices
 from exgrad.einsum.memory import allocate
-from exgrad.einsum.norms import Squares, has_large_factor, square, squared_norms
+from exgrad.einsum.norms import Squares, have_large_factors, square, squared_norms
 from exgrad.einsum.pairs import LONG_ROW
 from exgrad.einsum.plan import Plan
 from exgrad.einsum.product import Product
@@ -100,9 +100,8 @@ class ParameterGradients:
 
     def _loses_digits(self) -> bool:
         """Without cancellation it takes a large factor, which is quicker to rule out than the norms are to check."""
-        if not (self._squares or self.array.can_cancel or has_large_factor(self.array, self.leaf.working)):
-            return False
-        return squares_of([self])[0].redone
+        may = self._squares or self.array.can_cancel or have_large_factors([self.array], [self.leaf.working])[0]
+        return bool(may) and squares_of([self])[0].redone
 
 
 def squares_of(parameters: Sequence[ParameterGradients]) -> list[Squares]:
@@ -117,8 +116,9 @@ def squares_of(parameters: Sequence[ParameterGradients]) -> list[Squares]:
 
 def guard_together(parameters: Sequence[ParameterGradients], by_entry: bool = False) -> None:
     """Before products of each with itself. An accelerator then waits once for all their guards, and not for each."""
-    away = [g for g in parameters if g.array.device.type != "cpu" and g.array.stored is None]
-    squares_of([g for g in away if not by_entry or g.times(g.array, g.array.indices, g.axes).route.factored])
+    away = [g for g in parameters if g.array.device != CPU and g.array.stored is None]
+    if away:
+        squares_of([g for g in away if not by_entry or g.times(g.array, g.array.indices, g.axes).route.factored])
 
 
 def sum_and_squares(squares: Product, centre: Tensor | None = None) -> tuple[Tensor, Tensor]:

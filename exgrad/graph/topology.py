@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from graphlib import TopologicalSorter
@@ -61,6 +60,9 @@ class Topology:
             root for root in self.roots if root
         ]
         self.links = sorted(set(reached))  # all that a gradient reaches, from the targets up
+        self.outputs: list[list[Link]] = [[] for _ in self.places]  # those links, by vertex
+        for link in self.links:
+            self.outputs[link.vertex].append(link)
         self.downwards = [link for link in reversed(self.links) if self.below[link.vertex]]
 
     def __len__(self) -> int:
@@ -69,9 +71,6 @@ class Topology:
     def reach(self, link: Link) -> Mask:
         """The targets at or below a link."""
         return self.below[link.vertex] | self.targets_at.get(link, 0)
-
-    def outputs(self, vertex: int) -> list[Link]:
-        return self.links[bisect(self.links, (vertex,)) : bisect(self.links, (vertex + 1,))]
 
     def links_below(self, start: Iterable[Link], barrier: Link | None = None) -> set[Link]:
         """These links, and those that they lead to without passing through ``barrier``."""

@@ -186,10 +186,11 @@ class Op:
 
 class _Ops(dict[str, Op]):
     def __missing__(self, op_type: str) -> Op:
-        return Op()
+        return _NOTHING_KNOWN
 
 
-OPS = _Ops()  # by op type. Of any other operation, nothing is known
+_NOTHING_KNOWN = Op()
+OPS = _Ops()  # by op type
 
 
 def define(op_types: str | Iterable[str], **knowledge: Any) -> None:
