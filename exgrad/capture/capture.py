@@ -19,7 +19,7 @@ from exgrad.graph.calls import Scope, on_exit
 from exgrad.graph.columns import for_each_column, mixture
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import CUSTOM, Edge, Grads
-from exgrad.graph.passes import Seeds, deltas_at, gradients_at, visit
+from exgrad.graph.passes import Seeds, Visit, deltas_at, gradients_at, visit
 from exgrad.graph.topology import Link, positions_in
 from exgrad.ops.base import MIXED, OPS, Unowned
 from exgrad.ops.tables import NOBODY
@@ -43,7 +43,7 @@ class Capture:
         targets: Sequence[Tensor],
         split: bool = False,
     ) -> None:
-        self.graph, self.count, self.targets, self._split = Graph(roots, targets), count, targets, split
+        self.graph, self.count, self.targets, self.split = Graph(roots, targets), count, targets, split
         self._root_owners, self._divisions = owners, dict[bool, Division]()
         self._live_owners = [
             owner for owner, root in zip(owners, self.graph.topology.roots, strict=True) if root
@@ -53,7 +53,7 @@ class Capture:
         if at_this_point not in self._divisions:
             device = self.targets[0].device
             ownership = Ownership(
-                self.graph, self._root_owners, self.count, self._split, at_this_point, device
+                self.graph, self._root_owners, self.count, self.split, at_this_point, device
             )
             self._divisions[at_this_point] = Division(self.graph, ownership, self.count)
         return self._divisions[at_this_point]
@@ -109,18 +109,18 @@ class Capture:
             seeds = [(link, mixture(seed)) for link, seed in seeds]
         with torch.no_grad():
             return probe(
-                self.graph, seeds, self._live_owners, self.count, vertices, self._split, options.create_graph
+                self.graph, seeds, self._live_owners, self.count, vertices, self.split, options.create_graph
             )
 
-    def run(self, seeds: Sequence[Tensor], options: Options) -> Captured:
+    def run(self, seeds: Sequence[Tensor], options: Options, visit: Visit = visit) -> Captured:
         """Settle the boundary, read the uses in one backward pass, and carry their terms down to the targets."""
         live = self.seeded(seeds)
         division = self.settled_division(live, options)
         with Scope():
             self._set_grad_mode(options.create_graph)
             # A user's backward may overwrite the gradient that it gets. A hook seldom does, and then we start again.
-            reader = self._read_uses(live, options, division, copies=bool(self.graph.custom))
-            reader = reader or self._read_uses(live, options, division, copies=True)
+            reader = self._read_uses(live, options, division, visit, copies=bool(self.graph.custom))
+            reader = reader or self._read_uses(live, options, division, visit, copies=True)
             assert reader is not None
             self._descend(reader, live, division.boundary)
             return reader.collector.result()
@@ -131,7 +131,7 @@ class Capture:
         return division.probed(partial(self.probe, seeds, options)) if division.needs_probe else division
 
     def reader(self, division: Division, options: Options) -> UseReader:
-        collector = TermCollector(self.graph, self.count, options, self._split)
+        collector = TermCollector(self.graph, self.count, options, self.split)
         if division.probing_passes:
             cost = slow.probing(self.graph, division.ownership.obstacles, division.probing_passes)
             collector.costs.append(((1 << len(self.targets)) - 1, cost))
@@ -148,7 +148,7 @@ class Capture:
             make_twice_differentiable(self.graph)
 
     def _read_uses(
-        self, seeds: Seeds, options: Options, division: Division, copies: bool
+        self, seeds: Seeds, options: Options, division: Division, visit: Visit, copies: bool
     ) -> UseReader | None:
         """One backward pass, and the terms at the boundary. None if the pass overwrote a δ that they need."""
         reader = self.reader(division, options)

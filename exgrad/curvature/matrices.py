@@ -139,7 +139,7 @@ def product(
     """By the cheaper route, unless multiplying the factors of both sides with each other could overflow."""
     chosen = Product(left, right, equation, dtype)
     risky = chosen.route.factored and left.stored is None and right.stored is None
-    sides = list({left, right})
+    sides = [side.tensors() for side in {left, right}]
     return chosen.materialized() if risky and any(have_large_factors(sides, [dtype] * 2)) else chosen
 
 

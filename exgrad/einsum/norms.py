@@ -17,6 +17,7 @@ from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.einsum.memory import to_device
 from exgrad.einsum.product import Product
 from exgrad.einsum.sums import EinsumSum
+from exgrad.recording import one_step
 
 # A factored square's error is about eps times the size that it would have without cancellation.
 _CANCELLATION = {torch.float32: 1 / 64, torch.float64: 1e-4}
@@ -46,23 +47,29 @@ def squared_norms(squares: Sequence[Product]) -> list[Squares]:
             margins[number] = values if uncancelled is None else margin(values, uncancelled)
     if not margins:
         return results
-    # One look at all of them, since each look makes an accelerator wait.
-    seen = stack_on(squares[0].budget.device, list(margins.values())).detach().cpu()
-    least, most = torch.aminmax(seen)
-    if least.item() >= _FAINT[torch.float32] and most.item() < inf:
-        return results
-    doubtful = dict(zip(margins, ~((seen >= 0) & seen.isfinite()), strict=True))
-    faint = {
-        n: (row >= 0) & (row < _FAINT[squares[n].budget.dtype]) for n, row in zip(margins, seen, strict=True)
-    }
-    numbers = [number for number in faint if faint[number].any()]
-    flags = have_large_factors([squares[n].left for n in numbers], [squares[n].budget.dtype for n in numbers])
-    for number, large in zip(numbers, flags, strict=True):
-        doubtful[number] = doubtful[number] | (faint[number] & large)
-    for number, rows in doubtful.items():
-        if rows.any():
+    factors = [squares[number].left.tensors() for number in margins]
+    dtypes = [squares[number].budget.dtype for number in margins]
+    for number, rows in zip(margins, _doubtful(list(margins.values()), factors, dtypes), strict=True):
+        if rows is not None:
             results[number] = Squares(_mended(squares[number], results[number].values, rows), True)
     return results
+
+
+@one_step
+def _doubtful(
+    margins: Sequence[Tensor], factors: Sequence[Sequence[Tensor]], dtypes: Sequence[torch.dtype]
+) -> list[Tensor | None]:
+    """For each square, a mask of the entries that may have lost digits, or None if there are none."""
+    # One look at all of them, since each look makes an accelerator wait.
+    seen = stack_on(margins[0].device, margins).detach().cpu()
+    least, most = torch.aminmax(seen)
+    if least.item() >= _FAINT[torch.float32] and most.item() < inf:
+        return [None] * len(margins)
+    faint = [(row >= 0) & (row < _FAINT[dtype]) for row, dtype in zip(seen, dtypes, strict=True)]
+    suspects = [tensors if rows.any() else () for tensors, rows in zip(factors, faint, strict=True)]
+    parts = zip((seen >= 0) & seen.isfinite(), faint, have_large_factors(suspects, dtypes), strict=True)
+    doubtful = [~sound | (rows & large) for sound, rows, large in parts]
+    return [rows if rows.any() else None for rows in doubtful]
 
 
 def margin(value: Tensor, uncancelled: Tensor) -> Tensor:
@@ -70,12 +77,13 @@ def margin(value: Tensor, uncancelled: Tensor) -> Tensor:
     return torch.sub(value, uncancelled, alpha=_CANCELLATION[value.dtype])
 
 
-def have_large_factors(arrays: Sequence[EinsumSum], dtypes: Sequence[torch.dtype]) -> list[bool]:
+@one_step
+def have_large_factors(arrays: Sequence[Sequence[Tensor]], dtypes: Sequence[torch.dtype]) -> list[bool]:
     """Without one, a factored product neither overflows, nor loses more than a faint result to underflow."""
     ends: list[Tensor] = []
     owners: list[int] = []
-    for number, array in enumerate(arrays):
-        for tensor in filter(Tensor.is_floating_point, array.tensors()):
+    for number, factors in enumerate(arrays):
+        for tensor in filter(Tensor.is_floating_point, factors):
             ends += torch.aminmax(tensor)
             owners += number, number
     large = [False] * len(arrays)

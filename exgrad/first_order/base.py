@@ -19,6 +19,7 @@ from exgrad.errors import ExgradError
 from exgrad.first_order.arguments import listed
 from exgrad.first_order.bundles import bundled, by_position, unbundled
 from exgrad.first_order.parameter import ParameterGradients
+from exgrad.first_order.replay import Recordings, run_quantity
 from exgrad.first_order.trees import Layout, Tree
 from exgrad.graph.freshness import CHANGED
 from exgrad.graph.topology import Mask, positions_in
@@ -57,7 +58,9 @@ def quantity(
                     "Skip this batch, or divide sum() by the expected batch size."
                 )
             with full_precision():
-                return method(self, *args, **keywords)
+                if args or keywords or self._recordings is None:
+                    return method(self, *args, **keywords)
+                return run_quantity(method, self, self._recordings)
 
         run.declared = declaration, bundles  # type: ignore[attr-defined]
         return cast(Method, run)
@@ -80,6 +83,7 @@ class GradientsBase:
     ) -> None:
         self._layout, self._bundles, self._count = layout, bundles, count
         self._max_bytes, self._provenance = max_bytes, provenance
+        self._recordings: Recordings | None = None  # of quantities, shared by the results of like calls
         self._versions = [(t, t._version) for g in bundles for t in g.array.tensors() if not t.is_inference()]
 
     @classmethod

@@ -199,13 +199,15 @@ class Gradients(GradientsBase):
     @quantity(_gram, bundles=True)
     def gram(self, other: Gradients | None = None) -> Tensor:
         """``(N, M)`` inner products with the gradients in ``other``, which may be another batch's, or with these."""
-        other = self if other is None else other
-        if not isinstance(other, Gradients) or not self._layout.matches(other._layout):
+        if other is None:
+            other = self
+        elif isinstance(other, Gradients) and self._layout.matches(other._layout):
+            other._require_unchanged()
+        else:
             raise ExgradError(
                 f"other is {other!r:.80}, not a Gradients by parameters with the same names and shapes. "
                 "Pass exgrad.gradients(other_losses, wrt) with the same wrt."
             )
-        other._require_unchanged()
         # The sum so far, and one parameter's part.
         self._require_memory(
             2 * len(self) * len(other), "The Gram matrix", "Take it in blocks: g[a:b].gram(g)."

@@ -100,7 +100,8 @@ class ParameterGradients:
 
     def _loses_digits(self) -> bool:
         """Without cancellation it takes a large factor, which is quicker to rule out than the norms are to check."""
-        may = self._squares or self.array.can_cancel or have_large_factors([self.array], [self.leaf.working])[0]
+        array = self.array
+        may = self._squares or array.can_cancel or have_large_factors([array.tensors()], [self.leaf.working])[0]
         return bool(may) and squares_of([self])[0].redone
 
 

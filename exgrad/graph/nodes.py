@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from exgrad.graph.releases import is_held, is_known_to_be_packed, recomputing_once
+from exgrad.recording import one_step
 
 Shape: TypeAlias = tuple[int, ...]
 Edge: TypeAlias = tuple[Any, int]  # a grad_fn, and one of its outputs
@@ -31,8 +32,8 @@ class Node:
         self.grad_fn, self.op_type = grad_fn, op_type
         self.memo: Any = None  # for what its operation works out once for all slots
         self._outputs = outputs = grad_fn._input_metadata
-        self.shapes: list[Shape] = (
-            [tuple(outputs[0].shape)] if len(outputs) == 1 else [(*o.shape,) for o in outputs]
+        self.shapes: tuple[Shape, ...] = (
+            (tuple(outputs[0].shape),) if len(outputs) == 1 else tuple([(*o.shape,) for o in outputs])
         )
 
     @property
@@ -51,10 +52,12 @@ class Node:
         edges: Sequence[Edge] = self.grad_fn.next_functions
         return edges
 
+    @one_step
     def dtype(self, output: int = 0) -> torch.dtype:
         dtype: torch.dtype = self._outputs[output].dtype
         return dtype
 
+    @one_step
     def setting(self, name: str, default: Any = None) -> Any:
         """A saved argument that is not a tensor."""
         value = getattr(self.grad_fn, "_saved_" + name, default)
@@ -65,6 +68,7 @@ class Node:
         dims = self.setting(name)
         return {dim % max(rank, 1) for dim in ((dims,) if isinstance(dims, int) else dims or range(rank))}
 
+    @one_step
     def saves(self, name: str) -> bool:
         return hasattr(type(self.grad_fn), "_saved_" + name)
 
@@ -125,6 +129,7 @@ class SavedTensors:
         self._read: dict[tuple[Node, str], Any] = {}
         self._group = object()
 
+    @one_step
     def read(self, node: Node, name: str) -> Any:
         key = node, name
         if key not in self._read:  # within one group, a recomputed tensor can be read only once
