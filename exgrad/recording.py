@@ -10,39 +10,61 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from operator import itemgetter
+from operator import is_, itemgetter
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 _MOST_REGISTERS = 30_000  # with more, the arithmetic dwarfs what a replay would save
-_CONSTANT = type(None) | type(...) | int | float | str | torch.dtype | torch.device | torch.layout | torch.memory_format
-_LAYOUT_QUERIES = {  # one check of the layout answers them all
+_CONSTANTS = NoneType, EllipsisType, int, float, str, torch.dtype, torch.device, torch.memory_format
+_LAYOUT_QUERIES = {  # every tensor's layout is checked where it arises, or follows from those that were
     *("shape", "ndim", "dim", "size", "numel", "__len__", "nbytes", "stride", "is_contiguous"),
     *("dtype", "is_complex", "is_floating_point", "device", "is_cpu", "layout", "requires_grad"),
 }
+_UNFORESEEN = {
+    "_base",
+    "grad",
+    "unique",
+    "unique_consecutive",
+}  # floats whose layout the arguments do not tell
+_ANYTHING = object()
 _has_mode = torch._C._is_torch_function_mode_enabled
 
 
-def one_step(function: Function) -> Function:
+def one_step(function: Function, is_fact: bool = False) -> Function:
     """Like torch's own functions, this one is called anew in every replay, and only its result is looked at."""
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
-        if _has_mode() and isinstance(recorder := _get_current_function_mode(), Recorder):
-            return recorder.look_away(recorder.run_step, function, arguments, {}, True)
-        return function(*arguments)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if _has_mode() and (recorder := Recorder.watching()):
+            note = recorder.note_fact if is_fact else recorder.note_call
+            return recorder.look_away(recorder.run, function, arguments, keywords, note)
+        return function(*arguments, **keywords)
 
     return cast(Function, call)
 
 
+def fact(function: Function) -> Function:
+    """A step whose result never changes. A replay asks once, at its first ``feed``, where a deviation wastes least."""
+    return one_step(function, is_fact=True)
+
+
 class Deviation(Exception):
     """The recorded code would have done something else this time."""
+
+
+class Call(NamedTuple):
+    function: Any
+    arguments: Sequence[Any]
+    keywords: tuple[str, ...]  # the names of the last arguments
+    result: Any
 
 
 class Step(NamedTuple):
@@ -50,11 +72,14 @@ class Step(NamedTuple):
     inputs: tuple[int, ...]  # registers
     output: int
     spent: list[int]  # the registers that no later step reads, which must let go of their memory
+    expected: Any  # the result, if that is a constant
 
 
 class Recording(NamedTuple):
-    constants: list[Any]  # the registers that follow the caller's objects, with None for those yet to be filled
-    sections: list[tuple[int, list[Step]]]  # the register for a value that is fed in, and the steps that follow
+    """Values live in numbered *registers*, of which the caller's objects take the first."""
+
+    constants: list[Any]  # the other registers, with None for those that steps fill
+    sections: list[tuple[int, list[Step]]]  # for each ``feed``, its register and the steps that follow
     result: int
 
 
@@ -70,8 +95,10 @@ class Replay:
         fed, steps = self._sections.pop()
         registers[fed] = values
         try:
-            for function, inputs, output, spent in steps:
+            for function, inputs, output, spent, expected in steps:
                 registers[output] = function(*map(read, inputs))
+                if expected is not _ANYTHING and not _is_equal(registers[output], expected):
+                    raise Deviation
                 for register in spent:
                     registers[register] = None
         except RuntimeError as error:  # the code itself may know a way round it, or a better message
@@ -84,24 +111,32 @@ class Replay:
 
 
 class Recorder(TorchFunctionMode):
-    """Call ``feed`` before ``watch``, and again wherever more input arrives.
+    """Call ``feed`` before ``watch``, and again wherever more input arrives. A *spoiled* one gives no recording.
 
-    ``one_step`` functions may be passed the ``objects``, and instances of ``blank``, which a replay makes anew.
+    The code may use the ``objects``, whose counterparts in a replay must be just like them, and instances of
+    ``blank``, which a replay makes anew.
     """
 
     def __init__(self, objects: Sequence[object] = (), blank: tuple[type, ...] = ()) -> None:
         super().__init__()
         self.is_spoiled = not torch._C._is_torch_function_enabled()
-        self._objects, self._given = objects, {id(item): register for register, item in enumerate(objects)}
+        self._objects, self._given = objects, dict[int, int]()
         self._blank, self._made = blank, dict[object, int]()
         self._tensors = WeakIdKeyDictionary()  # weak, so that scratch memory is freed as ever
+        for register, item in enumerate(objects):
+            if isinstance(item, Tensor):
+                self._tensors[item] = register
+            else:
+                self._given[id(item)] = register
         self._registers: list[Any] = [None] * len(objects)
         self._sections: list[tuple[int, list[Step]]] = []
-        self._checked: set[object] = set()
+        self._steps: list[Step] = []  # those of the latest section
+        self._facts: set[object] = set()
 
-    @property
-    def is_watching(self) -> bool:
-        return _get_current_function_mode() is self
+    @staticmethod
+    def watching() -> Recorder | None:
+        """The one that sees this thread's next torch call."""
+        return mode if isinstance(mode := _get_current_function_mode(), Recorder) else None
 
     def watch(self, function: Callable[..., Result], *arguments: Any) -> Result:
         try:
@@ -124,14 +159,18 @@ class Recorder(TorchFunctionMode):
                 torch._C._push_on_torch_function_stack(self)
 
     def feed(self, *values: Any) -> None:
-        self._sections.append((fed := self._keep(None), []))
-        self._bind(fed, values, is_foreign=True)
+        self._steps = []
+        self._sections.append((fed := self._keep(None), self._steps))
+        self._add(len, fed, expected=len(values))
+        for position, value in enumerate(values):
+            self._note(itemgetter(position), [fed], value, is_foreseen=False)
 
     def finish(self, result: Any) -> Recording | None:
         kept = self._register_of(result)
         if self.is_spoiled:
             return None
-        needed = {kept}
+        needed = {kept, *range(len(self._objects))}
+        needed.update(register for register, constant in enumerate(self._registers) if constant is not None)
         for _, steps in reversed(self._sections):
             for step in reversed(steps):
                 step.spent.extend({*step.inputs, step.output} - needed)
@@ -141,32 +180,49 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        return self.run_step(func, args, kwargs or {}, func.__name__ == "__get__")
+        return self.run(func, args, kwargs or {}, self._note_torch_call)
 
-    def run_step(
-        self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], is_foreign: bool
+    def run(
+        self,
+        function: Any,
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any],
+        note: Callable[[Call], None],
     ) -> Any:
-        """A *foreign* result is one whose layout does not follow from those of the arguments."""
         was_spoiled, self.is_spoiled = self.is_spoiled, True  # and it stays so after an error that is caught
         result = function(*arguments, **keywords)
-        if was_spoiled or len(self._registers) > _MOST_REGISTERS or function is torch._C._set_grad_enabled:
-            return result
-        self.is_spoiled = False
-        if (function.__self__ if function.__name__ == "__get__" else function).__name__ in _LAYOUT_QUERIES and isinstance(arguments[0], Tensor):
-            self._check_layout(arguments[0])
-            return result
-        values = [*arguments, *keywords.values()]
-        if keywords:
-            function = functools.partial(_with_keywords, function, tuple(keywords))
-        given = [self._given.get(id(value), repr(value) if _is_constant(value) else None) for value in values]
-        is_fact = None not in given and result is not None and _is_constant(result)  # as a node's setting is
-        if not (is_fact and (function, *given) in self._checked):
-            self._checked.update([(function, *given)] if is_fact else ())
-            self._bind(self._add(function, *map(self._register_of, values)), result, is_foreign)
+        if not was_spoiled and len(self._registers) <= _MOST_REGISTERS:
+            self.is_spoiled = False
+            note(Call(function, [*arguments, *keywords.values()], tuple(keywords), result))
         return result
 
+    def note_call(self, call: Call, is_foreseen: bool = False) -> None:
+        function = (
+            functools.partial(_with_keywords, call.function, call.keywords)
+            if call.keywords
+            else call.function
+        )
+        self._note(function, list(map(self._register_of, call.arguments)), call.result, is_foreseen)
+
+    def note_fact(self, call: Call) -> None:
+        if not _is_constant(call.result):
+            self.note_call(call)
+        elif (question := (call.function, call.keywords, repr(call.arguments))) not in self._facts:
+            self._facts.add(question)
+            later, self._steps = self._steps, self._sections[0][1]
+            self.note_call(call)
+            self._steps = later
+
+    def _note_torch_call(self, call: Call) -> None:
+        name = (call.function.__self__ if call.function.__name__ == "__get__" else call.function).__name__
+        if name in _LAYOUT_QUERIES:
+            self._register_of(call.arguments[0])
+        else:
+            self.is_spoiled = name == "_set_grad_enabled"  # a deviation would leave the mode changed
+            self.note_call(call, _is_foreseen(name, call))
+
     def _leave(self) -> bool:
-        if was_watching := self.is_watching:
+        if was_watching := self.watching() is self:
             torch._C._pop_torch_function_stack()
         return was_watching
 
@@ -185,32 +241,30 @@ class Recorder(TorchFunctionMode):
         self.is_spoiled |= id(value) not in self._given
         return self._given.get(id(value), 0)
 
-    def _bind(self, register: int, value: Any, is_foreign: bool) -> None:
-        """Check all that the code can learn of a value without asking torch."""
+    def _note(
+        self, function: Callable[..., Any], inputs: Sequence[int], value: Any, is_foreseen: bool
+    ) -> None:
+        """A step, and checks of all that the code can learn of its value without another."""
+        if _is_constant(value):
+            self._add(function, *inputs, expected=copy.copy(value))
+            return
+        register = self._add(function, *inputs)
+        check: tuple[Any, ...]
         if isinstance(value, Tensor) and value in self._tensors:
-            self._add(_expect_same, register, self._tensors[value])
+            check = True, is_, register, self._tensors[value]
         elif isinstance(value, Tensor):
-            self._tensors[value] = register
-            self.is_spoiled |= value.requires_grad and torch.is_grad_enabled()  # a replay may have another mode
-            if is_foreign:
-                self._check_layout(value)
-        elif _is_constant(value):
-            self._add(_expect, register, self._keep(value))
-        elif isinstance(value, tuple | list):
-            self._add(_expect_length, register, self._keep(len(value)))
-            for position, item in enumerate(value):
-                self._bind(self._add(itemgetter(position), register), item, is_foreign)
+            self._tensors[value], check = register, (_layout_of(value), _layout_of, register)
+            self.is_spoiled |= check[0] is None or (value.requires_grad and torch.is_grad_enabled())
         else:
-            self.is_spoiled = True
+            check = _length_of(value), _length_of, register
+            self.is_spoiled |= check[0] is None
+        if not is_foreseen:
+            self._add(*check[1:], expected=check[0])
+        for position, item in enumerate(value if isinstance(value, tuple | list) else ()):
+            self._note(itemgetter(position), [register], item, is_foreseen)
 
-    def _check_layout(self, tensor: Tensor) -> None:
-        if (register := self._register_of(tensor)) not in self._checked:
-            self._checked.add(register)
-            self.is_spoiled |= (layout := _layout_of(tensor)) is None
-            self._add(_expect_layout, register, self._keep(layout))
-
-    def _add(self, function: Callable[..., Any], *inputs: int) -> int:
-        self._sections[-1][1].append(Step(function, inputs, output := self._keep(None), []))
+    def _add(self, function: Callable[..., Any], *inputs: int, expected: Any = _ANYTHING) -> int:
+        self._steps.append(Step(function, inputs, output := self._keep(None), [], expected))
         return output
 
     def _keep(self, constant: Any) -> int:
@@ -218,12 +272,25 @@ class Recorder(TorchFunctionMode):
         return len(self._registers) - 1
 
 
+def _is_equal(value: Any, constant: Any) -> bool:
+    return type(value) is type(constant) and value == constant
+
+
 def _is_constant(value: Any) -> bool:
     if isinstance(value, slice):
         return _is_constant((value.start, value.stop, value.step))
     if isinstance(value, tuple | list):
         return all(type(item) is not list and _is_constant(item) for item in value)
-    return isinstance(value, _CONSTANT)
+    return isinstance(value, _CONSTANTS)
+
+
+def _is_foreseen(name: str, call: Call) -> bool:
+    """Whether the result's layout follows from the arguments'. That of an index, or of what one picks, may not."""
+    given, made = (
+        [leaf for leaf in tree_leaves(some) if isinstance(leaf, Tensor)]
+        for some in (call.arguments, call.result)
+    )
+    return bool(given) and name not in _UNFORESEEN and all(map(Tensor.is_floating_point, given + made))
 
 
 def _layout_of(value: Any) -> tuple[Any, ...] | None:
@@ -240,21 +307,5 @@ def _gathered(kind: type, *items: Any) -> Any:
     return kind(items)
 
 
-def _expect(value: Any, expected: Any) -> None:
-    if type(value) is not type(expected) or value != expected:
-        raise Deviation
-
-
-def _expect_same(value: Any, expected: Tensor) -> None:
-    if value is not expected:
-        raise Deviation
-
-
-def _expect_length(value: Any, length: int) -> None:
-    if not isinstance(value, tuple | list) or len(value) != length:
-        raise Deviation
-
-
-def _expect_layout(value: Any, layout: tuple[Any, ...]) -> None:
-    if _layout_of(value) != layout:
-        raise Deviation
+def _length_of(value: Any) -> int | None:
+    return len(value) if isinstance(value, tuple | list) else None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager
+from functools import cache
 from operator import add
 from typing import NamedTuple
 
 import torch
 
 DEFAULT_MAX_BYTES = 2**28
-CPU = torch.device("cpu")
 VECTOR_LANES = 16  # matrix and convolution kernels work on this many columns or channels at once
 
 
@@ -27,8 +27,9 @@ _ON_CPU = Prices(6, 2**17, 2**23)
 _ON_ACCELERATOR = Prices(20, 2**23, sys.maxsize)
 
 
+@cache
 def prices_on(device: torch.device) -> Prices:
-    return _ON_CPU if device == CPU else _ON_ACCELERATOR
+    return _ON_CPU if device.type == "cpu" else _ON_ACCELERATOR
 
 
 class Budget(NamedTuple):

@@ -87,7 +87,9 @@ def have_large_factors(arrays: Sequence[Sequence[Tensor]], dtypes: Sequence[torc
             ends += torch.aminmax(tensor)
             owners += number, number
     large = [False] * len(arrays)
-    for number, end in zip(owners, stack_on(ends[0].device, ends).tolist() if ends else (), strict=True):
+    on_host = all(end.is_cpu for end in ends)  # an accelerator should wait once, and not for each
+    values = map(Tensor.item, ends) if on_host else stack_on(ends[0].device, ends).tolist()
+    for number, end in zip(owners, values, strict=True):
         large[number] |= abs(end) * _FAINT[dtypes[number]] > 1
     return large
 

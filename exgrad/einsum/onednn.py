@@ -40,6 +40,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 @cache
 def is_amd_with_avx512() -> bool:
-    processor = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch do not tell
+    # Older releases of torch do not tell.
+    processor: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     is_amd = "AMD" in str(processor.get("cpu_name"))
     return is_amd and bool(processor.get("avx512_f")) and torch.backends.mkldnn.is_available()

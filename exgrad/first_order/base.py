@@ -225,6 +225,10 @@ class GradientsBase:
         bundles = [g.with_array(change(g.array)) for g in self._bundles]
         return type(self)(self._layout, bundles, count, self._max_bytes, self._provenance)
 
+    def _afresh(self) -> Self:
+        """The same gradients, without what earlier quantities have left behind."""
+        return self._derive(lambda array: array, self._count)
+
     def _tree(self, compute: Callable[[ParameterGradients], Tensor], *leading: int) -> Tree:
         return self._layout.build(self._each(compute, *leading))
 

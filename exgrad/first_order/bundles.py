@@ -12,7 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from exgrad.einsum.cost import CPU, prices_on
+from exgrad.einsum.cost import prices_on
 from exgrad.einsum.expression import Einsum
 from exgrad.einsum.reshaping import reshape
 from exgrad.einsum.sums import EinsumSum
@@ -45,7 +45,8 @@ def bundled(layout: Layout, arrays: Sequence[EinsumSum | None], max_bytes: int) 
             )
             found = [g for g in found if g.position not in members]
             found.append(ParameterGradients(-1, leaf, array, max_bytes, tuple(members)))
-    return found if {leaf.device for leaf in layout.leaves} == {CPU} else _stacked(found, max_bytes)
+    on_host = all(device.type == "cpu" for device in {leaf.device for leaf in layout.leaves})
+    return found if on_host else _stacked(found, max_bytes)
 
 
 def _stacked(parameters: list[ParameterGradients], max_bytes: int) -> list[ParameterGradients]:

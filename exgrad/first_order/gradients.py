@@ -216,7 +216,10 @@ class Gradients(GradientsBase):
         ours, theirs = (self._bundles, other._bundles) if alike else (self._parameters, other._parameters)
         guard_together(ours)
         guard_together(theirs)
-        result, partners = self._added([], len(self), len(other)), {(g.position, *g.members): g for g in theirs}
+        result, partners = (
+            self._added([], len(self), len(other)),
+            {(g.position, *g.members): g for g in theirs},
+        )
         for g in ours:
             if partner := partners.get((g.position, *g.members)):
                 _add_onto(result, _gram(g, partner))
@@ -362,7 +365,10 @@ class Gradients(GradientsBase):
 
 
 def _add_onto(result: Tensor, product: Product) -> None:
-    if (product.budget.dtype, product.budget.device) == (result.dtype, result.device) and not result.requires_grad:
+    if (product.budget.dtype, product.budget.device) == (
+        result.dtype,
+        result.device,
+    ) and not result.requires_grad:
         product.run(onto=result)
     else:
         result += product.run().to(result.device)

@@ -8,7 +8,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from exgrad.einsum.cost import CPU, Budget
+from exgrad.einsum.cost import Budget
 from exgrad.einsum.expression import Indices
 from exgrad.einsum.memory import allocate
 from exgrad.einsum.norms import Squares, have_large_factors, square, squared_norms
@@ -101,7 +101,9 @@ class ParameterGradients:
     def _loses_digits(self) -> bool:
         """Without cancellation it takes a large factor, which is quicker to rule out than the norms are to check."""
         array = self.array
-        may = self._squares or array.can_cancel or have_large_factors([array.tensors()], [self.leaf.working])[0]
+        may = (
+            self._squares or array.can_cancel or have_large_factors([array.tensors()], [self.leaf.working])[0]
+        )
         return bool(may) and squares_of([self])[0].redone
 
 
@@ -117,9 +119,11 @@ def squares_of(parameters: Sequence[ParameterGradients]) -> list[Squares]:
 
 def guard_together(parameters: Sequence[ParameterGradients], by_entry: bool = False) -> None:
     """Before products of each with itself. An accelerator then waits once for all their guards, and not for each."""
-    away = [g for g in parameters if g.array.device != CPU and g.array.stored is None]
+    away = [g for g in parameters if not g.array.tensors()[0].is_cpu and g.array.stored is None]
     if away:
-        squares_of([g for g in away if not by_entry or g.times(g.array, g.array.indices, g.axes).route.factored])
+        squares_of(
+            [g for g in away if not by_entry or g.times(g.array, g.array.indices, g.axes).route.factored]
+        )
 
 
 def sum_and_squares(squares: Product, centre: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from exgrad.graph.releases import is_held, is_known_to_be_packed, recomputing_once
-from exgrad.recording import one_step
+from exgrad.recording import fact, one_step
 
 Shape: TypeAlias = tuple[int, ...]
 Edge: TypeAlias = tuple[Any, int]  # a grad_fn, and one of its outputs
@@ -52,12 +52,12 @@ class Node:
         edges: Sequence[Edge] = self.grad_fn.next_functions
         return edges
 
-    @one_step
+    @fact
     def dtype(self, output: int = 0) -> torch.dtype:
         dtype: torch.dtype = self._outputs[output].dtype
         return dtype
 
-    @one_step
+    @fact
     def setting(self, name: str, default: Any = None) -> Any:
         """A saved argument that is not a tensor."""
         value = getattr(self.grad_fn, "_saved_" + name, default)
@@ -68,7 +68,7 @@ class Node:
         dims = self.setting(name)
         return {dim % max(rank, 1) for dim in ((dims,) if isinstance(dims, int) else dims or range(rank))}
 
-    @one_step
+    @fact
     def saves(self, name: str) -> bool:
         return hasattr(type(self.grad_fn), "_saved_" + name)
 

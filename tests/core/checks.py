@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import exgrad
+from exgrad.graph.graph import forget_topologies
 from tests import oracle
 from tests.oracle import assert_close, flatten, unflatten
 
@@ -78,7 +79,10 @@ def check_gradients(g, expected, wrt, tolerance, scale=0.0):
 QUANTITIES = "norms", "second_moment", "moments", "gram", "stack", "flat", "mean"
 
 
-def warm_caches(losses, wrt):
+def warm_caches(losses, wrt, first=True):
+    """As the `first` calls on such a graph, these are recorded, and later ones of the same shapes are replays."""
+    if first:
+        forget_topologies()
     for quantity in QUANTITIES:
         getattr(exgrad.gradients(losses, wrt), quantity)()
 

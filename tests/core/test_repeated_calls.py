@@ -25,7 +25,18 @@ def test_new_values_and_sizes_in_a_known_graph(name, device):
     with any_speed():
         warm_caches(earlier.losses, earlier.model)
         similar = case.build(6, dtype, device)
-        warm_caches(similar.losses, similar.model)
+        warm_caches(similar.losses, similar.model, first=False)
+        tolerance = oracle.FIRST_ORDER[torch.bfloat16 if case.rounds_to is torch.bfloat16 else dtype]
+        check_each_quantity_afresh(run.losses, run.model, tolerance)
+
+
+@pytest.mark.parametrize("name", select(lambda case: case.path in (Path.FAST, Path.ANY)))
+def test_new_values_in_known_shapes(name, device):
+    case = CASES[name]
+    dtype = case.dtypes[-1]
+    earlier, run = (case.build(5, dtype, device, seed=seed) for seed in (0, 1))
+    with any_speed():
+        warm_caches(earlier.losses, earlier.model)
         tolerance = oracle.FIRST_ORDER[torch.bfloat16 if case.rounds_to is torch.bfloat16 else dtype]
         check_each_quantity_afresh(run.losses, run.model, tolerance)
 
@@ -237,7 +248,7 @@ def test_results_outlive_later_calls_and_steps(k):
     stack = g.stack()
     losses.mean().backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
-    warm_caches(k.cross_entropy(model(k.sequences())), model)
+    warm_caches(k.cross_entropy(model(k.sequences())), model, first=False)
     oracle.assert_close(stack, expected, 1e-9)
     check_gradients(g, expected, model, 1e-9)
 

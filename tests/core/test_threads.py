@@ -111,7 +111,11 @@ def modes():
         *(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")),
         *(torch._C._is_multithreading_enabled(), torch._C._functorch.get_dynamic_layer_stack_depth()),
         *(list(warnings.filters), dict(nn.modules.module._global_forward_pre_hooks)),
+        torch._C._len_torch_function_stack(),
     )
+
+
+STATEFUL = "/exgrad/graph/", "/capture.py", "/exgrad/recording.py", "/first_order/replay.py"
 
 
 def lines_run(call, interrupt_at=None):
@@ -120,7 +124,7 @@ def lines_run(call, interrupt_at=None):
 
     def trace(frame, event, _):
         nonlocal count
-        if "/exgrad/graph/" not in frame.f_code.co_filename and "/capture.py" not in frame.f_code.co_filename:
+        if not any(part in frame.f_code.co_filename for part in STATEFUL):
             return None
         count += 1
         if count == interrupt_at:

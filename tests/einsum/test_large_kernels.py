@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import exgrad
-from exgrad.einsum.matmul import DeepMatmul
+from exgrad.einsum import onednn
+from exgrad.einsum.matmul import DeepMatmul, OneDnnMatmul
 from exgrad.einsum.norms import square
 from exgrad.einsum.pairs import Accumulate
 from exgrad.einsum.patches import Patches, SumOverWindows, Window
@@ -133,3 +134,21 @@ def test_pairs_of_positions_give_the_square_and_its_margin_at_once():
     uncancelled = torch.einsum("nsto,nsti->n", delta.square(), inputs.square())
     torch.testing.assert_close(product.run(), squares)
     torch.testing.assert_close(product.run_with_uncancelled(), (squares, uncancelled))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize("equation", ["ik,kj->ij", "ki,kj->ij", "ik,jk->ji", "bki,bkj->bij"])
+@pytest.mark.parametrize("enabled", [True, False])
+def test_products_by_onednn(equation, enabled, monkeypatch):
+    monkeypatch.setattr(onednn, "is_amd_with_avx512", lambda: True)
+    sizes = {"b": 2, "i": 500, "k": 256, "j": 380}
+    operands = [
+        noise(DOUBLE, *map(sizes.get, indices), seed=seed)
+        for seed, indices in enumerate(equation.split("->")[0].split(","))
+    ]
+    total, own_plans = EinsumSum([einsum(equation, *map(torch.Tensor.float, operands))]), 2**28 + 512
+    ((plan, _),) = total.plans(total.budget(torch.float32, own_plans))
+    assert OneDnnMatmul in {type(step.kernel) for step in plan.schedule.steps}
+    with torch.backends.mkldnn.flags(enabled=enabled, allow_tf32=None):
+        found = total.dense(torch.float32, own_plans)
+    oracle.assert_close(found.double(), torch.einsum(equation, *operands), 1e-5)

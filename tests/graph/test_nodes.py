@@ -57,7 +57,7 @@ def test_names_shapes_settings_and_saved_tensors():
     product = F.linear(x, weight)
     softmax = node_of(product.softmax(-1).grad_fn)
     assert (softmax.op_type, softmax.setting("dim")) == ("Softmax", -1)
-    assert (softmax.shapes, softmax.dtype()) == ([(2, 4)], torch.float32)
+    assert (softmax.shapes, softmax.dtype()) == (((2, 4),), torch.float32)
     assert softmax.inputs == (edge_of(product),)
     assert torch.equal(SavedTensors().read(node_of(product.grad_fn), "self"), x)
     assert op_type_of(edge_of(weight)[0]) == LEAF

@@ -17,6 +17,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import exgrad
+from exgrad.graph.graph import forget_topologies
 from tests import oracle
 
 HALF_PRECISION = "half", "bfloat16", "chalf"  # casts, after which any two orders of summing differ
@@ -80,9 +81,15 @@ def gradient_pairs(losses, parameters):
 
     def ours():
         g = exgrad.gradients(losses, parameters)
-        return g.flat(), g.norms(), g.gram()
+        return g.flat(), g.norms(), g.gram(), replayed("flat"), replayed("norms")
 
-    return ours, (flat, flat.norm(dim=1), flat @ flat.T)
+    def replayed(quantity):
+        forget_topologies()
+        for weights in torch.linspace(-2, 3, len(losses), dtype=losses.dtype), torch.ones_like(losses):
+            result = getattr(exgrad.gradients(losses * weights, parameters), quantity)()
+        return result
+
+    return ours, (flat, flat.norm(dim=1), flat @ flat.T, flat, flat.norm(dim=1))
 
 
 def hessian_pairs(losses, parameters):
