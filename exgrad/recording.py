@@ -113,7 +113,7 @@ class Replay:
 class Recorder(TorchFunctionMode):
     """Call ``feed`` before ``watch``, and again wherever more input arrives. A *spoiled* one gives no recording.
 
-    The code may use the ``objects``, whose counterparts in a replay must be just like them, and instances of
+    The code may use the ``objects``, whose counterparts in a replay must have the same layouts, and instances of
     ``blank``, which a replay makes anew.
     """
 
@@ -123,11 +123,6 @@ class Recorder(TorchFunctionMode):
         self._objects, self._given = objects, dict[int, int]()
         self._blank, self._made = blank, dict[object, int]()
         self._tensors = WeakIdKeyDictionary()  # weak, so that scratch memory is freed as ever
-        for register, item in enumerate(objects):
-            if isinstance(item, Tensor):
-                self._tensors[item] = register
-            else:
-                self._given[id(item)] = register
         self._registers: list[Any] = [None] * len(objects)
         self._sections: list[tuple[int, list[Step]]] = []
         self._steps: list[Step] = []  # those of the latest section
@@ -162,6 +157,11 @@ class Recorder(TorchFunctionMode):
         self._steps = []
         self._sections.append((fed := self._keep(None), self._steps))
         self._add(len, fed, expected=len(values))
+        for register, item in enumerate(self._objects if len(self._sections) == 1 else ()):
+            if not isinstance(item, Tensor):
+                self._given[id(item)] = register
+            elif (first := self._tensors.setdefault(item, register)) != register:
+                self._add(is_, first, register, expected=True)
         for position, value in enumerate(values):
             self._note(itemgetter(position), [fed], value, is_foreseen=False)
 

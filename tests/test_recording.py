@@ -68,6 +68,10 @@ def test_one_tensor_that_has_become_two_is_noticed():
     recording = record(lambda x, y: x.square() if x is y else x * y, X, X)
     with pytest.raises(Deviation):
         replay(recording, X, X + 1)
+    recording = record(torch.mul, objects=[X, X])
+    torch.testing.assert_close(replay(recording, objects=[y := X + 1, y]), y * y)
+    with pytest.raises(Deviation):
+        replay(recording, objects=[X, X + 1])
 
 
 def test_more_or_fewer_feeds_than_were_recorded_deviate():

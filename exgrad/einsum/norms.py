@@ -55,7 +55,7 @@ def squared_norms(squares: Sequence[Product]) -> list[Squares]:
     return results
 
 
-@one_step
+@one_step  # the numbers that it reads differ in every call, and its answer seldom does
 def _doubtful(
     margins: Sequence[Tensor], factors: Sequence[Sequence[Tensor]], dtypes: Sequence[torch.dtype]
 ) -> list[Tensor | None]:

@@ -85,8 +85,10 @@ def run_capture(capture: Capture, seed: Tensor, options: Options, layout: Layout
     def plain() -> Outcome:
         return capture.run([seed], options), None
 
-    # A user's rule may depend on anything, and a name of another type may keep anything alive.
-    if options.create_graph or graph.custom or not {type(leaf.name) for leaf in layout.leaves} <= {str, int}:
+    # A user's rule may depend on anything, and anomaly mode would report a deviation as a fault of the model.
+    if options.create_graph or graph.custom or torch.is_anomaly_enabled():
+        return plain()
+    if not {type(leaf.name) for leaf in layout.leaves} <= {str, int}:  # other names may keep anything alive
         return plain()
     key = graph.topology, layout, options, capture.split, *[node.shapes for node in graph.nodes]
     repeats = _captures.get(key, _new_repeats, graph.topology, key)

@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from exgrad.einsum.expression import Einsum, Factor, Indices
+from exgrad.graph.graph import forget_topologies
 from exgrad.graph.nodes import Node, Reader, SavedTensors, Shape
 from exgrad.graph.topology import Mask
+from exgrad.recording import one_step
 
 
 class Unowned(Enum):
@@ -93,12 +95,17 @@ class ParameterUse(NodeInput):
 
 def kept(tensor: Tensor) -> Tensor:
     """A tensor of the forward pass, fit to outlive it. An optimizer's step will overwrite parameters."""
-    base = tensor if tensor._base is None else tensor._base
-    stepped = base.requires_grad and base.is_leaf
+    stepped = _is_of_a_parameter(tensor)
     tensor = tensor if torch.is_grad_enabled() else tensor.detach()
     if tensor.layout != torch.strided:
         return tensor.to_dense()
     return tensor.clone() if stepped else tensor
+
+
+@one_step  # what a batch is a slice of is no part of its layout
+def _is_of_a_parameter(tensor: Tensor) -> bool:
+    base = tensor if tensor._base is None else tensor._base
+    return base.requires_grad and base.is_leaf
 
 
 class Unfused(NamedTuple):
@@ -197,3 +204,4 @@ def define(op_types: str | Iterable[str], **knowledge: Any) -> None:
     """Add to what is known of these operations. ``nodes.op_type_of`` gives their names."""
     for op_type in op_types.split() if isinstance(op_types, str) else op_types:
         OPS[op_type] = replace(OPS[op_type], **knowledge)
+    forget_topologies()  # what was worked out for them rests on the earlier knowledge

@@ -1,6 +1,7 @@
 """When a call is replayed, and that nothing but its speed shows it. test_repeated_calls.py has the late changes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import exgrad
 from exgrad.capture import Capture
 from exgrad.einsum.product import Product
 from exgrad.graph.graph import forget_topologies
-from exgrad.ops.base import OPS, Op
+from exgrad.ops.base import OPS, Op, define
 from exgrad.ops.elementwise import broadcast, broadcast_axis
 from exgrad.recording import Recorder
 from tests import oracle
@@ -77,6 +78,48 @@ def test_calls_that_keep_deviating_are_seldom_recorded(work, k):
     assert work.count("recorded capture") == 3
 
 
+@pytest.mark.parametrize("quantity", QUANTITIES)
+@pytest.mark.parametrize("alphas", [(3, 1, 3), (1, 3, 1), (1, 1, 3)])
+def test_deltas_that_are_one_tensor_in_some_calls_only(quantity, alphas, k):
+    """With alpha=1, the sum hands both layers the very same δ. The first call records no quantity."""
+    model = k.model(w=(4, 6), v=(4, 6))
+    forget_topologies()
+    for step, alpha in enumerate(alphas):
+        x = k.vectors()
+        losses = torch.add(x @ model.w, x @ model.v, alpha=alpha).tanh().sum(1)
+        g = exgrad.gradients(losses, model)
+        if step:
+            with torch.autograd.set_detect_anomaly(True):
+                expected = getattr(exgrad.gradients(losses, model), quantity)()
+            torch.testing.assert_close(getattr(g, quantity)(), expected)
+
+
+def test_slices_of_other_arrays_are_replayed_too(work, k):
+    model = k.chain(nn.Linear(k.d, k.c))
+    for rows in (100, 50, 5):
+        exgrad.gradients(model(k.randn(rows, k.d)[:5]).sin().sum(1), model)
+    assert work == ["recorded capture"]
+
+
+def test_anomaly_mode_runs_the_ordinary_code_alone(work, k):
+    model = small_network(k)
+    with torch.autograd.set_detect_anomaly(True):
+        for _ in range(2):
+            exgrad.gradients(k.cross_entropy(model(k.sequences())), model)
+    assert work == ["capture"] * 2
+
+
+def test_a_rule_that_is_defined_anew_takes_effect(monkeypatch, k):
+    model = k.model(b=(4,))
+    losses = (k.vectors() + model.b).sin().sum(1)
+    before = exgrad.grad(losses, model.b)
+    warm_caches(losses, model.b)
+    monkeypatch.setitem(OPS, "Add", OPS["Add"])
+    define("Add", rule=lambda use: broadcast(replace(use, deltas=[2 * use.delta])))
+    torch.testing.assert_close(exgrad.grad(losses, model.b), 2 * before)
+    forget_topologies()
+
+
 def test_a_hook_that_a_hook_adds_is_applied(k):
     model = k.model(w=(4, 4), b=(4,))
     hidden = torch.addmm(model.b, k.vectors(), model.w)
@@ -100,7 +143,6 @@ def test_a_rule_that_reads_autograds_node_itself_is_not_replayed(monkeypatch, k)
 
     model = k.model(b=(4,))
     early, late = (torch.add(k.vectors(), model.b, alpha=alpha).sin().sum(1) for alpha in (2, 3))
-    warm_caches(early, model)
     monkeypatch.setitem(OPS, "Add", Op(rule=rule, axis_map=broadcast_axis))
     warm_caches(early, model)
     check_each_quantity_afresh(late, model, 1e-9)
