@@ -22,7 +22,7 @@ _GROUP_ENTRIES, _FEWEST_TOGETHER = 2**15, 16  # for small products that are comp
 
 
 class Matrices(NamedTuple):
-    """Sees a tensor as a batch of matrices, copying it if its layout demands that."""
+    """Sees a tensor as a matrix, or a batch of them, copying it if its layout demands that."""
 
     order: Alignment
     batch: int  # how many of the ordered axes form the batch
@@ -30,12 +30,12 @@ class Matrices(NamedTuple):
     transposed: bool  # a copy is fastest with the innermost axis kept innermost; BLAS transposes for free
 
     def __call__(self, tensor: Tensor) -> tuple[Tensor, Shape, Shape, Shape]:
-        """The matrices, and the shapes that went into their three axes."""
+        """The matrices, and the shapes that went into their axes."""
         tensor = self.order(tensor)
         shape, middle = tuple(tensor.shape), self.batch + self.rows
         batch, rows, columns = shape[: self.batch], shape[self.batch : middle], shape[middle:]
-        if not len(batch) == len(rows) == len(columns) == 1:
-            tensor = tensor.reshape(prod(batch), prod(rows), prod(columns))
+        if not (len(batch) <= len(rows) == len(columns) == 1):
+            tensor = tensor.reshape(*[prod(batch)] * bool(batch), prod(rows), prod(columns))
         return (tensor.mT, batch, columns, rows) if self.transposed else (tensor, batch, rows, columns)
 
 
@@ -47,26 +47,26 @@ class Matmul(Kernel):
     def __call__(self, *inputs: Tensor) -> Tensor:
         left, batch, rows, _ = self.left(inputs[0])
         right, _, _, columns = self.right(inputs[1])
-        product = torch.bmm(left, right)
-        return (
-            product if len(batch) == len(rows) == len(columns) == 1 else product.view(*batch, *rows, *columns)
-        )
+        product, shape = torch.bmm(left, right) if batch else torch.mm(left, right), batch + rows + columns
+        return product if product.shape == shape else product.view(shape)
 
     def write(self, out: Tensor, add: bool, *inputs: Tensor) -> None:
         left, right = self.left(inputs[0])[0], self.right(inputs[1])[0]
+        shape = *left.shape[:-1], right.shape[-1]
         try:
-            matrices = out.view(left.shape[0], left.shape[1], right.shape[2])
+            matrices = out if out.shape == shape else out.view(shape)
         except RuntimeError:  # a slice of the result whose rows are not evenly spaced
-            (out.add_ if add else out.copy_)(torch.bmm(left, right).view(out.shape))
+            (out.add_ if add else out.copy_)((left @ right).view(out.shape))
             return
-        together = _GROUP_ENTRIES // max(1, left.shape[1] * right.shape[2])
-        if matrices.is_contiguous() or not out.is_cpu or together < _FEWEST_TOGETHER:
+        together = _GROUP_ENTRIES // max(1, prod(shape[-2:]))
+        if not self.left.batch:
+            matrices.addmm_(left, right, beta=int(add))
+        elif matrices.is_contiguous() or not out.is_cpu or together < _FEWEST_TOGETHER:
             matrices.baddbmm_(left, right, beta=int(add))
-            return
-        # Into a window of a larger array, torch makes a call for each matrix, which takes longer than a small product.
-        for start in range(0, len(matrices), together):
-            group = slice(start, start + together)
-            (Tensor.add_ if add else Tensor.copy_)(matrices[group], torch.bmm(left[group], right[group]))
+        else:  # into a window of a larger array, torch makes a call for each matrix, which outlasts a small product
+            for start in range(0, len(matrices), together):
+                group = slice(start, start + together)
+                (Tensor.add_ if add else Tensor.copy_)(matrices[group], torch.bmm(left[group], right[group]))
 
     @property
     def writes_directly(self) -> bool:
@@ -81,7 +81,7 @@ class OneDnnMatmul(Kernel):
     def __call__(self, *inputs: Tensor) -> Tensor:
         left, batch, rows, _ = self.left(inputs[0])
         right, _, _, columns = self.right(inputs[1])
-        products = list(map(onednn.product, left.unbind(), right.unbind()))
+        products = list(map(onednn.product, left, right)) if batch else [onednn.product(left, right)]
         return (products[0] if len(products) == 1 else torch.stack(products)).view(batch + rows + columns)
 
 
@@ -95,8 +95,9 @@ class DeepMatmul(Kernel):
     def __call__(self, *inputs: Tensor) -> Tensor:
         left, batch, rows, _ = self.left(inputs[0])
         right, _, _, columns = self.right(inputs[1])
-        parts = gcd(left.shape[2], _MOST_PARTS), -1
-        products = torch.bmm(left[0].unflatten(1, parts).transpose(0, 1), right[0].unflatten(0, parts))
+        left, right = (left[0], right[0]) if batch else (left, right)
+        parts = gcd(len(right), _MOST_PARTS), -1
+        products = torch.bmm(left.unflatten(1, parts).transpose(0, 1), right.unflatten(0, parts))
         return products.sum(0).view(batch + rows + columns)
 
 
