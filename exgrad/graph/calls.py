@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from exgrad.graph.freshness import explain_autograd_error
+from exgrad.graph.releases import group_restorer
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -37,7 +38,7 @@ def no_side_effects(function: Callable[Arguments, Result]) -> Callable[Arguments
     @functools.wraps(function)
     def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         outer = current.call
-        undo: UndoList = []
+        undo: UndoList = [group_restorer()]
         # These guards live in C++, where no interrupt can land. The second puts back all of autograd's modes.
         with torch._C._DisableAutocast(), torch._C._InferenceMode(False):
             torch._C._set_multithreading_enabled(False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -48,6 +48,11 @@ class recomputing_once:
 
     def __exit__(self, *_: object) -> None:
         _swap_group(self._outer)
+
+
+def group_restorer() -> Callable[[], None]:
+    """Undoes a ``recomputing_once`` that an interrupt left open. From 2.10, the group is one of autograd's modes."""
+    return partial(setattr, _recomputation, "group", _recomputation.group)
 
 
 def is_known_to_be_packed(saved: Any) -> bool:

@@ -7,6 +7,7 @@ import gc
 import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -39,8 +40,12 @@ def shield(graph: Graph, links: Sequence[Link]) -> None:
 
 def retained_in(graph: Graph) -> list[Tensor]:
     """The tensors below the graph's roots on which ``retain_grad`` was called."""
-    tensors = [reference() for reference in _retaining_tensors().valuerefs()]
-    return [tensor for tensor in tensors if tensor is not None and tensor.grad_fn in graph.places]
+    found = []
+    for reference in _retaining_tensors().valuerefs():
+        if (tensor := reference()) is not None:
+            tensor._fix_weakref()  # type: ignore[attr-defined]  # before 2.10, only this keeps it alive
+            found += [tensor] if tensor.grad_fn in graph.places else []
+    return found
 
 
 class _Muted:
@@ -115,6 +120,9 @@ def _retaining_tensors() -> weakref.WeakValueDictionary[int, Tensor]:
         noting.noted_by_exgrad = tensors  # type: ignore[attr-defined]
         Tensor.retain_grad = noting  # type: ignore[method-assign, assignment]
     for item in gc.get_objects():
-        if issubclass(type(item), Tensor) and Tensor.retains_grad.__get__(item):  # type: ignore[attr-defined]
-            tensors[id(item)] = item
+        if issubclass(type(item), Tensor):
+            # Before 2.10, this list does not stop another thread from freeing a tensor that only torch held.
+            with suppress(RuntimeError):
+                if Tensor.retains_grad.__get__(item):  # type: ignore[attr-defined]
+                    tensors[id(item)] = item
     return tensors

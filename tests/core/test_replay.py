@@ -17,7 +17,7 @@ from exgrad.recording import Recorder
 from tests import oracle
 from tests.core.checks import QUANTITIES, any_speed, check_each_quantity_afresh, count_passes, warm_caches
 from tests.core.test_repeated_calls import small_network
-from tests.core.test_threads import lines_run
+from tests.core.test_threads import lines_run, modes
 
 
 @pytest.fixture
@@ -180,9 +180,10 @@ def test_an_interrupt_leaves_no_recorder_and_no_half_of_a_recording(recorded):
             call()
 
     call(), start()
+    before = modes()
     for line in range(1, lines := lines_run(call), 1 if recorded else 13):
         start()
         lines_run(call, line)
-        assert torch._C._len_torch_function_stack() == 0, line
+        assert modes() == before, line
         torch.testing.assert_close(call(), expected)
     assert lines > 200

@@ -112,6 +112,8 @@ def modes():
         *(torch._C._is_multithreading_enabled(), torch._C._functorch.get_dynamic_layer_stack_depth()),
         *(list(warnings.filters), dict(nn.modules.module._global_forward_pre_hooks)),
         torch._C._len_torch_function_stack(),
+        # Either makes every later backward pass share its checkpoints' recomputed tensors with all the others.
+        *(torch._C._current_graph_task_id(), getattr(torch._C, "_get_graph_exec_group", lambda: None)()),
     )
 
 
@@ -169,6 +171,21 @@ def test_an_interrupt_at_any_line_leaves_nothing_behind(call, step):
                 torch.testing.assert_close(
                     torch.autograd.grad(losses[0], m[0].weight, retain_graph=True)[0], 3 * plain
                 )
+
+
+def test_a_tensor_may_be_freed_while_the_first_call_looks_for_retained_gradients():
+    """As another thread may do. Before torch 2.10, what is left of one that only torch held raises at every use."""
+    program = """
+import gc, torch, exgrad
+holder, objects = torch.ones(2, requires_grad=True), gc.get_objects
+holder.grad = torch.ones(2)
+def objects_then_free():
+    found, holder.grad = objects(), None
+    return found
+gc.get_objects = objects_then_free
+assert exgrad.gradients(3 * holder, holder).norms().tolist() == [3, 3] and holder.grad is None
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_importing_changes_nothing_in_torch_and_allocates_nothing():
