@@ -15,6 +15,7 @@ from exgrad.cluster._checks import FORMAT_VERSION, check_state
 from exgrad.cluster._loader import WeightedLoader
 from exgrad.cluster._priorities import Observations, draw_epoch, probabilities
 from exgrad.data import Group, Ranks
+from exgrad.eager import eager
 from exgrad.errors import ExgradError, warn
 
 _COUNTERS = ("seed", "epoch", "position")
@@ -113,6 +114,7 @@ class OnlineSampler:
         """
         return WeightedLoader(self, dataset, options)
 
+    @eager
     def observe(self, rows: Any, losses: Tensor, outputs: Tensor) -> None:
         """Take a step's unweighted `losses`, and the `outputs` that they came from. Call it before `backward()`.
 

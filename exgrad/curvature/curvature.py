@@ -17,6 +17,7 @@ from exgrad.curvature.hessian import Hessians
 from exgrad.curvature.matrices import BOTH, Matrices, Vectors
 from exgrad.curvature.mean import MeanCurvature
 from exgrad.curvature.plan import PLANNED, Plan, plan_of
+from exgrad.eager import eager
 from exgrad.einsum.memory import allocate
 from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
@@ -144,6 +145,7 @@ class Curvature:
         self._freshness.require()
         return plan_of(self._matrices.stages(quantity), self._matrices.cheaper_call(quantity))
 
+    @eager
     def mean(self) -> MeanCurvature:
         """The batch's mean matrix, with ``matvec``, ``diagonal``, ``eigenvalues``, ``eigenpairs`` and ``to_scipy``."""
         self._freshness.require()

@@ -11,6 +11,7 @@ from torch import Tensor
 from exgrad import solvers
 from exgrad.checks import require_count
 from exgrad.curvature.matrices import ENTRIES, Matrices
+from exgrad.eager import eager
 from exgrad.errors import ExgradError
 from exgrad.first_order.trees import Tree
 from exgrad.graph.calls import no_side_effects
@@ -43,10 +44,12 @@ class MeanCurvature:
             [leaf.shaped(s / self._matrices.count) for leaf, s in zip(leaves, sums, strict=True)]
         )
 
+    @eager
     def eigenvalues(self, k: int = 1) -> Tensor:
         """The k algebraically largest, descending and with repeats, by Lanczos iteration."""
         return solvers.largest_eigenvalues(self._operator(), self._checked(k))[0]
 
+    @eager
     def eigenpairs(self, k: int = 1, *, start: Tree = None, rtol: float | None = None) -> tuple[Tensor, Tree]:
         """``eigenvalues(k)``, and their orthonormal eigenvectors as a tree of ``(k, *shape)``.
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from exgrad.checks import describe_bytes, require_memory
+from exgrad.eager import eager
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES, full_precision, working_dtype
 from exgrad.einsum.explanation import Explanation, describe
 from exgrad.einsum.expression import Einsum, Indices
@@ -33,6 +34,7 @@ class Lazy:
     def shape(self) -> torch.Size:
         return torch.Size(self._einsum.shape)
 
+    @eager
     def dense(self) -> Tensor:
         """The tensor itself."""
         size, device = prod(self.shape) * self._working.itemsize, self._sum.device
@@ -42,6 +44,7 @@ class Lazy:
         with full_precision():
             return self._sum.dense(self._working, self._max_bytes).to(self._dtype)
 
+    @eager
     def norm(self, keep: str = "") -> Tensor:
         """The Frobenius norm over all output indices but those in ``keep``, which the result has in that order."""
         shape, device = [self.shape[dim] for dim in self._dims(keep)], self._sum.device
@@ -52,6 +55,7 @@ class Lazy:
             (squares,) = squared_norms([self._square(keep)])
             return safe_sqrt(squares.values).to(self._dtype)
 
+    @eager
     def explain(self, keep: str = "") -> str:
         """The plans that ``dense()`` and ``norm(keep)`` run, with their FLOPs and scratch bytes."""
         lines, budget = [self._einsum.equation], self._sum.budget(self._working, self._max_bytes)
@@ -78,6 +82,7 @@ class Lazy:
         return [output.index(letter) for letter in letters]
 
 
+@eager
 def lazy(equation: str, *operands: Tensor, max_bytes: int = DEFAULT_MAX_BYTES) -> Lazy:
     """An einsum that is evaluated only as far as a question about it requires.
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from exgrad.checks import describe_bytes
+from exgrad.eager import eager
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES, Cost, full_precision
 from exgrad.einsum.explanation import Explanation, describe
 from exgrad.einsum.norms import stack_on
@@ -63,7 +64,7 @@ def quantity(
                 return run_quantity(method, self, self._recordings)
 
         run.declared = declaration, bundles  # type: ignore[attr-defined]
-        return cast(Method, run)
+        return cast(Method, eager(run))
 
     return declare
 
@@ -131,6 +132,7 @@ class GradientsBase:
         """The names (positions, for a tuple) that the losses' graph does not reach. Their gradients are zero."""
         return list(self._provenance.unused)
 
+    @eager
     def __getitem__(self, rows: Any) -> Self:
         """Some examples' gradients, chosen by a slice, positions or a mask. One position gives a batch of one."""
         self._require_unchanged()
@@ -150,6 +152,7 @@ class GradientsBase:
             return self._derive(lambda array: array.narrow(0, int(chosen[0]), len(chosen)), len(chosen))
         return self._derive(lambda array: array.index_select(0, chosen.to(array.device)), len(chosen))
 
+    @eager
     def select(self, names: Iterable[Any]) -> Self:
         """The gradients by some of the parameters, named by their keys (positions, for a tuple)."""
         self._require_unchanged()
@@ -170,6 +173,7 @@ class GradientsBase:
         provenance = Provenance(rules, slow, unused, mixing, costs)
         return self._of(layout, list(map(arrays.get, chosen)), self._count, self._max_bytes, provenance)
 
+    @eager
     def explain(self, quantity: str = "norms", **arguments: Any) -> str:
         """A table of what that method runs: per parameter the rule, equation, order, FLOPs and scratch bytes.
 

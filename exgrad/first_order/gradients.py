@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from exgrad.checks import require_count, require_memory
+from exgrad.eager import eager
 from exgrad.einsum.cost import full_precision
 from exgrad.einsum.memory import allocate
 from exgrad.einsum.norms import margin, safe_sqrt
@@ -237,6 +238,7 @@ class Gradients(GradientsBase):
             _add_onto(result, _dots(g, stacks[g.position]))
         return result
 
+    @eager
     def in_basis(self, bases: Tree, scales: Tree = None) -> Gradients:
         """The gradients Uᵀ·G_i·V, with each parameter's seen as a matrix ``(shape[0], -1)``. They stay factored.
 

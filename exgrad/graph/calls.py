@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from exgrad.eager import eager
 from exgrad.graph.freshness import explain_autograd_error
 from exgrad.graph.releases import group_restorer
 
@@ -59,7 +60,7 @@ def no_side_effects(function: Callable[Arguments, Result]) -> Callable[Arguments
                     explain_autograd_error(error)
                 raise
 
-    return call
+    return eager(call)
 
 
 def on_exit(undo: Callable[[], Any]) -> None:

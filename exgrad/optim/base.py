@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from exgrad import Gradients
 from exgrad.data import Group
+from exgrad.eager import eager
 from exgrad.errors import ExgradError
 from exgrad.optim.batch import GRADIENT, Batch, Examples, Tree, used, wide
 from exgrad.optim.checked import CheckedOptimizer, Slot
@@ -83,6 +84,7 @@ class PerExampleOptimizer(CheckedOptimizer):
         """
         raise NotImplementedError(f"{type(self).__name__} must define directions(batch, slots).")
 
+    @eager
     def backward(self, losses: Tensor, outputs: Tensor | None = None) -> None:
         """Gather the statistics of one loss per example, and leave the mean gradient in `.grad`.
 
@@ -112,6 +114,7 @@ class PerExampleOptimizer(CheckedOptimizer):
             batch, "backward", {s.name: s.parameter for s in self._slots() if s.name in gradient}, was_zero
         )
 
+    @eager
     def reduce(self, losses: Tensor, outputs: Tensor | None = None) -> Tensor:
         """`losses.mean()`, for code that calls `backward()` itself. That pass also gathers the statistics.
 
@@ -122,6 +125,7 @@ class PerExampleOptimizer(CheckedOptimizer):
             return losses.mean()
         return reduced(Examples(losses, outputs, self._trainable()), self._gather)
 
+    @eager
     def step(self, closure: Closure | None = None) -> Tensor | None:  # type: ignore[override]
         """Apply `.grad` as it stands. Returns the losses of `closure`, which may return `outputs` too.
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from exgrad.data import Group
+from exgrad.eager import eager
 from exgrad.errors import ConvergenceWarning, ExgradError, warn
 from exgrad.optim.checked import CheckedOptimizer, Slot
 from exgrad.optim.linearization import Linearization
@@ -67,6 +68,7 @@ class LevenbergMarquardt(CheckedOptimizer):
         options = {"momentum": momentum, "adapt_damping": adapt_damping, "max_bytes": max_bytes}
         super().__init__(params, group, damping=damping, geodesic=geodesic, lr=lr, **options)
 
+    @eager
     def step(self, closure: Closure | None = None) -> float:  # type: ignore[override]
         """Take a step, and return ½‖r‖² before it. If it raises, the parameters are as they were.
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from exgrad.eager import eager
 from exgrad.errors import warn
 from exgrad.optim.batch import Examples, Tree
 from exgrad.training import running_pass
@@ -44,6 +45,7 @@ class _Reduce(torch.autograd.Function):
         return mean.clone()
 
     @staticmethod
+    @eager
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         found: Survey = ctx.found
         losses, outputs = ctx.saved_tensors

@@ -15,6 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from exgrad.capture import Capture
 from exgrad.capture.listener import Listener
+from exgrad.eager import eager
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES, working_dtype
 from exgrad.errors import ExgradError
 from exgrad.first_order.arguments import capture_of, check_losses
@@ -74,6 +75,7 @@ class Watch:
             return outcome
         raise ExgradError(f"Its gradients did not come with backward(), as the last batch's did. {outcome}")
 
+    @eager
     def _at_root(self, output: int, seeds: Grads) -> None:
         """A pass is about to enter the graph."""
         seed = seeds[output]

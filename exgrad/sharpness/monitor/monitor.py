@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from exgrad.checks import describe, require_count, require_format_version
 from exgrad.data import Group, Ranks, require_same_weights
 from exgrad.data.layers import Layer, chosen_parameters
+from exgrad.eager import eager
 from exgrad.errors import ExgradError, warn
 from exgrad.sharpness.flat import FlatWeights, require_measurable
 from exgrad.sharpness.monitor.edge import stability_bound, top_eigenpair
@@ -100,6 +101,13 @@ class Monitor:
         ``backward()`` if you can: the gradients then come from that pass, and not from one of their own.
         A call under ``no_grad``, as in evaluation, does not count.
         """
+        # The compiler reads a dict's entries directly, so it must get one that is filled already.
+        return self._observe(losses, rows, may_wait=not torch.compiler.is_dynamo_compiling())
+
+    @eager
+    def _observe(
+        self, losses: Tensor, rows: Tensor | Sequence[int] | None, may_wait: bool
+    ) -> dict[str, float]:
         if not torch.is_grad_enabled():
             return {}
         self._settle()
@@ -128,9 +136,10 @@ class Monitor:
             self._sample = None
         readings = Readings(known, self._settle) if is_last else None
         self._unsettled = partial(self._add, watch, numbers, _fingerprint(trainable), readings)
-        if not watch.is_waiting:
+        waits = may_wait and watch.is_waiting
+        if not waits:
             self._settle()
-        return {} if readings is None else readings if watch.is_waiting else dict(readings)
+        return {} if readings is None else readings if waits else dict(readings)
 
     def history(self) -> "pd.DataFrame":
         """One row for each measured step, and one column for each key. What a step did not measure is NaN."""
