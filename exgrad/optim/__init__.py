@@ -3,10 +3,10 @@
 from exgrad.optim.adagrad import ExactAdaGrad
 from exgrad.optim.adam import ExactAdam
 from exgrad.optim.base import PerExampleOptimizer
-from exgrad.optim.comparison import FormComparison, compare_forms
+from exgrad.optim.form_comparison import FormComparison, compare_forms
 from exgrad.optim.full_matrix import FullMatrixAdaGrad
 from exgrad.optim.kfac import KFAC
-from exgrad.optim.levenberg_marquardt import LevenbergMarquardt
+from exgrad.optim.least_squares.levenberg_marquardt import LevenbergMarquardt
 from exgrad.optim.natural_gradient import NaturalGradient
 from exgrad.optim.shampoo import ExactShampoo
 

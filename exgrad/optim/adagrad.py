@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from exgrad.data import Group
-from exgrad.optim.batch import Batch
-from exgrad.optim.checked import Slot
-from exgrad.optim.options import NON_NEGATIVE
+from exgrad.optim.engine.batch import Batch
+from exgrad.optim.engine.checked import Slot
+from exgrad.optim.engine.options import NON_NEGATIVE
 from exgrad.optim.two_forms import DiagonalOptimizer
 
 

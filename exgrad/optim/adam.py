@@ -8,9 +8,9 @@ from torch.optim.optimizer import ParamsT
 
 from exgrad.data import Group
 from exgrad.errors import ExgradError
-from exgrad.optim.batch import Batch
-from exgrad.optim.checked import Slot
-from exgrad.optim.options import BETAS, NON_NEGATIVE, one_of
+from exgrad.optim.engine.batch import Batch
+from exgrad.optim.engine.checked import Slot
+from exgrad.optim.engine.options import BETAS, NON_NEGATIVE, one_of
 from exgrad.optim.two_forms import DiagonalOptimizer
 
 # The mean square bounds the mean. These two can be zero beside a large mean, or even estimated below zero,

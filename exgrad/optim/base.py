@@ -14,12 +14,12 @@ from exgrad import Gradients
 from exgrad.data import Group
 from exgrad.eager import eager
 from exgrad.errors import ExgradError
-from exgrad.optim.batch import GRADIENT, Batch, Examples, Tree, used, wide
-from exgrad.optim.checked import CheckedOptimizer, Slot
-from exgrad.optim.options import MIXING, NON_NEGATIVE, Rule
-from exgrad.optim.pending import Pending, finite_norms
-from exgrad.optim.reduce import reduced
-from exgrad.optim.subclasses import checked_directions, is_ours, require_means
+from exgrad.optim.engine.batch import GRADIENT, Batch, Examples, Tree, used, wide
+from exgrad.optim.engine.checked import CheckedOptimizer, Slot
+from exgrad.optim.engine.options import MIXING, NON_NEGATIVE, Rule
+from exgrad.optim.engine.pending import Pending, finite_norms
+from exgrad.optim.engine.reduce import reduced
+from exgrad.optim.engine.subclasses import checked_directions, is_ours, require_means
 from exgrad.training import running_pass
 
 Closure = Callable[[], Tensor | tuple[Tensor, Tensor] | None]

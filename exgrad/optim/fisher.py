@@ -9,9 +9,9 @@ from torch import Tensor
 from exgrad import Gradients, gauss_newton
 from exgrad.errors import ExgradError
 from exgrad.optim.base import PerExampleOptimizer
-from exgrad.optim.batch import Batch, Examples, Tree, used
-from exgrad.optim.checked import Slot
-from exgrad.optim.options import COUNT, POSITIVE, SEED
+from exgrad.optim.engine.batch import Batch, Examples, Tree, used
+from exgrad.optim.engine.checked import Slot
+from exgrad.optim.engine.options import COUNT, POSITIVE, SEED
 
 
 class FisherOptimizer(PerExampleOptimizer):

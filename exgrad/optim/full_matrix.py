@@ -12,10 +12,16 @@ from torch.optim.optimizer import ParamsT
 from exgrad import Gradients
 from exgrad.checks import as_float64, require_memory
 from exgrad.data import Group
-from exgrad.optim.batch import Batch, Tree, wide
-from exgrad.optim.checked import Slot
-from exgrad.optim.options import LIMIT, POSITIVE
-from exgrad.optim.rounding import FLOAT64_EPS, is_rounding_error, multiple_of, share, warn_if_inaccurate
+from exgrad.optim.engine.batch import Batch, Tree, wide
+from exgrad.optim.engine.checked import Slot
+from exgrad.optim.engine.options import LIMIT, POSITIVE
+from exgrad.optim.linalg.rounding import (
+    FLOAT64_EPS,
+    is_rounding_error,
+    multiple_of,
+    share,
+    warn_if_inaccurate,
+)
 from exgrad.optim.two_forms import TwoFormOptimizer
 from exgrad.solvers.dense import eigen
 

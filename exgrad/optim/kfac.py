@@ -11,12 +11,12 @@ from exgrad import Gradients
 from exgrad.data import Group
 from exgrad.errors import warn
 from exgrad.factors import fisher_factors
-from exgrad.optim.batch import GRADIENT, Batch, Examples
-from exgrad.optim.checked import Slot
+from exgrad.optim.engine.batch import GRADIENT, Batch, Examples
+from exgrad.optim.engine.checked import Slot
+from exgrad.optim.engine.options import COUNT, FRACTION, LIMIT, one_of
 from exgrad.optim.fisher import FisherOptimizer
-from exgrad.optim.kronecker import SIDES, blank_sides, by_side, divide_in_eigenbasis
-from exgrad.optim.options import COUNT, FRACTION, LIMIT, one_of
-from exgrad.optim.rounding import overall_error, warn_if_inaccurate
+from exgrad.optim.linalg.kronecker import SIDES, blank_sides, by_side, divide_in_eigenbasis
+from exgrad.optim.linalg.rounding import overall_error, warn_if_inaccurate
 from exgrad.solvers.dense import diagonal
 
 

@@ -10,15 +10,15 @@ from exgrad import Gradients
 from exgrad.checks import as_float64
 from exgrad.data import Group
 from exgrad.errors import ExgradError
-from exgrad.optim.batch import GRADIENT, Batch, Examples, Tree
-from exgrad.optim.checked import Slot
-from exgrad.optim.damped_fisher import DampedFisher
-from exgrad.optim.damped_system import require_room
 from exgrad.optim.damping import adapted
+from exgrad.optim.engine.batch import GRADIENT, Batch, Examples, Tree
+from exgrad.optim.engine.checked import Slot
+from exgrad.optim.engine.options import FLAG, one_of
+from exgrad.optim.engine.pending import finite_norms
 from exgrad.optim.fisher import FisherOptimizer
-from exgrad.optim.options import FLAG, one_of
-from exgrad.optim.pending import finite_norms
-from exgrad.optim.rows import Columns, Rows
+from exgrad.optim.linalg.damped_fisher import DampedFisher
+from exgrad.optim.linalg.damped_system import require_room
+from exgrad.optim.linalg.rows import Columns, Rows
 from exgrad.training.step_losses import gradients_under
 
 

@@ -10,11 +10,11 @@ from torch.optim.optimizer import ParamsT
 from exgrad import Gradients
 from exgrad.checks import as_float64
 from exgrad.data import Group
-from exgrad.optim.batch import Batch, Tree
-from exgrad.optim.checked import Slot
-from exgrad.optim.kronecker import SIDES, blank_sides, by_side, divide_in_eigenbasis
-from exgrad.optim.options import COUNT, LIMIT, POSITIVE
-from exgrad.optim.rounding import overall_error, warn_if_inaccurate
+from exgrad.optim.engine.batch import Batch, Tree
+from exgrad.optim.engine.checked import Slot
+from exgrad.optim.engine.options import COUNT, LIMIT, POSITIVE
+from exgrad.optim.linalg.kronecker import SIDES, blank_sides, by_side, divide_in_eigenbasis
+from exgrad.optim.linalg.rounding import overall_error, warn_if_inaccurate
 from exgrad.optim.two_forms import TwoFormOptimizer
 from exgrad.solvers.dense import as_matrix
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from exgrad import Gradients
 from exgrad.optim.base import PerExampleOptimizer
-from exgrad.optim.batch import GRADIENT, Batch, Examples, Tree
-from exgrad.optim.checked import Slot
-from exgrad.optim.options import FLAG
+from exgrad.optim.engine.batch import GRADIENT, Batch, Examples, Tree
+from exgrad.optim.engine.checked import Slot
+from exgrad.optim.engine.options import FLAG
 
 
 class TwoFormOptimizer(PerExampleOptimizer):

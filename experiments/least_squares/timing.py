@@ -14,9 +14,9 @@ from torch.func import functional_call, grad, jacfwd, jacrev, vmap
 
 import exgrad
 from exgrad.optim import LevenbergMarquardt
-from exgrad.optim.damped_system import DampedSystem
-from exgrad.optim.residuals import Residuals
-from exgrad.optim.rows import FormedRows
+from exgrad.optim.least_squares.residuals import Residuals
+from exgrad.optim.linalg.damped_system import DampedSystem
+from exgrad.optim.linalg.rows import FormedRows
 from experiments.least_squares.problems import PROBLEMS, VISCOSITY
 from experiments.optim.report import print_table
 

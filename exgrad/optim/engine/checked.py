@@ -10,9 +10,9 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from exgrad.data import Group, Ranks, require_same_weights
 from exgrad.errors import ExgradError
-from exgrad.optim import checkpoint
-from exgrad.optim.batch import Tree, wide
-from exgrad.optim.options import Rule, read_options, require_same
+from exgrad.optim.engine import checkpoint
+from exgrad.optim.engine.batch import Tree, wide
+from exgrad.optim.engine.options import Rule, read_options, require_same
 
 
 @dataclass

@@ -10,8 +10,8 @@ import torch
 
 from exgrad import ConvergenceWarning, ExgradError
 from exgrad.optim import LevenbergMarquardt
+from tests.optim.least_squares.problems import half_square, points, poisson, regression, tanh_network
 from tests.optim.problems import assert_same, snapshot, weights
-from tests.optim.residual_problems import half_square, points, poisson, regression, tanh_network
 
 X = points(30)
 

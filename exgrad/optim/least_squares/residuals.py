@@ -11,7 +11,7 @@ from torch import Tensor
 
 from exgrad import Gradients, gradients
 from exgrad.errors import ExgradError, SlowPathWarning, warn
-from exgrad.optim.rows import Columns
+from exgrad.optim.linalg.rows import Columns
 
 Closure = Callable[[], Tensor | Sequence[Tensor]]
 

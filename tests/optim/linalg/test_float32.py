@@ -8,7 +8,8 @@ import torch
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits
 from torch import nn
 
-from exgrad.optim import KFAC, ExactShampoo, FullMatrixAdaGrad, NaturalGradient, rows
+from exgrad.optim import KFAC, ExactShampoo, FullMatrixAdaGrad, NaturalGradient
+from exgrad.optim.linalg import rows
 from tests.optim.problems import weights
 
 METHODS = {

@@ -8,8 +8,8 @@ from torch import Tensor
 from exgrad import Gradients
 from exgrad.checks import describe
 from exgrad.errors import ExgradError
-from exgrad.optim.batch import Batch
-from exgrad.optim.checked import Slot
+from exgrad.optim.engine.batch import Batch
+from exgrad.optim.engine.checked import Slot
 
 _TOLERANCE = 0.02  # for half precision
 

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from exgrad.data import Ranks
 from exgrad.errors import ExgradError
-from exgrad.optim.batch import gather_pieces
-from exgrad.optim.damped_system import DampedSystem, OverColumns, OverRows, require_room
-from exgrad.optim.residuals import Residuals
-from exgrad.optim.rounding import FLOAT64_EPS
-from exgrad.optim.rows import Columns, FormedRows, Rows
+from exgrad.optim.engine.batch import gather_pieces
+from exgrad.optim.least_squares.residuals import Residuals
+from exgrad.optim.linalg.damped_system import DampedSystem, OverColumns, OverRows, require_room
+from exgrad.optim.linalg.rounding import FLOAT64_EPS
+from exgrad.optim.linalg.rows import Columns, FormedRows, Rows
 
 
 class Linearization:

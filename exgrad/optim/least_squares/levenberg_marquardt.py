@@ -9,12 +9,12 @@ from torch.optim.optimizer import ParamsT
 from exgrad.data import Group
 from exgrad.eager import eager
 from exgrad.errors import ConvergenceWarning, ExgradError, warn
-from exgrad.optim.checked import CheckedOptimizer, Slot
-from exgrad.optim.linearization import Linearization
-from exgrad.optim.options import COUNT, FLAG, FRACTION, NON_NEGATIVE, POSITIVE, Rule, optional
-from exgrad.optim.residuals import Closure, Layouts, Residuals
-from exgrad.optim.rows import MAX_BYTES, Columns
-from exgrad.optim.step_search import Outcome, StepSearch
+from exgrad.optim.engine.checked import CheckedOptimizer, Slot
+from exgrad.optim.engine.options import COUNT, FLAG, FRACTION, NON_NEGATIVE, POSITIVE, Rule, optional
+from exgrad.optim.least_squares.linearization import Linearization
+from exgrad.optim.least_squares.residuals import Closure, Layouts, Residuals
+from exgrad.optim.least_squares.step_search import Outcome, StepSearch
+from exgrad.optim.linalg.rows import MAX_BYTES, Columns
 
 # As shares of the trace of JᵀJ. The least only keeps the damping within reach of one step's trials.
 _FIRST_DAMPING, _LEAST_DAMPING = 1e-2, 1e-32

@@ -11,8 +11,7 @@ from torch import nn
 
 from exgrad import SlowPathWarning
 from exgrad.optim import LevenbergMarquardt
-from tests.optim.problems import assert_same, weights
-from tests.optim.residual_problems import (
+from tests.optim.least_squares.problems import (
     assert_relatively_near,
     damped_step,
     derivative,
@@ -26,6 +25,7 @@ from tests.optim.residual_problems import (
     tanh_network,
     wave,
 )
+from tests.optim.problems import assert_same, weights
 
 BOTH_SIDES = pytest.mark.parametrize("count", [9, 60], ids=["wide", "tall"])
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.optim.trainers import (
+from tests.optim.engine.trainers import (
     CLIP,
     IDS,
     LABELS,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from exgrad.optim.linearization import Linearization
+from exgrad.optim.least_squares.linearization import Linearization
 
 _TRIALS = 16  # each raises the damping by twice the factor before, so they span 40 orders of magnitude
 _PROBE = 0.1  # the finite difference for the acceleration, as a share of the step

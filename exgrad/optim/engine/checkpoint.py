@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from exgrad.checks import float64_device, require_format_version
 from exgrad.errors import ExgradError
-from exgrad.optim.options import Rule, read_options
+from exgrad.optim.engine.options import Rule, read_options
 
 FORMAT_VERSION = 1
 

@@ -13,6 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from exgrad.optim import ExactAdaGrad, LevenbergMarquardt
+from tests.optim.engine.test_subclass import EveryKind
 from tests.optim.problems import (
     DETERMINISTIC,
     EVERY,
@@ -29,7 +30,6 @@ from tests.optim.problems import (
     train,
     weights,
 )
-from tests.optim.test_subclass import EveryKind
 from tests.ranks import error_of, run_on_ranks
 
 DATA = batches(4, 8)

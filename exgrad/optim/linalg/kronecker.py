@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from exgrad.factors import eigenbasis
-from exgrad.optim.checked import Slot
-from exgrad.optim.rounding import FLOAT64_EPS
+from exgrad.optim.engine.checked import Slot
+from exgrad.optim.linalg.rounding import FLOAT64_EPS
 from exgrad.solvers.dense import as_matrix
 
 SIDES = ("left", "right")

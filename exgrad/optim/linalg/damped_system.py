@@ -5,7 +5,7 @@ from torch import Tensor
 
 from exgrad.checks import require_memory
 from exgrad.data import Ranks
-from exgrad.optim.rows import FormedRows, Rows
+from exgrad.optim.linalg.rows import FormedRows, Rows
 
 
 def require_room(rows: int, columns: int, device: torch.device, subject: str, remedy: str) -> None:

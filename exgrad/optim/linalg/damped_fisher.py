@@ -7,8 +7,8 @@ from torch import Tensor
 
 from exgrad import Gradients
 from exgrad.data import Ranks
-from exgrad.optim.damped_system import DampedSystem, OverColumns, OverRows
-from exgrad.optim.rounding import (
+from exgrad.optim.linalg.damped_system import DampedSystem, OverColumns, OverRows
+from exgrad.optim.linalg.rounding import (
     FLOAT64_EPS,
     TOLERANCE,
     is_rounding_error,
@@ -16,7 +16,7 @@ from exgrad.optim.rounding import (
     share,
     warn_if_inaccurate,
 )
-from exgrad.optim.rows import Columns, FormedRows, Rows
+from exgrad.optim.linalg.rows import Columns, FormedRows, Rows
 
 _NEGLIGIBLE = TOLERANCE / 10
 

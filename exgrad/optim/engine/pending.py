@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from exgrad.errors import ExgradError
-from exgrad.optim.batch import GRADIENT, Batch, Tree, wide
+from exgrad.optim.engine.batch import GRADIENT, Batch, Tree, wide
 from exgrad.training.running_pass import pass_id
 
 Route = Literal["backward", "reduce"]
