@@ -22,7 +22,7 @@ from sklearn.datasets import load_sample_images
 from torch import nn
 
 import exgrad
-from experiments.benchmark.memory import MIB, peak_of
+from benchmarks.memory import MIB, peak_of
 
 TOLERANCE = 1e-3
 IGNORED = -100

@@ -6,7 +6,7 @@ python -m experiments.sketch_error
 import torch
 
 import exgrad
-from experiments.benchmark.workloads import MAIN, build
+from benchmarks.workloads import MAIN, build
 
 MAPS, SEEDS = (("rank_one", 1024), ("kronecker", 1024), ("kronecker", 4096)), 5
 

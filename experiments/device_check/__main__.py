@@ -15,9 +15,10 @@ from pathlib import Path
 
 import torch
 
-from experiments.benchmark import render, results, workloads
-from experiments.benchmark.measure import measure
-from experiments.benchmark.races import COMPILED, FIRST_ORDER, RACES
+from benchmarks import workloads
+from benchmarks.peers import render, results
+from benchmarks.peers.measure import measure
+from benchmarks.peers.races import COMPILED, FIRST_ORDER, RACES
 from experiments.device_check import calls, zoo
 from tests.simulated import FLAVOURS, SPARSE_CASES, device_named
 from tests.zoo import CASES

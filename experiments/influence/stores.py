@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import exgrad
+from benchmarks.memory import MIB, peak_of
 from exgrad import influence
 from exgrad.store import GradientStore
-from experiments.benchmark.memory import MIB, peak_of
 from experiments.texts import sentences
 
 NAME, TEXTS, TOKENS, BATCH_SIZE = "distilbert/distilgpt2", 2000, 20, 20

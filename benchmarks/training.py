@@ -1,6 +1,6 @@
 """What the monitor, `reduce` and K-FAC under BatchNorm cost, in training steps.
 
-python -m experiments.training.timing [monitor] [reduce] [kfac] [sharpness]
+python -m benchmarks.training [monitor] [reduce] [kfac] [sharpness]
 """
 
 import copy
@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from benchmarks.workloads import build, cross_entropy
 from exgrad import hessians
 from exgrad.optim import KFAC, ExactAdaGrad
 from exgrad.sharpness import Monitor
-from experiments.benchmark.workloads import build, cross_entropy
 from experiments.curvature import norms
 
 ROUNDS, WARM_UPS = 21, 3

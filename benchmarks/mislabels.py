@@ -1,6 +1,6 @@
 """Wall time and peak memory of `exgrad mislabels` on Fashion-MNIST with 10% flips, from an .npz of pictures.
 
-python -m experiments.mislabel.scale 6000 60000 [--processes 2] [--threads 1]
+python -m benchmarks.mislabels 6000 60000 [--processes 2] [--threads 1]
 """
 
 import argparse

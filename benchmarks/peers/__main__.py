@@ -12,7 +12,9 @@ from pathlib import Path
 
 import torch
 
-from . import memory, render, results, workloads
+from benchmarks import memory, workloads
+
+from . import render, results
 from .measure import ROUNDS, measure
 from .races import RACES
 
@@ -25,7 +27,7 @@ NAMES = {
 
 
 def parse_options():
-    parser = argparse.ArgumentParser(prog="python -m experiments.benchmark", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     add = parser.add_argument
     for kind, names in NAMES.items():
         add(

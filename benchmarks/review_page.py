@@ -1,7 +1,7 @@
 """How long a reader waits for a long report in Chromium, when all but its last 100 suspects are decided.
 
 exgrad mislabels letter.csv.gz --max-suspects 5000 --out letter
-python -m experiments.mislabel.page_speed letter
+python -m benchmarks.review_page letter
 """
 
 import sys

@@ -2,10 +2,11 @@
 
 import re
 
-from .memory import MIB
+from benchmarks.memory import MIB
+from benchmarks.workloads import FURTHER, MAIN
+
 from .races import COMPILED, FIRST_ORDER, RACES
 from .targets import COST_TARGETS, SPEED_TARGETS, TARGETS, fastest_peer
-from .workloads import FURTHER, MAIN
 
 BEGIN, END = "<!-- results -->", "<!-- end of results -->"
 BY_CONTENDER = "families:norms", "private_step", "sketch"

@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import nn
 
+from benchmarks import families
 from experiments.curvature import norms
-
-from . import families
 
 
 def cross_entropy(outputs, targets):

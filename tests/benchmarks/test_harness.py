@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from experiments.benchmark import agreement, baseline, memory, render, results, targets, workloads
-from experiments.benchmark.contenders import Call, autograd, functional
-from experiments.benchmark.measure import measure
-from experiments.benchmark.races import FIRST_ORDER, Race
+from benchmarks import checkout, memory, workloads
+from benchmarks.peers import agreement, render, results, targets
+from benchmarks.peers.contenders import Call, autograd, functional
+from benchmarks.peers.measure import measure
+from benchmarks.peers.races import FIRST_ORDER, Race
 
 CPU = torch.device("cpu")
 MACHINE = {"processor": "Some CPU", "device": "cpu", "threads": 2, "torch": "2.13.0"}
@@ -125,6 +126,6 @@ def test_rendering_replaces_only_its_own_part_of_the_page(stored, tmp_path):
     assert (tmp_path / render.CHART).stat().st_size > 1000
 
 
-def test_a_baseline_is_compared_round_by_round():
-    seconds = {"plain": [1, 2, 10], "exgrad": [2, 4, 20], "exgrad-then": [4, 8, 10]}
-    assert baseline.figures(seconds) == {"now": 2, "then": 4, "ratio": 0.5, "spread": 1.5}
+def test_another_checkout_is_compared_round_by_round():
+    seconds = {"plain": [1, 2, 10], "exgrad": [2, 4, 20], "other": [4, 8, 10]}
+    assert checkout.figures(seconds) == {"this": 2, "other": 4, "ratio": 0.5, "spread": 1.5}

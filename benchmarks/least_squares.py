@@ -1,6 +1,6 @@
 """The Jacobian's time beside torch.func's, and where the rest of a step's time goes. On one thread.
 
-python -m experiments.least_squares.timing
+python -m benchmarks.least_squares
 """
 
 import statistics

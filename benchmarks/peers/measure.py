@@ -6,7 +6,9 @@ import time
 import numpy as np
 import torch
 
-from . import agreement, memory
+from benchmarks import memory
+
+from . import agreement
 from .contenders import NotApplicable, autograd
 from .races import COMPILED, is_peer
 

@@ -1,6 +1,6 @@
 """Bytes that a rank sends per step, and the speed of two processes against one on the same joined batch.
 
-torchrun --nproc-per-node 2 -m experiments.optim.scaling [WORKLOAD ...]
+torchrun --nproc-per-node 2 -m benchmarks.ranks [WORKLOAD ...]
 """
 
 import statistics

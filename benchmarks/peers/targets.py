@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from .memory import MIB
+from benchmarks.memory import MIB
+from benchmarks.workloads import FAMILIES, FURTHER, HESSIAN, MAIN, TRAINED
+
 from .races import COMPILED, FIRST_ORDER, MAX_BYTES, RACES, REDUCED, SCALED, is_peer
-from .workloads import FAMILIES, FURTHER, HESSIAN, MAIN, TRAINED
 
 SPEED_UPS = {  # times faster than the fastest eager peer
     "norms": dict(zip(MAIN, (1.7, 1.5, 1.4), strict=True)),

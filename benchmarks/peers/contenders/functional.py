@@ -6,8 +6,9 @@ import torch
 from torch.func import functional_call, grad, jvp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.memory import MIB
+
 from ..agreement import sampled_positions
-from ..memory import MIB
 from . import Call, NotApplicable
 from .autograd import direction
 from .reductions import REDUCTIONS

@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
+from benchmarks.memory import MIB
+from benchmarks.workloads import FAMILIES, FURTHER, HESSIAN, MAIN, TRAINED
+
 from . import agreement
 from .contenders import autograd, functional, hooks, ours, private, xla
-from .memory import MIB
-from .workloads import FAMILIES, FURTHER, HESSIAN, MAIN, TRAINED
 
 FIRST_ORDER = ("norms", "second_moment", "gram", "stack")
 REDUCED = FIRST_ORDER[:3]

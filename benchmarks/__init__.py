@@ -1,0 +1,1 @@
+"""Timings and peak memory. README.md says which command makes which figure."""
