@@ -3,6 +3,7 @@
 Every other measure takes ``(model, data)``, streams the data in eval mode, and shares these keywords:
 
 - ``loss(outputs, targets)`` gives one number per example; the default is cross-entropy.
+- ``layers`` keeps to the block of these modules, classes of modules, parameters or names.
 - ``chunk_size`` is the number of examples per pass through the model. It changes memory, not the result.
 - ``seed`` fixes the random vectors, ``progress`` shows a bar, and ``group`` spreads the data over ranks.
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from exgrad.checks import require_count
 from exgrad.data import Data, Group, Loss, require
 from exgrad.sharpness import arguments
-from exgrad.sharpness.landscape import Landscape
+from exgrad.sharpness.landscape import Landscape, Layers
 from exgrad.sharpness.products import Hessians, OperatorFactory
 from exgrad.solvers import quadrature
 
@@ -56,6 +56,7 @@ def spectral_density(
     *,
     steps: int = 64,
     probes: int = 8,
+    layers: Layers = None,
     loss: Loss | None = None,
     max_bytes: int = arguments.MAX_BYTES,
     chunk_size: int | None = None,
@@ -75,7 +76,7 @@ def spectral_density(
     """
     steps, probes = require_count(steps, "steps"), require_count(probes, "probes")
     max_bytes = int(arguments.size("max_bytes", max_bytes, zero=True))
-    landscape = Landscape(model, data, loss, chunk_size, seed, progress, group)
+    landscape = Landscape(model, data, loss, chunk_size, seed, progress, group, layers=layers)
 
     def solve(operators: OperatorFactory) -> SpectralDensity:
         # Probes share their passes over the data, as far as their bases fit.

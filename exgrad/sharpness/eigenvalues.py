@@ -5,10 +5,13 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from exgrad.data import Data, Group, Loss
+from exgrad.errors import ExgradError
 from exgrad.sharpness.arguments import MAX_BYTES, MAX_STEPS, solver_limits
-from exgrad.sharpness.landscape import Landscape
+from exgrad.sharpness.landscape import Landscape, Layers
+from exgrad.sharpness.preconditioner import preconditioner
 from exgrad.sharpness.products import Hessians, OperatorFactory
 from exgrad.solvers import Limits, largest_eigenpairs, largest_eigenvalues, spectral_norms
 
@@ -17,6 +20,8 @@ def top_eigenvalue(
     model: nn.Module,
     data: Data,
     *,
+    optimizer: Optimizer | None = None,
+    layers: Layers = None,
     loss: Loss | None = None,
     rtol: float | None = None,
     max_steps: int = MAX_STEPS,
@@ -28,6 +33,9 @@ def top_eigenvalue(
 ) -> float:
     """The sharpness λmax(H), where H = mean H_i is the Hessian of the mean loss.
 
+    With ``optimizer``, it is the *preconditioned* sharpness λmax(D^−½·H·D^−½), where the optimizer's step divides by
+    the diagonal D. For Adam, D = √v̂ + eps. Entries that have had no gradient yet are left out.
+
     Here the two examples have H_i = 2·x_i², so H = (2 + 18) / 2:
 
     >>> model, data = nn.Linear(1, 1, bias=False), (torch.tensor([[1.0], [3.0]]), torch.zeros(2, 1))
@@ -35,16 +43,28 @@ def top_eigenvalue(
     10.0
     """
     limits = solver_limits(rtol, max_steps, max_bytes, seed)
-    with Landscape(model, data, loss, chunk_size, seed, progress, group) as landscape:
-        return Hessians(landscape).solve(
-            lambda operators: float(largest_eigenvalues(operators(linear=1), 1, limits))
-        )
+    with Landscape(model, data, loss, chunk_size, seed, progress, group, layers=layers) as landscape:
+        scaling = None if optimizer is None else preconditioner(optimizer, landscape)
+        if optimizer is not None and scaling is None:
+            raise ExgradError(
+                "The optimizer has seen no gradient of these parameters yet, so it has nothing to divide by. "
+                "Take a step first, or load its state."
+            )
+
+        def solve(operators: OperatorFactory) -> float:
+            hessian = operators(linear=1)
+            if scaling is not None:
+                hessian = replace(hessian, matvec=scaling.around(hessian.matvec))
+            return float(largest_eigenvalues(hessian, 1, limits))
+
+        return Hessians(landscape).solve(solve)
 
 
 def non_uniformity(
     model: nn.Module,
     data: Data,
     *,
+    layers: Layers = None,
     loss: Loss | None = None,
     rtol: float | None = None,
     max_steps: int = MAX_STEPS,
@@ -68,7 +88,7 @@ def non_uniformity(
         rough_norm = float(spectral_norms(operators(linear=1), Limits(0.5, max_bytes=0, seed=limits.seed)))
         return widest_spread(operators, rough_norm, limits)[0]
 
-    with Landscape(model, data, loss, chunk_size, seed, progress, group) as landscape:
+    with Landscape(model, data, loss, chunk_size, seed, progress, group, layers=layers) as landscape:
         return Hessians(landscape).solve(solve)
 
 

@@ -1,18 +1,21 @@
 """A model's loss on a data set, as a function of one flat vector of weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from exgrad.checks import require_count
 from exgrad.data import Batch, Data, Group, Loss, Stream, progress_bar, require_same_weights
+from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.errors import ExgradError
 from exgrad.sharpness.flat import FlatWeights
 from exgrad.sharpness.repeatability import check_repeatable
+
+Layers: TypeAlias = Layer | Iterable[Layer] | None
 
 
 class Landscape(FlatWeights):
@@ -33,12 +36,14 @@ class Landscape(FlatWeights):
         *,
         passes: int | None = None,
         ordered: bool = False,
+        layers: Layers = None,
     ) -> None:
         self.seed, self._progress, self._passes = require_count(seed, "seed", least=0), progress, passes
         self._open = partial(Stream, model, data, loss=loss, group=group, ordered=ordered, seed=self.seed)
         self.stream = self._open(chunk_size=chunk_size)
-        trainable = {name: p for name, p in self.stream.model.named_parameters() if p.requires_grad}
-        super().__init__(dict(trainable), self.stream.ranks)
+        with self.stream.ranks.together():
+            chosen = chosen_parameters(self.stream.model, layers)
+        super().__init__(chosen, self.stream.ranks)
         require_same_weights(self.parameters, self.ranks)
         # The stream freezes a data set's random transforms by its seed, so only another seed shows them.
         self.redrawn = self._open(chunk_size=chunk_size, seed=self.seed + 1)

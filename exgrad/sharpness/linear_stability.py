@@ -12,7 +12,7 @@ from exgrad.data import Data, Group, Loss
 from exgrad.errors import ConvergenceWarning, ExgradError
 from exgrad.sharpness import arguments
 from exgrad.sharpness.eigenvalues import widest_spread
-from exgrad.sharpness.landscape import Landscape
+from exgrad.sharpness.landscape import Landscape, Layers
 from exgrad.sharpness.products import Hessians, OperatorFactory
 from exgrad.solvers import Limits, extreme_eigenpairs, largest_eigenpairs
 
@@ -76,6 +76,7 @@ def stability(
     *,
     lr: float,
     batch_size: int,
+    layers: Layers = None,
     loss: Loss | None = None,
     tol: float | None = None,
     rtol: float | None = None,
@@ -107,7 +108,7 @@ def stability(
     """
     lr, batch_size = arguments.size("lr", lr, zero=False), require_count(batch_size, "batch_size")
     limits = arguments.solver_limits(rtol, max_steps, max_bytes, seed)
-    landscape = Landscape(model, data, loss, chunk_size, seed, progress, group)
+    landscape = Landscape(model, data, loss, chunk_size, seed, progress, group, layers=layers)
     n_examples = landscape.stream.size
     if batch_size > n_examples:
         raise ExgradError(

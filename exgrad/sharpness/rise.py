@@ -13,7 +13,7 @@ from exgrad import gradients
 from exgrad.data import Batch, Data, Group, Loss
 from exgrad.errors import ConvergenceWarning, ExgradError
 from exgrad.sharpness import arguments
-from exgrad.sharpness.landscape import Landscape, finite
+from exgrad.sharpness.landscape import Landscape, Layers, finite
 from exgrad.solvers import Limits
 
 # The loss and its gradient at a point of the unit ball.
@@ -30,6 +30,7 @@ def worst_case_rise(
     adaptive: bool = False,
     per_example: bool = False,
     one_step: bool = False,
+    layers: Layers = None,
     loss: Loss | None = None,
     rtol: float | None = None,
     max_steps: int = arguments.MAX_STEPS,
@@ -56,7 +57,16 @@ def worst_case_rise(
     limits = arguments.solver_limits(rtol, max_steps, 0, seed)
     chunk_size, passes = (1, 1) if per_example else (chunk_size, None)
     with Landscape(
-        model, data, loss, chunk_size, seed, progress, group, passes=passes, ordered=per_example
+        model,
+        data,
+        loss,
+        chunk_size,
+        seed,
+        progress,
+        group,
+        layers=layers,
+        passes=passes,
+        ordered=per_example,
     ) as landscape:
         axes = radius * (landscape.flat(landscape.parameters).abs() if adaptive else landscape.zeros() + 1)
         search = _Search(landscape, axes, limits, one_step)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from exgrad import Curvature
 from exgrad.checks import require_count
 from exgrad.data import Data, Group, Loss
-from exgrad.sharpness.landscape import Landscape
+from exgrad.sharpness.landscape import Landscape, Layers
 from exgrad.sharpness.products import Hessians
 
 
@@ -26,6 +26,7 @@ def hessian_trace(
     data: Data,
     *,
     probes: int | None = None,
+    layers: Layers = None,
     loss: Loss | None = None,
     chunk_size: int | None = None,
     seed: int = 0,
@@ -40,7 +41,9 @@ def hessian_trace(
     """
     if probes is not None:
         probes = require_count(probes, "probes", least=2, why=", since a standard error needs two draws")
-    with Landscape(model, data, loss, chunk_size, seed, progress, group, passes=1) as landscape:
+    with Landscape(
+        model, data, loss, chunk_size, seed, progress, group, layers=layers, passes=1
+    ) as landscape:
         totals = torch.zeros(probes or 1, dtype=torch.float64, device="cpu")
         for examples, curvature in Hessians(landscape):
             if probes is None:

@@ -1,0 +1,117 @@
+"""What an optimizer does to the curvature: it steps by θ −= lr · D⁻¹ · g, for a diagonal D, and with momentum."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from exgrad.checks import describe
+from exgrad.errors import ExgradError
+from exgrad.sharpness.flat import FlatWeights
+
+Options: TypeAlias = dict[str, Any]
+
+
+class Preconditioner(NamedTuple):
+    """``scale`` is D^−½ as a flat vector, with zeros for the entries that the optimizer has not yet moved."""
+
+    scale: Tensor
+
+    def around(self, multiply: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """From the product with H, that with D^−½·H·D^−½."""
+        return lambda vectors: self.scale * multiply(self.scale * vectors)
+
+
+def preconditioner(optimizer: Optimizer, weights: FlatWeights) -> Preconditioner | None:
+    """The optimizer's present D. None before an adaptive method's first step; an error if it has no diagonal."""
+    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):  # Accelerate's wrapper
+        optimizer = optimizer.optimizer  # type: ignore[attr-defined]
+    inverse = _inverse_of(optimizer)
+    groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
+    if not any(parameter in groups for parameter in weights.parameters.values()):
+        raise ExgradError(
+            "The optimizer holds none of the measured parameters, so it belongs to another model or a copy. "
+            "Pass the optimizer that trains this one."
+        )
+    scale = weights.zeros()
+    parts = scale.split([parameter.numel() for parameter in weights.parameters.values()])
+    for parameter, part in zip(weights.parameters.values(), parts, strict=True):
+        state = optimizer.state.get(parameter, {})
+        if parameter in groups and (inverse is _identity or float(state.get("step", bool(state)))):
+            state = {key: torch.as_tensor(value).to(scale) for key, value in state.items() if key in _KEYS}
+            part.view(parameter.shape).add_(inverse(groups[parameter], state))
+    return Preconditioner(scale.sqrt_()) if scale.any() else None
+
+
+def _inverse_of(optimizer: Optimizer) -> Callable[[Options, Options], Tensor | float]:
+    # By name, as research modules do not import each other. Other libraries use the same names for other states.
+    for kind in type(optimizer).__mro__:
+        if kind.__module__.startswith(("torch.optim.", "exgrad.")) and kind.__name__ in _INVERSES:
+            return _INVERSES[kind.__name__]
+    raise ExgradError(
+        f"optimizer is {describe(optimizer)}, whose step is not known to divide the gradient by a diagonal. "
+        f"Pass one of {', '.join(_INVERSES)} or a subclass, or leave out optimizer= for the plain sharpness."
+    )
+
+
+def _inverse_root(squares: Tensor, eps: float | Tensor) -> Tensor:
+    """An entry that has had no gradient yet, such as a new token's, gets its first step from that gradient alone."""
+    return (squares.sqrt() + eps).reciprocal().where(squares > 0, 0)
+
+
+def _correction(group: Options, state: Options) -> float:
+    return float(1 - float(group["betas"][1]) ** float(state["step"]))
+
+
+def _identity(group: Options, state: Options) -> float:
+    return 1.0
+
+
+def _adam(group: Options, state: Options) -> Tensor:
+    squares = state.get("max_exp_avg_sq", state["exp_avg_sq"])
+    return _inverse_root(squares / _correction(group, state), group["eps"])
+
+
+def _adam_with_early_eps(group: Options, state: Options) -> Tensor:
+    return _inverse_root(state["exp_avg_sq"], group["eps"]) * float(_correction(group, state) ** 0.5)
+
+
+def _radam(group: Options, state: Options) -> Tensor | float:
+    """It takes plain steps until the average of squares rests on enough gradients."""
+    beta, correction = float(group["betas"][1]), _correction(group, state)
+    length = 2 / (1 - beta) - 1 - 2 * float(state["step"]) * (1 - correction) / correction
+    return _adam_with_early_eps(group, state) if length > 5 else 1.0
+
+
+def _adamax(group: Options, state: Options) -> Tensor:
+    largest: Tensor = state["exp_inf"]
+    return largest.reciprocal().where(largest > 2 * group["eps"], 0)
+
+
+def _rmsprop(group: Options, state: Options) -> Tensor:
+    centre = state["grad_avg"].square() if group["centered"] else 0
+    return _inverse_root(state["square_avg"] - centre, group["eps"])
+
+
+def _adagrad(group: Options, state: Options) -> Tensor:
+    return _inverse_root(state["sum"], group["eps"])
+
+
+def _adadelta(group: Options, state: Options) -> Tensor:
+    ratio: Tensor = (state["acc_delta"] + group["eps"]) / (state["square_avg"] + group["eps"])
+    return ratio.sqrt()
+
+
+_KEYS = {"step", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "grad_avg", "acc_delta", "sum"}
+_INVERSES: dict[str, Callable[[Options, Options], Tensor | float]] = {
+    **dict.fromkeys(["SGD", "ASGD"], _identity),
+    **dict.fromkeys(["Adam", "AdamW", "NAdam", "ExactAdam"], _adam),
+    **dict.fromkeys(["Adagrad", "ExactAdaGrad"], _adagrad),
+    "SparseAdam": _adam_with_early_eps,
+    "RAdam": _radam,
+    "Adamax": _adamax,
+    "RMSprop": _rmsprop,
+    "Adadelta": _adadelta,
+}
