@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from tests.page.browsers import Reader, chromium
+from tests.mislabel.report.browsers import Reader, chromium
 
 # Each is timed with the layout that it causes.
 ACTIONS = {

@@ -88,7 +88,7 @@ def mislabels(
     """
     with torchrun_group(device) as ranks, reporting_errors(ranks):
         from exgrad.cli import mislabels as command
-        from exgrad.cli.readers.options import ReadOptions
+        from exgrad.mislabel.files.options import ReadOptions
 
         options = ReadOptions(
             label, tuple(ignore or ()), sheet, delimiter, decimal, encoding, task, not no_header

@@ -3,22 +3,22 @@
 from pathlib import Path
 
 from exgrad.checks import require_count
-from exgrad.cli.corrections import apply_command, write_corrected_copy
 from exgrad.cli.launch import printable
-from exgrad.cli.readers import read_data
-from exgrad.cli.readers.options import ReadOptions
-from exgrad.cli.readers.probabilities import read_probabilities
 from exgrad.cli.summary import print_summary, say
 from exgrad.data import Ranks
 from exgrad.errors import ExgradError
-from exgrad.mislabel.duplicates import duplicate_notes
+from exgrad.mislabel.corrections.apply import apply_command, write_corrected_copy
+from exgrad.mislabel.features.duplicates import duplicate_notes
+from exgrad.mislabel.files import read_data
+from exgrad.mislabel.files.options import ReadOptions
+from exgrad.mislabel.files.probabilities import read_probabilities
 from exgrad.mislabel.labels import DETECTOR_TASKS, require_task
-from exgrad.mislabel.report import make_cards, write_report
-from exgrad.mislabel.results import RESULT_FILES
+from exgrad.mislabel.report.results import RESULT_FILES
+from exgrad.mislabel.report.writing import make_cards, write_report
 from exgrad.mislabel.run import examine
-from exgrad.mislabel.saved_run import embeddings_file
 from exgrad.mislabel.storage import discard
 from exgrad.mislabel.tracker import MAX_SEED
+from exgrad.mislabel.training.saved_run import embeddings_file
 
 STATE_FILE = "unfinished-run.npz"
 

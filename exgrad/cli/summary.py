@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from exgrad.cli.launch import printable
-from exgrad.mislabel.examples import Examples
+from exgrad.mislabel.features.examples import Examples
 from exgrad.mislabel.findings import Findings
 
 _TOP = 10

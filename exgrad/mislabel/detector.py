@@ -15,10 +15,10 @@ from exgrad.checks import require_count
 from exgrad.data import Group, Ranks
 from exgrad.errors import ExgradError
 from exgrad.mislabel import fingerprints, spot_check
-from exgrad.mislabel.duplicates import duplicate_notes
-from exgrad.mislabel.examples import as_examples
+from exgrad.mislabel.features.duplicates import duplicate_notes
+from exgrad.mislabel.features.examples import as_examples
 from exgrad.mislabel.labels import as_labels
-from exgrad.mislabel.report import MAX_SUSPECTS, make_cards, write_report
+from exgrad.mislabel.report.writing import MAX_SUSPECTS, make_cards, write_report
 from exgrad.mislabel.run import CHECKPOINTS, examine
 from exgrad.mislabel.tracker import MAX_SEED
 

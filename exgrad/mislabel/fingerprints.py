@@ -16,7 +16,7 @@ from scipy import sparse
 from torch import Tensor
 
 from exgrad.data.batch import leaves
-from exgrad.mislabel.cards import to_array
+from exgrad.mislabel.arrays import to_array
 
 LENGTH = 12  # letters only, which no spreadsheet takes for a number or a date: 56 bits
 _NOISY_BITS = np.uint64(8)  # parsers round a number's last bits differently

@@ -14,7 +14,7 @@ from scipy import sparse
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from exgrad.errors import ExgradError
-from exgrad.mislabel.cards import to_array
+from exgrad.mislabel.arrays import to_array
 from exgrad.mislabel.findings import some
 from exgrad.mislabel.label_sets import split_labels
 

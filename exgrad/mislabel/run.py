@@ -11,20 +11,27 @@ import torch
 from exgrad.checks import require_count
 from exgrad.data import Group, Ranks, progress_bar
 from exgrad.errors import ExgradError
-from exgrad.mislabel.blend import Evidence, blend
-from exgrad.mislabel.duplicates import group_duplicates
-from exgrad.mislabel.examples import Examples
+from exgrad.mislabel.features.duplicates import group_duplicates
+from exgrad.mislabel.features.examples import Examples
+from exgrad.mislabel.features.pretrained import Encoder
 from exgrad.mislabel.findings import Findings
-from exgrad.mislabel.held_out import VOTERS
 from exgrad.mislabel.labels import Labels
-from exgrad.mislabel.learner import Learner, robust_losses
-from exgrad.mislabel.neighbours import nearest_neighbours
-from exgrad.mislabel.objections import find_objections
-from exgrad.mislabel.pilot import Plan, make_plan, steps_per_epoch
-from exgrad.mislabel.pretrained import Encoder
-from exgrad.mislabel.saved_run import SavedRun, embeddings_file, fingerprint, load_run, restoring, save_run
-from exgrad.mislabel.targets import Targets
+from exgrad.mislabel.report.objections import find_objections
+from exgrad.mislabel.signals.blend import Evidence, blend
+from exgrad.mislabel.signals.held_out import VOTERS
+from exgrad.mislabel.signals.neighbours import nearest_neighbours
 from exgrad.mislabel.tracker import MAX_SEED, Tracker
+from exgrad.mislabel.training.learner import Learner, robust_losses
+from exgrad.mislabel.training.pilot import Plan, make_plan, steps_per_epoch
+from exgrad.mislabel.training.saved_run import (
+    SavedRun,
+    embeddings_file,
+    fingerprint,
+    load_run,
+    restoring,
+    save_run,
+)
+from exgrad.mislabel.training.targets import Targets
 
 CHECKPOINTS = 10
 _PLAIN_CHECKPOINTS = 2  # the noise can only be estimated, and allowed for, once the model knows something

@@ -17,15 +17,15 @@ from exgrad.checks import require_count, require_format_version
 from exgrad.data import Data, Group, Loss, Stream
 from exgrad.errors import ExgradError, warn
 from exgrad.mislabel import spot_check
-from exgrad.mislabel.checkpoint import Resolution, measure
 from exgrad.mislabel.findings import Findings
-from exgrad.mislabel.history import History
 from exgrad.mislabel.labels import require_task
-from exgrad.mislabel.neighbours import nearest_neighbours
-from exgrad.mislabel.report import MAX_SUSPECTS, write_report
-from exgrad.mislabel.tasks import TASKS
-from exgrad.mislabel.tracked_cards import tracked_cards
-from exgrad.mislabel.verdicts import Revision, judge
+from exgrad.mislabel.report.tracked_cards import tracked_cards
+from exgrad.mislabel.report.writing import MAX_SUSPECTS, write_report
+from exgrad.mislabel.signals.checkpoint import Resolution, measure
+from exgrad.mislabel.signals.history import History
+from exgrad.mislabel.signals.neighbours import nearest_neighbours
+from exgrad.mislabel.signals.tasks import TASKS
+from exgrad.mislabel.signals.verdicts import Revision, judge
 
 STATE_VERSION = 1
 MAX_SEED = 2**32 - 1  # scikit-learn takes no larger one

@@ -7,10 +7,10 @@ import torch
 from sklearn.cluster import KMeans
 from sklearn.preprocessing import normalize
 
-from exgrad.mislabel import blend
-from exgrad.mislabel.held_out import influence_logits
-from exgrad.mislabel.history import z_score
-from exgrad.mislabel.verdicts import odds_against
+from exgrad.mislabel.signals import blend
+from exgrad.mislabel.signals.held_out import influence_logits
+from exgrad.mislabel.signals.history import z_score
+from exgrad.mislabel.signals.verdicts import odds_against
 
 LOW_IS_SUSPECT = ("aum", "neighbour_cosine")
 

@@ -19,7 +19,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from exgrad.mislabel import MislabelDetector
-from exgrad.mislabel.examples import as_examples
+from exgrad.mislabel.features.examples import as_examples
 from exgrad.mislabel.labels import as_labels
 from experiments.datasets import package_file
 from experiments.mislabel.tables import kept, show

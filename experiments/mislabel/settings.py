@@ -9,9 +9,9 @@ import torch
 
 from exgrad.data import Ranks
 from exgrad.mislabel import MislabelDetector
-from exgrad.mislabel.examples import as_examples
-from exgrad.mislabel.pretrained import Encoder
-from exgrad.mislabel.saved_run import embeddings_file
+from exgrad.mislabel.features.examples import as_examples
+from exgrad.mislabel.features.pretrained import Encoder
+from exgrad.mislabel.training.saved_run import embeddings_file
 from experiments import datasets
 from experiments.mislabel import labellers
 from experiments.mislabel.tables import RUNS

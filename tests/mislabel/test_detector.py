@@ -14,7 +14,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from exgrad import ExgradError
 from exgrad.mislabel import MislabelDetector, Tracker
-from exgrad.mislabel.examples import Pictures, Table, as_examples
+from exgrad.mislabel.features.examples import Pictures, Table, as_examples
 from tests.mislabel.problems import WRONG, blobs, sentences, stripes
 
 
@@ -62,7 +62,7 @@ def test_it_is_a_scikit_learn_estimator(tmp_path):
 
 
 def test_it_passes_scikit_learns_checks(monkeypatch):
-    monkeypatch.setattr("exgrad.mislabel.pilot.MAX_EPOCHS", 1)  # they fit a hundred times
+    monkeypatch.setattr("exgrad.mislabel.training.pilot.MAX_EPOCHS", 1)  # they fit a hundred times
     results = check_estimator(MislabelDetector(checkpoints=2), on_fail=None, on_skip=None)
     assert {
         result["check_name"]: result["exception"] for result in results if result["status"] == "failed"

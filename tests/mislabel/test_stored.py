@@ -10,8 +10,8 @@ import torch
 
 from exgrad import ExgradError
 from exgrad.mislabel import MislabelDetector, Tracker
-from exgrad.mislabel.learner import Design, Learner
-from exgrad.mislabel.saved_run import load_run
+from exgrad.mislabel.training.learner import Design, Learner
+from exgrad.mislabel.training.saved_run import load_run
 from tests.mislabel.problems import mlp, tensors
 
 STORED = Path(__file__).parent / "stored"

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from exgrad import ExgradError
 from exgrad.mislabel import Tracker
-from exgrad.mislabel.neighbours import EXACT_UP_TO, nearest_neighbours
-from exgrad.mislabel.noise import estimate_noise
+from exgrad.mislabel.signals.neighbours import EXACT_UP_TO, nearest_neighbours
+from exgrad.mislabel.signals.noise import estimate_noise
 from tests.mislabel.problems import WRONG, blobs, mlp, stripes, tensors, track
 
 

@@ -1,0 +1,1 @@
+"""`--apply`: from a reviewer's decisions to a corrected copy of the data."""

@@ -1,0 +1,141 @@
+"""`--apply`: a copy of the data in which only the decided rows differ."""
+
+import glob
+import os
+import re
+import shlex
+from pathlib import Path
+
+from exgrad.errors import ExgradError
+from exgrad.mislabel import fingerprints
+from exgrad.mislabel.corrections.copies.arrays import write_npz
+from exgrad.mislabel.corrections.copies.edits import Edits, speller
+from exgrad.mislabel.corrections.copies.folder import write_folder
+from exgrad.mislabel.corrections.copies.parquet import write_parquet
+from exgrad.mislabel.corrections.copies.text import corrected_text
+from exgrad.mislabel.corrections.copies.workbook import write_workbook
+from exgrad.mislabel.corrections.decisions import DataLabels, edits_for
+from exgrad.mislabel.files import open_table
+from exgrad.mislabel.files.arrays import read_npz
+from exgrad.mislabel.files.contents import folder_fingerprints, table_fingerprints
+from exgrad.mislabel.files.folder import list_images
+from exgrad.mislabel.files.image_table import image_files
+from exgrad.mislabel.files.options import ReadOptions
+from exgrad.mislabel.storage import replacing
+
+
+def apply_command(path: Path, options: ReadOptions, out: Path, pictures: list[str] | None) -> str:
+    """The command that corrects `path`, to be run wherever decisions.csv is."""
+    path, out = Path(os.path.abspath(path)), out.resolve()
+    # A folder cannot hold its own copy, and a table's paths count from where the table is.
+    if out.is_relative_to(path.resolve()) or (pictures and _lies_beside(pictures[0], path)):
+        out = path.parent
+    words = ["exgrad", "mislabels", str(path)]
+    for name, value in options._asdict().items():
+        if name != "ignore" and value != ReadOptions._field_defaults[name]:
+            words += [f"--no-{name}"] if value is False else [f"--{name}", "tab" if value == "\t" else value]
+    return " ".join(map(_quoted, [*words, "--apply", "decisions.csv", "--out", str(out)]))
+
+
+def _lies_beside(picture: str, table: Path) -> bool:
+    if table.is_dir() or os.path.isabs(picture) or not os.access(table.parent, os.W_OK):
+        return False
+    roots = (table.parent, *table.parent.iterdir())
+    return any(os.path.isfile(root / picture.replace("\\", "/")) for root in roots)
+
+
+def _quoted(word: str) -> str:
+    if os.name != "nt":
+        return shlex.quote(word)
+    return word if re.fullmatch(r"[\w.:\\/-]+", word) else '"' + word.replace('"', '""') + '"'
+
+
+def write_corrected_copy(path: Path, options: ReadOptions, decisions: Path, out: Path) -> list[str]:
+    """Returns what to tell the user. `out` is a folder, or a file of `path`'s type."""
+    if not path.exists():
+        raise ExgradError(f"{path} does not exist. Check the path.")
+    copy = _place_of_copy(path, out, decisions)
+    correct = (
+        _correct_folder
+        if path.is_dir()
+        else _correct_npz
+        if path.suffix.lower() == ".npz"
+        else _correct_table
+    )
+    edits, notes = correct(path, options, decisions, copy)
+    dropped = f", dropped {_counted(len(edits.dropped), 'row')}" if edits.dropped else ""
+    return [
+        f"Changed {_counted(len(edits.labels), 'label')}{dropped}, and wrote {copy}",
+        *(f"Note: {note}" for note in notes + _later_downloads(decisions)),
+    ]
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _place_of_copy(path: Path, out: Path, decisions: Path) -> Path:
+    if path.is_dir():
+        copy = out / f"{Path(os.path.abspath(path)).name}.corrected"
+        if copy.resolve().is_relative_to(path.resolve()):
+            raise ExgradError(
+                f"The corrected copy would lie inside {path}. Choose another folder with --out."
+            )
+        return copy
+    ending = "".join(path.suffixes[-2:]) if path.suffix.lower() == ".gz" else path.suffix
+    names_file = out.name.lower().endswith(ending.lower()) and not out.is_dir()
+    copy = out if names_file else out / f"{path.name.removesuffix(ending)}.corrected{ending}"
+    sources = [source for source in (path, decisions) if source.exists()]
+    if copy.resolve().exists() and any(map(copy.resolve().samefile, sources)):
+        raise ExgradError(f"The corrected copy would overwrite {copy}. Choose another name with --out.")
+    return copy
+
+
+def _correct_folder(path: Path, options: ReadOptions, decisions: Path, copy: Path) -> tuple[Edits, list[str]]:
+    if options.task != "classification":
+        raise ExgradError(f"The labels in {path} are its subfolders, which are classes. Leave out --task.")
+    files = list_images(path)
+    edits, notes = edits_for(
+        decisions, DataLabels(files.labels, options), lambda: folder_fingerprints(path, files)
+    )
+    write_folder(path, copy, files, edits)
+    return edits, notes
+
+
+def _correct_npz(path: Path, options: ReadOptions, decisions: Path, copy: Path) -> tuple[Edits, list[str]]:
+    inputs, cells = read_npz(path, options)
+    edits, notes = edits_for(decisions, DataLabels(cells, options), lambda: fingerprints.of_inputs(inputs))
+    with replacing(copy) as (draft,):
+        write_npz(path, draft, options, edits)
+    return edits, notes
+
+
+def _correct_table(path: Path, options: ReadOptions, decisions: Path, copy: Path) -> tuple[Edits, list[str]]:
+    table = open_table(path, options)
+    labels = DataLabels(table.labels, options, table.delimiter)
+    edits, notes = edits_for(decisions, labels, lambda: table_fingerprints(table, path))
+    spell = speller(table.label_values, options.task, options.decimal)
+    edits = edits._replace(labels={row: spell(label) for row, label in edits.labels.items()})
+    with replacing(copy) as (draft,):
+        if table.format == "parquet":
+            write_parquet(path, draft, table, edits)
+        elif table.format == "workbook":
+            notes += write_workbook(path, draft, table, edits)
+        else:
+            draft.write_bytes(corrected_text(table, edits))
+    if (pictures := image_files(table, path)) and image_files(table, copy).keys() != pictures.keys():
+        notes.append(
+            f"The copy's paths still count from {path.resolve().parent}. Move it there before using it."
+        )
+    return edits, notes
+
+
+def _later_downloads(decisions: Path) -> list[str]:
+    """Browsers save a second download as "decisions (1).csv", which is easily overlooked."""
+    others = decisions.parent.glob(f"{glob.escape(decisions.stem)}*([0-9]*){decisions.suffix}")
+    newest = max([decisions, *others], key=lambda file: file.stat().st_mtime)
+    return (
+        []
+        if newest == decisions
+        else [f"{newest} is newer than {decisions}. If you meant it, pass it to --apply."]
+    )

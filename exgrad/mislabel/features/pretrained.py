@@ -1,0 +1,167 @@
+"""Embeddings of texts and pictures from a named Hugging Face or timm model."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from exgrad.data import Ranks, progress_bar, require
+from exgrad.data.randomness import preserved_random_state
+from exgrad.errors import ExgradError
+from exgrad.mislabel.features.recipes import pool, read_recipe
+from exgrad.mislabel.training.saved_run import load_embeddings, save_embeddings
+
+MAX_TOKENS = 256
+SAVE_SECONDS = 60
+_BATCH = 32
+_RECIPES = b"own pooling"  # tells cached embeddings from those that were all pooled by the mean
+
+
+class Encoder:
+    """`name` is a model on the Hugging Face hub or a folder; those that begin with `timm/` run on timm."""
+
+    def __init__(
+        self, name: str, device: torch.device, ranks: Ranks, progress: bool, file: Path | None = None
+    ) -> None:
+        self.name, self._device, self._ranks, self._progress = name, device, ranks, progress
+        self._file = file
+
+    def nothing_to_embed(self) -> ExgradError:
+        return ExgradError(
+            f"The data holds neither text nor pictures for {self.name} to embed. Name no encoder."
+        )
+
+    def embed_texts(self, texts: list[str]) -> NDArray[Any]:
+        """Of each text's first `MAX_TOKENS` tokens, by the model's own recipe."""
+        transformers = require("transformers", extra="pretrained")
+        with self._loading("text"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            model, _ = self._transformer(transformers)
+            # CLIP and its like pool their texts themselves.
+            paired = hasattr(model, "get_text_features")
+            model = model.get_encoder() if model.config.is_encoder_decoder else model
+            recipe = read_recipe(self.name, transformers)
+            head = recipe.head.to(self._device)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        # Padding on the right moves no token, so a text gets the embedding that it would get alone.
+        tokenizer.padding_side = "right"
+        length = min(MAX_TOKENS, tokenizer.model_max_length, recipe.max_tokens or MAX_TOKENS)
+        skipped = 0 if recipe.pools_prefix else _leading_tokens(tokenizer, recipe.prefix)
+
+        def embed(rows: list[int]) -> Tensor:
+            batch = [recipe.prefix + (texts[row] or ".") for row in rows]  # "" might have no token at all
+            batch = [text.lower() for text in batch] if recipe.lower_case else batch
+            padding = "max_length" if paired else True
+            tokens = tokenizer(
+                batch, padding=padding, truncation=True, max_length=length, return_tensors="pt"
+            )
+            tokens = tokens.to(self._device)
+            if paired:
+                return cast(Tensor, model.get_text_features(**tokens).pooler_output)
+            states = model(**tokens).last_hidden_state
+            return cast(Tensor, head(pool(states, tokens["attention_mask"], recipe.pooling, skipped)))
+
+        by_length = sorted(range(len(texts)), key=lambda row: len(texts[row]))
+        return self._embed(embed, by_length, repr(texts).encode())
+
+    def embed_pictures(self, picture: Callable[[int], Image.Image], pixels: NDArray[Any]) -> NDArray[Any]:
+        """`pixels`, which may be small copies, identify the pictures."""
+        forward = self._timm() if self.name.startswith("timm/") else self._vision_transformer()
+        return self._embed(
+            lambda rows: forward([picture(row).convert("RGB") for row in rows]),
+            list(range(len(pixels))),
+            hashlib.sha256(np.ascontiguousarray(pixels).data).digest(),
+        )
+
+    def _timm(self) -> Callable[[list[Image.Image]], Tensor]:
+        with self._loading("pictures"):
+            timm = require("timm", extra="pretrained")
+            model = timm.create_model(f"hf-hub:{self.name}", pretrained=True, num_classes=0)
+            model.eval().to(self._device)
+            prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        return lambda images: model(torch.stack([prepare(image) for image in images]).to(self._device))
+
+    def _vision_transformer(self) -> Callable[[list[Image.Image]], Tensor]:
+        transformers = require("transformers", extra="pretrained")
+        with self._loading("pictures"):
+            prepare = transformers.AutoImageProcessor.from_pretrained(self.name, trust_remote_code=False)
+            model, missing = self._transformer(transformers)
+            model = getattr(model, "vision_model", model)
+        # A classifier's checkpoint lacks the pooler's weights: its own head reads the class token.
+        has_pooler = not any("pooler" in name for name in missing)
+        has_class_token = any(name.endswith("cls_token") for name, _ in model.named_parameters())
+
+        def forward(images: list[Image.Image]) -> Tensor:
+            pixels = prepare(images, return_tensors="pt")["pixel_values"].to(self._device)
+            outputs = model(pixel_values=pixels)
+            if has_pooler and getattr(outputs, "pooler_output", None) is not None:
+                return cast(Tensor, outputs.pooler_output.flatten(1))
+            states: Tensor = outputs.last_hidden_state
+            return (
+                states.mean((2, 3))
+                if states.ndim == 4
+                else states[:, 0]
+                if has_class_token
+                else states.mean(1)
+            )
+
+        return forward
+
+    def _transformer(self, transformers: Any) -> tuple[Any, list[str]]:
+        """The model, and the names of the weights that its checkpoint lacks."""
+        # Only safetensors: other checkpoint formats are pickles.
+        model, loaded = transformers.AutoModel.from_pretrained(
+            self.name,
+            use_safetensors=True,
+            trust_remote_code=False,
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+        return model.eval().to(self._device), list(loaded["missing_keys"])
+
+    @contextmanager
+    def _loading(self, kind: str) -> Iterator[None]:
+        try:
+            with preserved_random_state():
+                yield
+        except ExgradError:
+            raise
+        except Exception as error:  # the hub, its client and each model family have errors of their own
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            raise ExgradError(
+                f"{self.name} could not be loaded as a model for {kind}: {cause} Check its name, that it is "
+                "made for this kind of data, and that the hub can be reached."
+            ) from error
+
+    def _embed(self, embed: Callable[[list[int]], Tensor], order: list[int], content: bytes) -> NDArray[Any]:
+        """Unit vectors in row order. The ranks take batches in turn, and rank 0 saves what is done."""
+        ranks, key = self._ranks, hashlib.sha256(self.name.encode() + _RECIPES + content).hexdigest()
+        file = self._file if ranks.rank == 0 else None
+        parts = ranks.gather_objects(load_embeddings(file, key) if file else [])[0]
+        done, saved_at, stride = sum(map(len, parts)), time.monotonic(), _BATCH * ranks.size
+        with torch.no_grad(), progress_bar("Embedding", len(order), enabled=self._progress) as advance:
+            advance(done)
+            for start in range(done, len(order), stride):
+                rows = order[start : start + stride][_BATCH * ranks.rank :][:_BATCH]
+                mine = [F.normalize(embed(rows)).cpu().numpy()] if rows else []
+                parts += [part for share in ranks.gather_objects(mine) for part in share]
+                if file and (time.monotonic() - saved_at >= SAVE_SECONDS or start + stride >= len(order)):
+                    save_embeddings(file, key, np.concatenate(parts))
+                    saved_at = time.monotonic()
+                advance(stride)
+        return np.concatenate(parts)[np.argsort(order)]
+
+
+def _leading_tokens(tokenizer: Any, prefix: str) -> int:
+    """How many tokens come before a text: the prefix's, and any special one at the start."""
+    tokens = tokenizer(prefix)["input_ids"] if prefix else []
+    return len(tokens) - bool(tokens and tokens[-1] in tokenizer.all_special_ids)

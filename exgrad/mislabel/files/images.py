@@ -1,0 +1,76 @@
+"""Opening pictures, from files or from their bytes."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from exgrad.errors import ExgradError
+from exgrad.mislabel.features.examples import Pictures
+from exgrad.mislabel.features.pictures import SIDE, as_image
+
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+ENDINGS = tuple(".jpg .jpeg .jfif .png .webp .bmp .gif .tif .tiff .ppm .pgm .avif".split())  # noqa: SIM905
+_DETAIL = 384  # JPEGs are decoded at a reduced size, but no smaller than this
+
+Source = Path | bytes
+
+
+def load_images(sources: Sequence[Source], names: Sequence[str]) -> Pictures:
+    pixels = np.empty((len(sources), SIDE, SIDE, 3), np.uint8)
+    deep: dict[int, Image.Image] = {}  # of more than 8 bits, which Pillow would clip, not scale
+    low, high, integers = 0.0, 0.0, False
+    for row, source in enumerate(sources):
+        image = _open(source, names[row], 2 * SIDE)
+        if image.mode != "RGB":
+            integers |= image.mode != "F"
+            values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+            low, high = min(low, float(values.min())), max(high, float(values.max()))
+            deep[row] = Image.fromarray(values).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+        else:
+            pixels[row] = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+    # One scale for all keeps their contrast against each other. Beside 8-bit pictures, 65,535 is white.
+    extent = low, max(high, 65535 * (integers and len(deep) < len(sources)))
+
+    def in_colour(image: Image.Image) -> Image.Image:
+        return image if image.mode == "RGB" else as_image(np.asarray(image)[..., None], extent).convert("RGB")
+
+    for row, image in deep.items():
+        pixels[row] = np.asarray(in_colour(image))
+    grey = (pixels[..., 0] == pixels[..., 1]).all() and (pixels[..., 0] == pixels[..., 2]).all()
+    return Pictures(
+        pixels[..., :1] if grey else pixels,
+        original=lambda row: in_colour(_open(sources[row], names[row], _DETAIL)),
+        names=names,
+    )
+
+
+def _open(source: Source, name: str, side: int) -> Image.Image:
+    """Upright and, unless it has more than 8 bits, in RGB, on white where it is transparent."""
+    subject = source if isinstance(source, Path) else f"The picture {name!r}"
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            with Image.open(
+                source if isinstance(source, Path) else io.BytesIO(source), formats=FORMATS
+            ) as file:
+                file.draft(None, (side, side))
+                image = ImageOps.exif_transpose(file)
+    except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
+        raise ExgradError(
+            f"{subject} is past the size limit of {Image.MAX_IMAGE_PIXELS:,} pixels. Scale it down."
+        ) from error
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise ExgradError(
+            f"{subject} cannot be read as an image ({type(error).__name__}): it is missing, damaged, or of "
+            "another type. Replace or remove it."
+        ) from error
+    if image.mode[0] in "IF":
+        return image
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

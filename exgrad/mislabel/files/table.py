@@ -1,0 +1,167 @@
+"""What the readers of tables share: finding the header and the label, and the form of their result."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from itertools import compress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from exgrad.errors import ExgradError
+from exgrad.mislabel.files.options import ReadOptions
+from exgrad.mislabel.files.text_file import Span, TextFile
+from exgrad.mislabel.findings import some
+from exgrad.mislabel.label_sets import join_labels
+
+HEAD_ROWS = 60  # the header is looked for among so many
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+_SENTENCE = re.compile(r"\S+(\s+\S+){4,}")
+
+
+class TableFile(NamedTuple):
+    """A table as it is stored, and where each of its rows lies."""
+
+    format: str  # delimited, json_lines, json_array, arff, parquet or workbook
+    features: pd.DataFrame  # every column but the label
+    label_values: list[Any]
+    labels: list[str]  # the same as text, empty where there is none
+    label_name: str
+    label_place: int
+    notes: list[str]
+    lines: list[int] | None = None  # where each row begins in the file or the sheet, from 1
+    file: TextFile | None = None
+    spans: Sequence[Span] = ()
+    delimiter: str | None = None
+    quoted: bool = True
+    sheet: str | None = None
+
+
+def split_off_labels(
+    format: str, table: pd.DataFrame, place: int, notes: list[str], **layout: Any
+) -> TableFile:
+    name = table.columns[place]
+    values = table.pop(name).tolist()
+    return TableFile(format, table, values, list(map(label_text, values)), name, place, notes, **layout)
+
+
+def fold(name: Any) -> str:
+    """A name regardless of case and stray spaces."""
+    return " ".join(tidy(str(name)).casefold().split())
+
+
+def encodable(text: str) -> str:
+    """Without the halves of characters that cut-off JSON and file names in other encodings leave."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def tidy(label: str) -> str:
+    """Without spaces around it, and with accents in one of their two encodings, which look the same."""
+    return unicodedata.normalize("NFC", encodable(label)).strip().strip("\ufeff\u200b").strip()
+
+
+def label_text(value: Any) -> str:
+    if isinstance(value, list | tuple | np.ndarray):
+        return join_labels([label_text(item) for item in value])
+    if isinstance(value, dict):
+        raise ExgradError(
+            f"A label is {str(value)[:60]}, not a value or a list. Name one of its keys: --label."
+        )
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if pd.isna(value):
+        return ""
+    # A column of whole numbers turns into floats once it has a gap.
+    return str(int(value) if isinstance(value, float | np.floating) and float(value).is_integer() else value)
+
+
+def find_label(names: Sequence[str], wanted: str, path: Path, hint: str = "") -> int:
+    exact = [place for place, name in enumerate(names) if name.strip() == wanted.strip()]
+    places = exact or [place for place, name in enumerate(names) if fold(name) == fold(wanted)]
+    if not places:
+        raise ExgradError(
+            f"{path} has no column {wanted!r}. Its columns are {some([name.strip() for name in names], 60)}. "
+            "Name the one with the labels: --label COLUMN." + hint
+        )
+    if len(places) > 1:
+        raise ExgradError(
+            f"{path} has {len(places)} columns named {wanted!r}, so it is ambiguous which holds the labels. "
+            "Rename all but one."
+        )
+    return places[0]
+
+
+class Header(NamedTuple):
+    cells: list[str]
+    label_place: int
+    data_start: int  # among the rows that are not blank
+
+
+def read_header(head: Sequence[Sequence[str]], options: ReadOptions, path: Path) -> Header:
+    """From the first rows that are not blank, in a format that does not mark its header."""
+    if len(head) < 2:
+        raise no_rows(path)
+    if not options.header:
+        width = max(place + 1 for row in head for place, cell in enumerate(row) if cell.strip())
+        names = [str(place + 1) for place in range(width)]
+        return Header(names, find_label(names, options.label or names[-1], path), 0)
+    start = find_header(head, options.label_column)
+    cells = list(head[start])
+    if _is_data(cells, head[start + 1 :]):
+        raise ExgradError(
+            f"{path} has no header: its first row ({some(cells, 4)}) is data. Pass --no-header. The columns "
+            "are then named 1, 2, ..., and the last holds the labels unless --label names another."
+        )
+    hint = " If that row is data, pass --no-header."
+    return Header(cells, find_label(cells, options.label_column, path, hint), start + 1)
+
+
+def find_header(head: Sequence[Sequence[str]], label: str) -> int:
+    """Which of the first rows that are not blank is the header, below any titles."""
+    filled = [sum(bool(cell.strip()) for cell in row) for row in head]
+    usual = Counter(filled[len(filled) // 2 :]).most_common(1)[0][0]
+    wide = [place for place, count in enumerate(filled) if count >= 2 and 2 * count > usual] or [0]
+    named = [place for place, row in enumerate(head) if fold(label) in map(fold, row) and filled[place] >= 2]
+    full = [place for place in named if filled[place] >= usual]
+    return (full or named or wide)[0]
+
+
+def _is_data(cells: list[str], rows: Sequence[Sequence[str]]) -> bool:
+    """Whether every cell is like those below it: one of them, a number above numbers, or a sentence."""
+    if len(cells) < 2 or "label" in map(fold, cells):
+        return False
+    others = [row for row in rows if list(row) != cells]
+    columns = [{row[place].strip() for row in others if place < len(row)} for place in range(len(cells))]
+    cells = [cell.strip() for cell in cells]
+    if cells in ([str(first + place) for place in range(len(cells))] for first in (0, 1)):
+        return False  # pandas names columns so
+    recurs = [cell in column for cell, column in zip(cells, columns, strict=True)]
+    alike = [
+        any(kind.fullmatch(cell) and any(map(kind.fullmatch, column)) for kind in (_NUMBER, _SENTENCE))
+        for cell, column in zip(cells, columns, strict=True)
+    ]
+    # Wavelengths, years and a survey's questions make headers of numbers or sentences, but do not recur.
+    telling = any(cell for cell in compress(cells, recurs)) or all(map(_NUMBER.fullmatch, cells))
+    return telling and all(map(max, recurs, alike))
+
+
+def column_names(header: Sequence[str]) -> list[str]:
+    """Without stray spaces, with a name for the nameless, and no two alike."""
+    names, seen = [], Counter[str]()
+    for place, cell in enumerate(header):
+        name = cell.strip() or f"Unnamed: {place}"
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return names
+
+
+def repeats_header(row: Sequence[Any], header: Sequence[str], label_place: int) -> bool:
+    """Files that were joined end to end have their header more than once."""
+    return row[label_place] == header[label_place] and list(map(fold, row)) == list(map(fold, header))
+
+
+def no_rows(path: Path) -> ExgradError:
+    return ExgradError(f"{path} holds no rows of data. Check that it was saved whole.")

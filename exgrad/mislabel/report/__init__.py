@@ -1,0 +1,1 @@
+"""The report: its page and the result files beside it."""

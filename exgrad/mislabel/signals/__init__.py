@@ -1,0 +1,1 @@
+"""What a run and the held-out models say about each label."""

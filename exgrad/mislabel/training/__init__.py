@@ -1,0 +1,1 @@
+"""The small model that the detector trains: choosing it, training it, and saving the run."""

@@ -1,0 +1,103 @@
+"""A run's state on disk, so that a killed run can go on. It holds arrays and JSON, never a pickle."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from exgrad.checks import require_format_version
+from exgrad.errors import ExgradError
+from exgrad.mislabel.storage import replacing
+from exgrad.mislabel.training.learner import Design
+from exgrad.mislabel.training.pilot import Plan
+
+FORMAT_VERSION = 1
+
+
+class SavedRun(NamedTuple):
+    plan: Plan
+    learner: dict[str, Tensor]  # empty before the first checkpoint
+    tracker: dict[str, Any]
+
+
+def fingerprint(features: Tensor, labels: Tensor, *settings: Any) -> str:
+    digest = hashlib.sha256(repr((tuple(features.shape), settings)).encode())
+    for tensor in (features, labels):
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def save_run(path: Path, key: str, run: SavedRun) -> None:
+    about = {
+        "format_version": FORMAT_VERSION,
+        "fingerprint": key,
+        "plan": run.plan._replace(column_weights=run.plan.column_weights.tolist())._asdict(),  # type: ignore[arg-type]
+        "tracker": run.tracker | {"history": {}},
+    }
+    arrays: dict[str, Any] = {f"learner/{name}": tensor.numpy() for name, tensor in run.learner.items()}
+    arrays |= {f"history/{name}": tensor.numpy() for name, tensor in run.tracker["history"].items()}
+    with replacing(path) as (draft,), draft.open("wb") as file:
+        np.savez(file, about=json.dumps(about), **arrays)
+
+
+def load_run(path: Path, key: str) -> SavedRun | None:
+    """None if no run was saved, or one of other data or settings."""
+    if not path.exists():
+        return None
+    with restoring(path), np.load(path, allow_pickle=False) as stored:
+        about = json.loads(str(stored["about"]))
+        version, arrays = int(about["format_version"]), dict(stored)
+    require_format_version(
+        version, FORMAT_VERSION, str(path), "Upgrade exgrad, or delete it to start afresh."
+    )
+    with restoring(path):
+        if about["fingerprint"] != key:
+            return None
+        learner, history = (
+            {
+                name.removeprefix(part): torch.from_numpy(arrays[name])
+                for name in arrays
+                if name.startswith(part)
+            }
+            for part in ("learner/", "history/")
+        )
+        plan = about["plan"]
+        plan |= {"design": Design(*plan["design"]), "column_weights": torch.tensor(plan["column_weights"])}
+        return SavedRun(Plan(**plan), learner, about["tracker"] | {"history": history})
+
+
+@contextmanager
+def restoring(path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # damage surfaces in zipfile, zlib, NumPy's parser or torch
+        cause = (str(error).splitlines() or [type(error).__name__])[0][:200]
+        raise ExgradError(
+            f"{path} is damaged, or is not a saved run ({cause}). Delete it to start afresh."
+        ) from error
+
+
+def embeddings_file(state_file: Path) -> Path:
+    return state_file.with_suffix(".embeddings.npz")
+
+
+def save_embeddings(path: Path, key: str, vectors: NDArray[Any]) -> None:
+    with replacing(path) as (draft,), draft.open("wb") as file:
+        np.savez(file, format_version=FORMAT_VERSION, fingerprint=key, vectors=vectors)
+
+
+def load_embeddings(path: Path, key: str) -> list[NDArray[Any]]:
+    """The file is a mere cache: if it does not fit, the work is done again."""
+    with suppress(Exception), np.load(path, allow_pickle=False) as stored:
+        if stored["format_version"] == FORMAT_VERSION and stored["fingerprint"] == key:
+            return [stored["vectors"]]
+    return []

@@ -1,0 +1,152 @@
+"""Encoders, on tiny models with random weights that are saved to a folder."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from exgrad import ExgradError
+from exgrad.data import Ranks
+from exgrad.mislabel import MislabelDetector
+from exgrad.mislabel.features.pretrained import Encoder
+from tests.mislabel.problems import blobs, sentences, stripes
+
+transformers = pytest.importorskip("transformers")
+SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+
+
+def encoder(name, file=None):
+    return Encoder(str(name), torch.device("cpu"), Ranks(), progress=False, file=file)
+
+
+def test_texts_become_the_mean_of_their_tokens_in_row_order(tmp_path):
+    texts, labels = sentences(40)
+    texts = [" ".join(text.split()[: 4 + row % 4]) for row, text in enumerate(texts)]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join(texts).split()))]
+    tokenizer = transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)})
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **SIZES)).eval()
+    for part in (tokenizer, model):
+        part.save_pretrained(tmp_path)
+    means = torch.cat([model(**tokenizer(text, return_tensors="pt"))[0].mean(1) for text in texts]).detach()
+    np.testing.assert_allclose(
+        encoder(tmp_path).embed_texts(texts), means / means.norm(dim=1)[:, None], atol=1e-5
+    )
+    detector = MislabelDetector(0, checkpoints=2, encoder=str(tmp_path)).fit(texts, labels)
+    assert f"Read as text, with {tmp_path}: 'text'." in detector.notes_
+
+
+@pytest.fixture
+def vit(tmp_path):
+    model = transformers.ViTModel(transformers.ViTConfig(image_size=12, patch_size=4, **SIZES)).eval()
+    model.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(
+        '{"image_processor_type": "ViTImageProcessor", "size": {"height": 12, "width": 12}}'
+    )
+    return model
+
+
+def test_an_interrupted_embedding_goes_on_where_it_was(vit, tmp_path, monkeypatch):
+    monkeypatch.setattr("exgrad.mislabel.features.pretrained.SAVE_SECONDS", 0)
+    (pixels, _), opened = stripes(50), []
+
+    def picture(row):
+        opened.append(row)
+        if len(opened) == 40:
+            raise KeyboardInterrupt
+        return Image.fromarray(pixels[row])
+
+    with pytest.raises(KeyboardInterrupt):
+        encoder(tmp_path, tmp_path / "cache.npz").embed_pictures(picture, pixels)
+    resumed = encoder(tmp_path, tmp_path / "cache.npz").embed_pictures(picture, pixels)
+    assert opened[40:] == list(range(32, 50))
+    np.testing.assert_array_equal(resumed, encoder(tmp_path).embed_pictures(picture, pixels))
+
+
+def test_pictures_go_through_the_models_own_preparation(vit, tmp_path):
+    pixels, _ = stripes(5)
+    means = vit(torch.from_numpy(pixels)[:, None].repeat(1, 3, 1, 1) / 127.5 - 1).pooler_output.detach()
+    embedded = encoder(tmp_path).embed_pictures(lambda row: Image.fromarray(pixels[row]), pixels)
+    np.testing.assert_allclose(embedded, means / means.norm(dim=1)[:, None], atol=1e-5)
+
+
+def test_what_cannot_be_embedded_or_loaded_is_named(tmp_path, monkeypatch):
+    with pytest.raises(ExgradError, match="neither text nor pictures"):
+        MislabelDetector(encoder=str(tmp_path)).fit(*blobs()[:2])
+    with pytest.raises(ExgradError, match="could not be loaded as a model for text"):
+        encoder(tmp_path).embed_texts(["a"])
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(ExgradError, match=r"pip install timm"):
+        encoder("timm/resnet18.a1_in1k").embed_pictures(None, None)
+
+
+def test_a_classifiers_checkpoint_is_read_at_its_class_token(vit, tmp_path):
+    model = transformers.ViTForImageClassification(vit.config).eval()
+    model.save_pretrained(tmp_path)
+    pixels, _ = stripes(3)
+    first = model.vit(torch.from_numpy(pixels)[:, None].repeat(1, 3, 1, 1) / 127.5 - 1)[0][:, 0].detach()
+    embedded = encoder(tmp_path).embed_pictures(lambda row: Image.fromarray(pixels[row]), pixels)
+    np.testing.assert_allclose(embedded, torch.nn.functional.normalize(first), atol=1e-5)
+
+
+RECIPES = {
+    "class token": ("m", {"pooling_mode_cls_token": True}, {}, "", lambda states: states[0]),
+    "last token": ("m", {"pooling_mode": "lasttoken"}, {}, "", lambda states: states[-1]),
+    "two ways": ("m", {"pooling_mode": ["max", "cls"]}, {}, "", lambda s: torch.cat([s.amax(0), s[0]])),
+    "prefix by name": ("e5-small-v2", {}, {}, "query: ", lambda states: states.mean(0)),
+    "prefix left out": (
+        "m",
+        {"pooling_mode_mean_tokens": True, "include_prompt": False},
+        {"prompts": {"query": "a ", "classification": "query "}},
+        "query ",
+        lambda states: states[2:].mean(0),
+    ),
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_text_in_a_batch_is_embedded_as_its_models_makers_would_alone(recipe, tmp_path):
+    name, pooling, settings, prefix, pool = RECIPES[recipe]
+    folder, texts = tmp_path / name, ["a b a b b", "b", "a b"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "query", ":"]
+    tokenizer = transformers.BertTokenizer(vocab={w: n for n, w in enumerate(words)}, padding_side="left")
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **SIZES)).eval()
+    for part in (tokenizer, model):
+        part.save_pretrained(folder)
+    alone = torch.stack(
+        [pool(model(**tokenizer(prefix + text, return_tensors="pt"))[0][0]) for text in texts]
+    )
+    dense = torch.nn.Linear(alone.shape[1], 5)
+    files = {
+        "modules.json": [{"path": "p", "type": "x.Pooling"}, {"path": "d", "type": "x.Dense"}],
+        "config_sentence_transformers.json": settings,
+        "p/config.json": pooling,
+        "d/config.json": {
+            "in_features": alone.shape[1],
+            "out_features": 5,
+            "activation_function": "torch.nn.Tanh",
+        },
+    }
+    for file, content in files.items():
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_text(json.dumps(content))
+    pytest.importorskip("safetensors.torch").save_file(
+        dense.state_dict(prefix="linear."), folder / "d/model.safetensors"
+    )
+    expected = torch.nn.functional.normalize(dense(alone).tanh()).detach()
+    np.testing.assert_allclose(encoder(folder).embed_texts(texts), expected, atol=1e-5)
+
+
+def test_a_models_own_code_is_neither_run_nor_asked_about(tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda *_: "y")
+    names = {"AutoConfig": "own.Config", "AutoModel": "own.Model", "AutoImageProcessor": "own.Processor"}
+    for file in ("config.json", "preprocessor_config.json"):
+        (tmp_path / file).write_text(json.dumps({"model_type": "own", "auto_map": names}))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(ExgradError, match="could not be loaded"):
+        encoder(tmp_path).embed_texts(["a"])
+    with pytest.raises(ExgradError, match="could not be loaded"):
+        encoder(tmp_path).embed_pictures(None, None)
+    assert not (tmp_path / "ran").exists()
