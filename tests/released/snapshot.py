@@ -8,7 +8,9 @@ import dataclasses
 import importlib
 import inspect
 import json
+import shutil
 import sys
+from itertools import chain, islice
 from pathlib import Path
 
 import torch
@@ -18,8 +20,10 @@ from torch import nn
 import exgrad
 from exgrad.cli.commands import app
 
-MODULES = "exgrad", "exgrad.einsum", "exgrad.optim", "exgrad.sharpness", "exgrad.cluster", "exgrad.mislabel"
+PARTS = "einsum", "optim", "sharpness", "cluster", "mislabel", "store", "influence"
+MODULES = "exgrad", *(f"exgrad.{part}" for part in PARTS)
 OPTIMIZERS = "ExactAdaGrad", "ExactAdam", "FullMatrixAdaGrad", "ExactShampoo", "NaturalGradient", "KFAC"
+ONLINE_SAMPLERS = {"online sampler": {}, "half corrected": {"correction": 0.5}}
 MADE_BY_FUNCTIONS = "Gradients", "Curvature", "Lazy"  # their constructors are private
 
 
@@ -39,6 +43,40 @@ def step(optimizer, model, inputs, labels):
     )
     optimizer.step()
     optimizer.zero_grad()
+
+
+def monitor_of(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
+    return exgrad.sharpness.Monitor(model, accumulation=2, sharpness_every=2, optimizer=optimizer), optimizer
+
+
+def watch(monitor, optimizer, model, inputs, labels):
+    """Three steps of two calls each. Returns the whole history."""
+    for call, rows in enumerate(torch.arange(24).split(4)):
+        losses = nn.functional.cross_entropy(model(inputs[rows]), labels[rows], reduction="none")
+        monitor.observe(losses, rows)
+        (losses.mean() / 2).backward()
+        if call % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    return {key: torch.tensor(column.to_numpy()) for key, column in monitor.history().items()}
+
+
+def draw(sampler, batches):
+    """The rows and weights of so many batches, across epochs."""
+    model, inputs, labels = problem()
+    drawn = []
+    for (x, y), rows, weights in islice(chain(*[sampler.loader((inputs, labels))] * batches), batches):
+        logits = model(x)
+        sampler.observe(rows, nn.functional.cross_entropy(logits, y, reduction="none"), logits)
+        drawn.append((rows, weights))
+    return drawn
+
+
+def build_store(folder):
+    model, inputs, labels = problem()
+    store = exgrad.store.GradientStore.build(model, (inputs, labels), folder, sketch_dim=9)
+    return {"scores": exgrad.influence.scores(model, store, (inputs[:3], labels[:3]))}
 
 
 def arguments_of(function):
@@ -105,6 +143,16 @@ def stored_states():
         step(exgrad.optim.ExactAdaGrad(model.parameters(), lr=0.3), model, inputs, labels)
     signals = {name: torch.tensor(column.to_numpy()) for name, column in tracker.signals().items()}
     stored["tracker"] = {"state": tracker.state_dict(), "signals": signals}
+    model, inputs, labels = problem()
+    monitor, optimizer = monitor_of(model)
+    history = watch(monitor, optimizer, model, inputs, labels)
+    stored["monitor"] = copy.deepcopy({"model": model.state_dict(), "state": monitor.state_dict()})
+    stored["monitor"] |= {"history": history, "next": watch(monitor, optimizer, model, inputs, labels)}
+    for name, options in ONLINE_SAMPLERS.items():
+        sampler = exgrad.cluster.OnlineSampler(24, 4, keep=0.5, **options)
+        draw(sampler, 7)  # one batch into the second epoch
+        sampler.load_state_dict(state := sampler.state_dict())  # or the next loader begins a new epoch
+        stored[name] = {"state": state, "next": draw(sampler, 8)}
     return stored
 
 
@@ -115,4 +163,5 @@ if __name__ == "__main__":
         f"{json.dumps(name)}: {json.dumps(arguments)}" for name, arguments in sorted(interface().items())
     ]
     (folder / "interface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    torch.save(stored_states(), folder / "states.pt")
+    shutil.rmtree(folder / "store", ignore_errors=True)
+    torch.save(stored_states() | {"store": build_store(folder / "store")}, folder / "states.pt")

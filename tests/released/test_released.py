@@ -5,6 +5,7 @@ tests/mislabel/stored.
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -21,8 +22,15 @@ def release(request):
     return request.param
 
 
-def test_there_is_a_release():
-    assert "eadd9e7" in [folder.name for folder in RELEASES]
+def stored_by(release, name):
+    states = torch.load(release / "states.pt", weights_only=True)
+    if name not in states:
+        pytest.skip("this release had no such format")
+    return states[name]
+
+
+def test_the_releases_are_there():
+    assert {"eadd9e7", "e6a0c2d"} <= {folder.name for folder in RELEASES}
 
 
 def test_every_name_and_argument_is_still_there(release):
@@ -42,7 +50,7 @@ def test_every_name_and_argument_is_still_there(release):
 
 @pytest.mark.parametrize("name", snapshot.OPTIMIZERS)
 def test_an_optimizer_goes_on_as_it_would_have(release, name):
-    stored = torch.load(release / "states.pt", weights_only=True)[name]
+    stored = stored_by(release, name)
     model, inputs, labels = snapshot.problem()
     model.load_state_dict(stored["model"])
     optimizer = getattr(exgrad.optim, name)(model.parameters())
@@ -52,7 +60,7 @@ def test_an_optimizer_goes_on_as_it_would_have(release, name):
 
 
 def test_a_sampler_draws_what_it_would_have(release):
-    stored = torch.load(release / "states.pt", weights_only=True)["sampler"]
+    stored = stored_by(release, "sampler")
     sampler = exgrad.cluster.StratifiedSampler(
         exgrad.cluster.Clustering.from_state_dict(stored["clustering"]), 6
     )
@@ -61,7 +69,7 @@ def test_a_sampler_draws_what_it_would_have(release):
 
 
 def test_a_tracker_has_the_signals_that_it_had(release):
-    stored = torch.load(release / "states.pt", weights_only=True)["tracker"]
+    stored = stored_by(release, "tracker")
     model, inputs, labels = snapshot.problem()
     tracker = exgrad.mislabel.Tracker(model, (inputs, labels), sketch_dim=4)
     tracker.load_state_dict(stored["state"])
@@ -69,3 +77,33 @@ def test_a_tracker_has_the_signals_that_it_had(release):
     torch.testing.assert_close(
         {name: torch.tensor(signals[name].to_numpy()) for name in stored["signals"]}, stored["signals"]
     )
+
+
+def test_a_monitor_has_its_history_and_goes_on(release):
+    stored = stored_by(release, "monitor")
+    model, inputs, labels = snapshot.problem()
+    model.load_state_dict(stored["model"])
+    monitor, optimizer = snapshot.monitor_of(model)
+    monitor.load_state_dict(stored["state"])
+    history = snapshot.watch(monitor, optimizer, model, inputs, labels)
+    for key, column in stored["history"].items():
+        torch.testing.assert_close(history[key][: len(column)], column, equal_nan=True)
+        if key != "sharpness":  # e6a0c2d took only a step's last batch for it
+            torch.testing.assert_close(history[key], stored["next"][key], equal_nan=True)
+
+
+@pytest.mark.parametrize("name", snapshot.ONLINE_SAMPLERS)
+def test_an_online_sampler_draws_and_weights_as_it_would_have(release, name):
+    stored = stored_by(release, name)
+    sampler = exgrad.cluster.OnlineSampler(24, 4, keep=0.5, **snapshot.ONLINE_SAMPLERS[name])
+    sampler.load_state_dict(stored["state"])
+    torch.testing.assert_close(snapshot.draw(sampler, 8), stored["next"])
+
+
+def test_a_store_opens_gives_the_same_scores_and_is_left_as_it_is(release, tmp_path):
+    stored = stored_by(release, "store")
+    folder = shutil.copytree(release / "store", tmp_path / "store")
+    assert len(exgrad.store.GradientStore(folder)) == 24
+    torch.testing.assert_close(snapshot.build_store(folder), stored)
+    for file in (release / "store").iterdir():
+        assert (folder / file.name).read_bytes() == file.read_bytes()
