@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from exgrad.checks import require_count, require_finite_rows
-from exgrad.cluster import _geometry as geometry
-from exgrad.cluster._checks import FORMAT_VERSION, check_state
+from exgrad.cluster import geometry
+from exgrad.cluster.states import FORMAT_VERSION, check_state
 from exgrad.errors import ExgradError
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class Clustering:
 
     def plot(self) -> "Figure":
         """Each cluster's size against its spread and, given features, a map of the examples."""
-        from exgrad.cluster._plot import plot_clustering
+        from exgrad.cluster.plot import plot_clustering
 
         return plot_clustering(self.labels, self.sizes, self.variances, self.features)
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from exgrad.checks import describe, require_count
-from exgrad.cluster._geometry import directions, members
-from exgrad.cluster._herding import picks, shares
+from exgrad.cluster.geometry import directions, members
+from exgrad.cluster.herding import picks, shares
 from exgrad.data import Data, Group, Loss, Ranks, Stream
 from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.errors import ExgradError

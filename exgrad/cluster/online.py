@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from exgrad.checks import describe, require_count
-from exgrad.cluster._checks import FORMAT_VERSION, check_state
-from exgrad.cluster._loader import WeightedLoader
-from exgrad.cluster._priorities import Observations, draw_epoch, probabilities
+from exgrad.cluster.loader import WeightedLoader
+from exgrad.cluster.priorities import Observations, draw_epoch, probabilities
+from exgrad.cluster.states import FORMAT_VERSION, check_state
 from exgrad.data import Group, Ranks
 from exgrad.eager import eager
 from exgrad.errors import ExgradError, warn

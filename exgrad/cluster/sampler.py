@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.utils.data import Dataset, Sampler
 
 from exgrad.checks import require_count
-from exgrad.cluster._checks import FORMAT_VERSION, check_state
-from exgrad.cluster._loader import WeightedLoader
-from exgrad.cluster._strata import Strata
 from exgrad.cluster.clustering import Clustering, check_clustering
+from exgrad.cluster.loader import WeightedLoader
+from exgrad.cluster.states import FORMAT_VERSION, check_state
+from exgrad.cluster.strata import Strata
 from exgrad.data import Group, Ranks
 from exgrad.errors import ExgradError
 

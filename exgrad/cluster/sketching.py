@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 import exgrad
 from exgrad.checks import require_count, require_finite_rows
-from exgrad.cluster._geometry import directions
-from exgrad.cluster._partition import partition
 from exgrad.cluster.clustering import Clustering, check_clustering, numbered
+from exgrad.cluster.geometry import directions
+from exgrad.cluster.partition import partition
 from exgrad.data import Batch, Data, Group, Loss, Ranks, Stream
 from exgrad.data.batch import leaves
 from exgrad.data.layers import Layer, chosen_parameters

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from exgrad.checks import require_count
-from exgrad.cluster._strata import Strata
 from exgrad.cluster.clustering import Clustering, check_clustering
+from exgrad.cluster.strata import Strata
 from exgrad.errors import ExgradError
 
 

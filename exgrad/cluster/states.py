@@ -1,4 +1,4 @@
-"""Checks that several of the clustering tools make."""
+"""The version of the states that the clustering tools save, and the check of one that is loaded."""
 
 from collections.abc import Mapping
 from typing import Any

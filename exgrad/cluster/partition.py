@@ -10,8 +10,8 @@ import warnings
 import torch
 from torch import Tensor
 
-from exgrad.cluster._apportion import apportion
-from exgrad.cluster._geometry import Moments, directions, members, moments, principal_positions, unit_scale
+from exgrad.cluster.apportion import apportion
+from exgrad.cluster.geometry import Moments, directions, members, moments, principal_positions, unit_scale
 
 _KMEANS_STEPS = 10
 _MAX_STEPS = 30

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
-from exgrad.cluster._geometry import directions, unit_scale
+from exgrad.cluster.geometry import directions, unit_scale
 from exgrad.data import require
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from exgrad.cluster._apportion import apportion
+from exgrad.cluster.apportion import apportion
 from exgrad.cluster.clustering import Clustering
 from exgrad.errors import ExgradError
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from exgrad.cluster._strata import Floats, Integers, bounded_rates
+from exgrad.cluster.strata import Floats, Integers, bounded_rates
 
 _POWER = 1.5  # of the gradient's norm
 # A usual example lies about this far from fitted, in logits. One that lies `_FAR` times as far is suspect.

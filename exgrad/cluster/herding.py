@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from exgrad.cluster._geometry import directions, principal_positions
+from exgrad.cluster.geometry import directions, principal_positions
 
 _LEFT_OUT = 0.11  # of the hardest examples, for a small subset. A model cannot learn them from so few others
 _BLOCK = 2048  # the most examples that are compared in pairs
