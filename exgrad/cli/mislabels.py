@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from exgrad.atomic import discard
 from exgrad.checks import require_count
 from exgrad.cli.launch import printable
 from exgrad.cli.summary import print_summary, say
@@ -16,7 +17,6 @@ from exgrad.mislabel.labels import DETECTOR_TASKS, require_task
 from exgrad.mislabel.report.results import RESULT_FILES
 from exgrad.mislabel.report.writing import make_cards, write_report
 from exgrad.mislabel.run import examine
-from exgrad.mislabel.storage import discard
 from exgrad.mislabel.tracker import MAX_SEED
 from exgrad.mislabel.training.saved_run import embeddings_file
 

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from exgrad.atomic import replacing
 from exgrad.checks import describe, describe_bytes, require_format_version
 from exgrad.errors import ExgradError
 from exgrad.store.origin import Origin
@@ -148,12 +149,8 @@ class Folder:
     def _write_index(self, complete: bool) -> None:
         fields = {name: value for name, value in self.about._asdict().items() if name != "origin"}
         index = {"format_version": FORMAT_VERSION, "complete": complete, "checksum": _checksum(self.about)}
-        draft = self.path / f"{_INDEX}.draft"
-        with draft.open("w", encoding="utf-8") as file:
-            json.dump(index | fields | self.about.origin._asdict(), file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path / _INDEX)
+        with replacing(self.path / _INDEX) as (draft,):
+            draft.write_text(json.dumps(index | fields | self.about.origin._asdict(), indent=1), "utf-8")
 
     def _require_room(self, names: list[str]) -> None:
         if (needed := sum(map(self._bytes, names))) > (free := shutil.disk_usage(self.path).free):

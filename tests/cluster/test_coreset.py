@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from exgrad import ExgradError
-from exgrad.cluster import _herding, coreset
+from exgrad.cluster import herding, coreset
 from exgrad.store import GradientStore
 from tests.cluster.problems import loop_gradients, problem
 
@@ -40,7 +40,7 @@ def test_it_picks_what_a_plain_greedy_search_does():
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 59, 60])
 @pytest.mark.parametrize("block", [7, 2048])
 def test_any_size_gives_so_many_distinct_rows(size, block, monkeypatch):
-    monkeypatch.setattr(_herding, "_BLOCK", block)
+    monkeypatch.setattr(herding, "_BLOCK", block)
     models, (inputs, _) = checkpoints()
     targets = torch.tensor([0] * 50 + [1] * 9 + [2])
     rows = coreset(models, (inputs, targets), size)

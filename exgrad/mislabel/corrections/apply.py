@@ -6,6 +6,7 @@ import re
 import shlex
 from pathlib import Path
 
+from exgrad.atomic import replacing
 from exgrad.errors import ExgradError
 from exgrad.mislabel import fingerprints
 from exgrad.mislabel.corrections.copies.arrays import write_npz
@@ -21,7 +22,6 @@ from exgrad.mislabel.files.contents import folder_fingerprints, table_fingerprin
 from exgrad.mislabel.files.folder import list_images
 from exgrad.mislabel.files.image_table import image_files
 from exgrad.mislabel.files.options import ReadOptions
-from exgrad.mislabel.storage import replacing
 
 
 def apply_command(path: Path, options: ReadOptions, out: Path, pictures: list[str] | None) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from exgrad.atomic import replacing
 from exgrad.mislabel.findings import Findings
-from exgrad.mislabel.storage import replacing
 
 FORMAT_VERSION = 1
 RESULT_FILES = ("report.html", "summary.json", "scores.csv")

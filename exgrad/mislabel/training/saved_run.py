@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from exgrad.atomic import replacing
 from exgrad.checks import require_format_version
 from exgrad.errors import ExgradError
-from exgrad.mislabel.storage import replacing
 from exgrad.mislabel.training.learner import Design
 from exgrad.mislabel.training.pilot import Plan
 
