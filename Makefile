@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CORE_TESTS := $(addprefix tests/,core capture curvature einsum graph ops unusual test_recording.py)
+CORE_TESTS := $(addprefix tests/,core capture curvature einsum graph ops unusual)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: demo test simulated torches gpu-check lint sweep families packaging

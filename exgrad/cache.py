@@ -3,8 +3,6 @@
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
-import torch
-
 Value = TypeVar("Value")
 
 
@@ -20,8 +18,7 @@ class Cache(Generic[Value]):
         if value is None:
             if len(self._entries) >= self._size:
                 self._entries = dict(list(self._entries.items())[self._size // 2 :])
-            with torch._C.DisableTorchFunction():  # the key says all, so no recording needs to see this
-                value = self._entries[key] = make(*arguments)
+            value = self._entries[key] = make(*arguments)
         return value
 
     def clear(self) -> None:

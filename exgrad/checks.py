@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from exgrad.errors import ExgradError
-from exgrad.recording import one_step
 
 _UNCHECKED_BYTES = 2**27  # asking the system takes longer than filling a smaller array
 _ROWS_NAMED = 10
@@ -59,7 +58,6 @@ def require_finite_rows(finite: torch.Tensor, what: str, rows: torch.Tensor | No
         )
 
 
-@one_step
 def require_memory(size: int, device: torch.device, subject: str, remedy: str) -> None:
     """Raise unless ``size`` bytes are free. Linux would promise them, and kill the process later."""
     if size >= _UNCHECKED_BYTES and size > (free := free_memory(device)):

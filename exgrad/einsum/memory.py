@@ -18,15 +18,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from exgrad.recording import one_step
-
 Block: TypeAlias = NDArray[np.uint8]  # from 4 MiB on, NumPy asks Linux for huge pages
 _LARGE_BYTES = 2**22
 _MADV_FREE = 8
 _idle: dict[int, Block] = {}  # oldest first. A block may come back in any thread, at any time
 
 
-@one_step
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """An uninitialised tensor."""
     size = prod(shape) * dtype.itemsize

@@ -17,7 +17,6 @@ from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.einsum.memory import to_device
 from exgrad.einsum.product import Product
 from exgrad.einsum.sums import EinsumSum
-from exgrad.recording import one_step
 
 # A factored square's error is about eps times the size that it would have without cancellation.
 _CANCELLATION = {torch.float32: 1 / 64, torch.float64: 1e-4}
@@ -55,7 +54,6 @@ def squared_norms(squares: Sequence[Product]) -> list[Squares]:
     return results
 
 
-@one_step  # the numbers that it reads differ in every call, and its answer seldom does
 def _doubtful(
     margins: Sequence[Tensor], factors: Sequence[Sequence[Tensor]], dtypes: Sequence[torch.dtype]
 ) -> list[Tensor | None]:
@@ -77,7 +75,6 @@ def margin(value: Tensor, uncancelled: Tensor) -> Tensor:
     return torch.sub(value, uncancelled, alpha=_CANCELLATION[value.dtype])
 
 
-@one_step
 def have_large_factors(arrays: Sequence[Sequence[Tensor]], dtypes: Sequence[torch.dtype]) -> list[bool]:
     """Without one, a factored product neither overflows, nor loses more than a faint result to underflow."""
     ends: list[Tensor] = []

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from exgrad.einsum.cost import Budget
-from exgrad.recording import one_step
 
 # Below these, the copies and compiling a kernel for each new shape take longer than the product gains.
 _FEWEST_MULTIPLICATIONS, _LEAST_DEPTH = 2**25, 128
@@ -28,7 +27,6 @@ def is_faster(rows: int, depth: int, columns: int, budget: Budget) -> bool:
     )
 
 
-@one_step
 def product(left: Tensor, right: Tensor) -> Tensor:
     if not torch.backends.mkldnn.enabled:
         return left @ right

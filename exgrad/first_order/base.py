@@ -20,7 +20,6 @@ from exgrad.errors import ExgradError
 from exgrad.first_order.arguments import listed
 from exgrad.first_order.bundles import bundled, by_position, unbundled
 from exgrad.first_order.parameter import ParameterGradients
-from exgrad.first_order.replay import Recordings, run_quantity
 from exgrad.first_order.trees import Layout, Tree
 from exgrad.graph.freshness import CHANGED
 from exgrad.graph.topology import Mask, positions_in
@@ -59,9 +58,7 @@ def quantity(
                     "Skip this batch, or divide sum() by the expected batch size."
                 )
             with full_precision():
-                if args or keywords or self._recordings is None:
-                    return method(self, *args, **keywords)
-                return run_quantity(method, self, self._recordings)
+                return method(self, *args, **keywords)
 
         run.declared = declaration, bundles  # type: ignore[attr-defined]
         return cast(Method, eager(run))
@@ -84,7 +81,6 @@ class GradientsBase:
     ) -> None:
         self._layout, self._bundles, self._count = layout, bundles, count
         self._max_bytes, self._provenance = max_bytes, provenance
-        self._recordings: Recordings | None = None  # of quantities, shared by the results of like calls
         self._versions = [(t, t._version) for g in bundles for t in g.array.tensors() if not t.is_inference()]
 
     @classmethod
@@ -228,10 +224,6 @@ class GradientsBase:
     def _derive(self, change: Callable[[EinsumSum], EinsumSum], count: int) -> Self:
         bundles = [g.with_array(change(g.array)) for g in self._bundles]
         return type(self)(self._layout, bundles, count, self._max_bytes, self._provenance)
-
-    def _afresh(self) -> Self:
-        """The same gradients, without what earlier quantities have left behind."""
-        return self._derive(lambda array: array, self._count)
 
     def _tree(self, compute: Callable[[ParameterGradients], Tensor], *leading: int) -> Tree:
         return self._layout.build(self._each(compute, *leading))

@@ -13,7 +13,6 @@ from exgrad.checks import as_float64
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.first_order.arguments import capture_of, check_losses
 from exgrad.first_order.entry import as_gradients
-from exgrad.first_order.replay import run_capture
 from exgrad.first_order.trees import Wrt, resolve
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.releases import may_use_tf32
@@ -61,7 +60,7 @@ def check(losses: Tensor, wrt: Wrt) -> CheckResult:
     """
     layout, tensors = resolve(wrt)
     count, capture = check_losses(losses), capture_of(losses, tensors)
-    graph, captured = capture.graph, run_capture(capture, torch.ones_like(losses), Options(), layout)[0]
+    graph, captured = capture.graph, capture.run([torch.ones_like(losses)], Options())
     fast = as_gradients(layout._replace(container="tuple"), capture, captured, DEFAULT_MAX_BYTES)
     norms, used = (
         fast.norms(per_parameter=True),

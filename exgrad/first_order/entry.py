@@ -15,7 +15,6 @@ from exgrad.errors import ExgradError
 from exgrad.first_order.arguments import capture_of, check_losses, report_slow
 from exgrad.first_order.base import Provenance
 from exgrad.first_order.gradients import Gradients
-from exgrad.first_order.replay import run_capture
 from exgrad.first_order.trees import Layout, Tree, Wrt, resolve
 from exgrad.graph.calls import no_side_effects
 from exgrad.ownership.owners import has_rows_in_order
@@ -61,11 +60,9 @@ def gradients(
     check_losses(losses)
     capture = capture_of(losses, tensors, mixing == "split")
     options = Options(create_graph, strict=strict, max_bytes=max_bytes)
-    captured, recordings = run_capture(capture, torch.ones_like(losses), options, layout)
+    captured = capture.run([torch.ones_like(losses)], options)
     report_slow(captured.slow, layout, strict, can_split=True)
-    result = as_gradients(layout, capture, captured, max_bytes)
-    result._recordings = recordings
-    return result
+    return as_gradients(layout, capture, captured, max_bytes)
 
 
 def as_gradients(layout: Layout, capture: Capture, captured: Captured, max_bytes: int) -> Gradients:

@@ -13,7 +13,6 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from exgrad.graph.releases import is_held, is_known_to_be_packed, recomputing_once
-from exgrad.recording import fact, one_step
 
 Shape: TypeAlias = tuple[int, ...]
 Edge: TypeAlias = tuple[Any, int]  # a grad_fn, and one of its outputs
@@ -52,12 +51,10 @@ class Node:
         edges: Sequence[Edge] = self.grad_fn.next_functions
         return edges
 
-    @fact
     def dtype(self, output: int = 0) -> torch.dtype:
         dtype: torch.dtype = self._outputs[output].dtype
         return dtype
 
-    @fact
     def setting(self, name: str, default: Any = None) -> Any:
         """A saved argument that is not a tensor."""
         value = getattr(self.grad_fn, "_saved_" + name, default)
@@ -68,7 +65,6 @@ class Node:
         dims = self.setting(name)
         return {dim % max(rank, 1) for dim in ((dims,) if isinstance(dims, int) else dims or range(rank))}
 
-    @fact
     def saves(self, name: str) -> bool:
         return hasattr(type(self.grad_fn), "_saved_" + name)
 
@@ -129,7 +125,6 @@ class SavedTensors:
         self._read: dict[tuple[Node, str], Any] = {}
         self._group = object()
 
-    @one_step
     def read(self, node: Node, name: str) -> Any:
         key = node, name
         if key not in self._read:  # within one group, a recomputed tensor can be read only once

@@ -20,7 +20,6 @@ from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import LEAF, Edge, Grads, Node
 from exgrad.graph.side_effects import shield
 from exgrad.graph.topology import Link, Topology
-from exgrad.recording import one_step
 
 Seeds: TypeAlias = Sequence[tuple[Link, Tensor]]  # where a pass starts, and with which gradients
 Visit: TypeAlias = Callable[[Graph, Seeds, "Stops", Callable[[int, Grads], None], bool], None]
@@ -108,13 +107,11 @@ def through_node(graph: Graph, vertex: int, seeds: Seeds, slots: Sequence[int]) 
     return tuple([None if (g := returned[0][slot]) is None else g.to_dense() for slot in slots])
 
 
-@one_step
 def post_hooks(node: Node) -> list[Hook]:
     """The user's hooks that see the node's results, and may change them."""
     return _users_hooks(node.grad_fn.register_hook)
 
 
-@one_step
 def is_hooked(graph: Graph, link: Link, device: torch.device) -> bool:
     """Whether any hook may change the gradient between a tensor and its node's inputs.
 

@@ -18,7 +18,6 @@ from exgrad.einsum.expression import Einsum, Factor, Indices
 from exgrad.graph.graph import forget_topologies
 from exgrad.graph.nodes import Node, Reader, SavedTensors, Shape
 from exgrad.graph.topology import Mask
-from exgrad.recording import one_step
 
 
 class Unowned(Enum):
@@ -102,7 +101,6 @@ def kept(tensor: Tensor) -> Tensor:
     return tensor.clone() if stepped else tensor
 
 
-@one_step  # what a batch is a slice of is no part of its layout
 def _is_of_a_parameter(tensor: Tensor) -> bool:
     base = tensor if tensor._base is None else tensor._base
     return base.requires_grad and base.is_leaf

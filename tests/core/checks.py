@@ -80,7 +80,7 @@ QUANTITIES = "norms", "second_moment", "moments", "gram", "stack", "flat", "mean
 
 
 def warm_caches(losses, wrt, first=True):
-    """As the `first` calls on such a graph, these are recorded, and later ones of the same shapes are replays."""
+    """As the `first` calls on such a graph, these fill the caches that later ones read."""
     if first:
         forget_topologies()
     for quantity in QUANTITIES:

@@ -76,7 +76,7 @@ def compare(build, forward):
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)).double()
     plain = build(copy.deepcopy(model), losses_of)
     compiled = torch.compile(build(model, forward), backend="aot_eager")
-    for _ in range(3):  # the later calls are replays
+    for _ in range(3):
         x, y = torch.randn(5, 4, dtype=torch.float64), torch.randint(3, (5,))
         torch.testing.assert_close(compiled(x, y), plain(x, y))
 

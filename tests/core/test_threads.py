@@ -117,7 +117,7 @@ def modes():
     )
 
 
-STATEFUL = "/exgrad/graph/", "/capture.py", "/exgrad/recording.py", "/first_order/replay.py"
+STATEFUL = "/exgrad/graph/", "/capture.py"
 
 
 def lines_run(call, interrupt_at=None):

@@ -81,9 +81,9 @@ def gradient_pairs(losses, parameters):
 
     def ours():
         g = exgrad.gradients(losses, parameters)
-        return g.flat(), g.norms(), g.gram(), replayed("flat"), replayed("norms")
+        return g.flat(), g.norms(), g.gram(), repeated("flat"), repeated("norms")
 
-    def replayed(quantity):
+    def repeated(quantity):
         forget_topologies()
         for weights in torch.linspace(-2, 3, len(losses), dtype=losses.dtype), torch.ones_like(losses):
             result = getattr(exgrad.gradients(losses * weights, parameters), quantity)()
