@@ -10,6 +10,7 @@ from exgrad.curvature.entry import gauss_newton, hessians
 from exgrad.einsum.memory import empty_cache
 from exgrad.errors import ConvergenceWarning, ExgradError, SlowPathWarning
 from exgrad.first_order.check import check
+from exgrad.first_order.directional import directional
 from exgrad.first_order.entry import grad, gradients, input_gradients
 from exgrad.first_order.gradients import Gradients
 from exgrad.ops.custom import register_rule
@@ -21,6 +22,7 @@ __all__ = [
     "Gradients",
     "SlowPathWarning",
     "check",
+    "directional",
     "einsum",
     "empty_cache",
     "gauss_newton",

@@ -1,8 +1,10 @@
-"""Keeps ``torch.compile`` out of exgrad's own code, which plans from live graphs and cannot be traced."""
+"""Keeps ``torch.compile`` out of exgrad's own code, which cannot be traced, and out of the models that it runs."""
 
 import functools
+import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -19,3 +21,8 @@ def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         return run(*args, **keywords)
 
     return call
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Within it, compiled code runs as plain Python, so that its graph shows every layer and not one opaque node."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

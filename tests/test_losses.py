@@ -51,9 +51,49 @@ def test_half_precision_and_empty_axes(loss):
         (LOGITS, None, {}, "labels is None"),
         (LOGITS, LABELS.double(), {}, "integer class"),
         (LOGITS, LABELS.clamp(min=-1), {}, "ignore_index"),
-        (LOGITS, LABELS, {"reduction": "none"}, "'mean' or 'sum'"),
+        (LOGITS, LABELS, {"reduction": "max"}, "'mean' or 'sum'"),
     ],
 )
 def test_bad_input(loss, logits, labels, options, message):
     with pytest.raises(ExgradError, match=message):
         loss(logits, labels, **options)
+
+
+@pytest.mark.parametrize(("loss", "shift"), [(tokens, 0), (causal_lm, 1)])
+def test_a_loss_for_each_token(loss, shift):
+    expected = torch.zeros(4, 5, dtype=torch.float64)
+    for row, at in (LABELS[:, shift:] != -100).nonzero():
+        expected[row, at] = -LOGITS[row, at].log_softmax(0)[LABELS[row, at + shift]]
+    torch.testing.assert_close(loss(LOGITS, LABELS, reduction="none"), expected)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("first_position", [0, 2])
+def test_packed_documents_have_the_losses_that_they_have_alone(reduction, rows, first_position):
+    lengths, head = [3, 1, 6, 4, 4, 2], torch.nn.Linear(7, 7).double()
+    logits, labels = head(LOGITS).view(rows, -1, 7), (torch.arange(20) * 3 % 7).view(rows, -1)
+    labels[0, 6] = -100
+    positions = first_position + torch.cat([torch.arange(length) for length in lengths]).view(rows, -1)
+    documents = zip(logits.flatten(0, 1).split(lengths), labels.flatten().split(lengths), strict=True)
+    expected = torch.cat([by_hand(own[None], ids[None], 1, reduction) for own, ids in documents])
+    actual = causal_lm(logits, labels, position_ids=positions, reduction=reduction)
+    torch.testing.assert_close(actual, expected)
+    looped = [torch.autograd.grad(one, head.weight, retain_graph=True)[0] for one in expected]
+    torch.testing.assert_close(exgrad.grad(actual, head.weight, strict=True), torch.stack(looped))
+    each = causal_lm(logits, labels, position_ids=positions, reduction="none")
+    assert each.shape == labels.shape
+    assert (each.flatten() == 0).nonzero().flatten().tolist() == [2, 3, 5, 9, 13, 17, 19]
+
+
+def test_a_packed_row_needs_its_positions():
+    logits, packed = LOGITS.view(1, 20, 7)[:, :7], torch.tensor([[-100, 1, 2, -100, 3, 4, -100]])
+    with pytest.raises(ExgradError, match="position_ids"):
+        causal_lm(logits, packed)
+    with pytest.raises(ExgradError, match="position within its document"):
+        causal_lm(logits, packed, position_ids=torch.arange(6))
+    as_one = by_hand(logits, packed, 1, "mean")
+    torch.testing.assert_close(causal_lm(logits, packed, position_ids=torch.arange(7)), as_one)
+    torch.testing.assert_close(torch.vmap(causal_lm)(logits[None], packed[None])[0], as_one)
+    two_turns = torch.tensor([[-100, -100, 2, -100, -100, 4, 5]])
+    torch.testing.assert_close(causal_lm(logits, two_turns), by_hand(logits, two_turns, 1, "mean"))

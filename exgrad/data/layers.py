@@ -1,4 +1,4 @@
-"""The parameters that `layers=` stands for."""
+"""The model behind its wrappers, and the parameters that `layers=` stands for."""
 
 from collections.abc import Iterable
 from typing import TypeAlias
@@ -8,6 +8,15 @@ from torch import Tensor, nn
 from exgrad.errors import ExgradError
 
 Layer: TypeAlias = str | nn.Module | Tensor | type[nn.Module]
+_COMPILED = "_orig_mod"  # the name under which torch.compile's wrapper holds a model
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Without DistributedDataParallel and torch.compile, in any order, so that parameters keep their own names."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    compiled = model._modules.get(_COMPILED)
+    return model if compiled is None else unwrapped(compiled)
 
 
 def chosen_parameters(model: nn.Module, layers: Layer | Iterable[Layer] | None) -> dict[str, Tensor]:
@@ -35,9 +44,11 @@ def _tensors(model: nn.Module, layer: object) -> list[Tensor]:
         **dict(model.named_modules(remove_duplicate=False)),
         **dict(model.named_parameters(remove_duplicate=False)),
     }
-    found = (
-        known.get(layer) if isinstance(layer, str) else next((x for x in known.values() if x is layer), None)
-    )
+    if isinstance(layer, str):
+        found = known.get(layer, known.get(layer.removeprefix(f"{_COMPILED}.")))
+    else:
+        inner = unwrapped(layer) if isinstance(layer, nn.Module) else layer
+        found = inner if any(part is inner for part in known.values()) else None
     if isinstance(found, nn.Module):
         return list(found.parameters())
     if isinstance(found, Tensor):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from inspect import signature
 from itertools import chain
 from numbers import Integral
 from typing import Any
@@ -10,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from exgrad.data.batch import Batch, to_device
-from exgrad.data.encoder_decoder import decoder_keywords, is_encoder_decoder
+from exgrad.data.hugging_face import decoder_keywords, is_encoder_decoder, packed_positions
+from exgrad.data.layers import unwrapped
 from exgrad.data.loss import Loss, cross_entropy, one_per_example
 from exgrad.data.randomness import preserved_random_state
 from exgrad.data.ranks import Group, Ranks
 from exgrad.data.replicas import one_model
 from exgrad.data.shares import check_all_shares_present, find_share
 from exgrad.data.sources import Data, open_source
+from exgrad.eager import uncompiled
 from exgrad.errors import ExgradError
 from exgrad.losses import tokens
 from exgrad.progress import progress_bar
@@ -32,7 +35,7 @@ class Stream:
     that is identical on all ranks is split among them. A rank may be left without rows.
 
     `.size` counts the examples of all ranks, `.local_size` this rank's, and `len()` this rank's batches.
-    `.model` is the model without its DistributedDataParallel wrapper.
+    `.model` is the model without the wrappers of DistributedDataParallel and torch.compile.
 
     >>> stream = Stream(nn.Linear(3, 2), (torch.ones(5, 3), torch.tensor([0, 1, 1, 0, 1])), chunk_size=2)
     >>> with stream.measuring():
@@ -67,9 +70,7 @@ class Stream:
             check_all_shares_present(self._source, self.ranks)
         if self._share.total == 0:
             raise ExgradError("data is empty, so there is nothing to measure. Pass at least one example.")
-        self.model: nn.Module = (
-            model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-        )
+        self.model = unwrapped(model)
         default: Loss = tokens if is_encoder_decoder(self.model) else cross_entropy
         self.loss = default if loss is None else loss
         self.size = self._share.total
@@ -112,12 +113,18 @@ class Stream:
 
     def forward(self, batch: Batch) -> tuple[Tensor, Any]:
         """The losses, of shape (N,), and the outputs that they were computed from."""
-        outputs = self.outputs(batch.inputs, batch.targets)
-        return one_per_example(self.loss(outputs, batch.targets), len(batch.rows)), outputs
+        inputs, keywords = batch.inputs, {}
+        if (positions := packed_positions(batch)) is not None:
+            if hasattr(getattr(self.model, "config", None), "use_cache"):
+                inputs = {**inputs, "use_cache": False}  # with a cache, each document sees those before it
+            if "position_ids" in signature(self.loss).parameters:
+                keywords = {"position_ids": positions}
+        outputs = self.outputs(inputs, batch.targets)
+        return one_per_example(self.loss(outputs, batch.targets, **keywords), len(batch.rows)), outputs
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """Eval mode with gradients on. Modes and random state come back afterwards.
+        """Eval mode, uncompiled, with gradients on. Modes and random state come back afterwards.
 
         All ranks enter this: they use rank 0's buffers, and fail `together()`.
         """
@@ -127,6 +134,7 @@ class Stream:
             stack.enter_context(preserved_random_state(self.device))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(uncompiled())
             stack.enter_context(one_model(self.model, self.ranks))
             if any(isinstance(module, nn.RNNBase) for module, _ in modes):
                 # cuDNN's recurrent layers have no backward pass in eval mode. cudnn.flags() would reset the other

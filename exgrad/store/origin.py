@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from torch import Tensor, nn
 
 from exgrad.checks import describe
-from exgrad.data.layers import Layer, chosen_parameters
+from exgrad.data.layers import Layer, chosen_parameters, unwrapped
 from exgrad.data.sources import fingerprint
 from exgrad.errors import ExgradError
 
@@ -23,8 +23,7 @@ class Origin(NamedTuple):
         """Raise unless `model` has these weights, and `layers`, if given, means these parameters."""
         if not isinstance(model, nn.Module):
             raise ExgradError(f"model is {describe(model)}. Pass the torch.nn.Module that was measured.")
-        if isinstance(model, nn.parallel.DistributedDataParallel):
-            model = model.module
+        model = unwrapped(model)
         if _hash(model) != self.weights:
             raise ExgradError(
                 f"{subject} was made with other weights than this model has: it is another model, or was trained "

@@ -110,6 +110,16 @@ def test_a_causal_language_model(hf, tokenizer):
         Stream(model, list(loader))
 
 
+def test_a_collator_that_packs(hf):
+    model = create(hf, "GPT2", "LMHeadModel")
+    examples = [{"input_ids": text} for text in TEXTS]
+    loader = DataLoader(examples, 2, collate_fn=hf.DataCollatorWithFlattening())
+    expected = alone(model, [{"input_ids": text, "labels": text} for text in TEXTS])
+    torch.testing.assert_close(losses_of(Stream(model, loader, loss=exgrad.losses.causal_lm)), expected)
+    with pytest.raises(ExgradError, match="the DataLoader with that collator"):
+        losses_of(Stream(model, next(iter(loader)), loss=exgrad.losses.causal_lm))
+
+
 def test_question_answering(hf):
     model = create(hf, "GPT2", "ForQuestionAnswering")
     examples = [

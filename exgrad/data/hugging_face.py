@@ -1,8 +1,18 @@
-"""Hugging Face's encoder-decoders, whose decoder reads the labels. They are known by their attributes alone."""
+"""Hugging Face's encoder-decoders and packed batches. They are known by their attributes alone."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+
+from exgrad.data.batch import Batch
+
+
+def packed_positions(batch: Batch) -> Tensor | None:
+    """The ``position_ids`` of a batch whose collator has packed several examples into a row."""
+    positions = batch.inputs.get("position_ids") if isinstance(batch.inputs, Mapping) else None
+    is_packed = isinstance(positions, Tensor) and len(positions) == 1 and len(batch.rows) > 1
+    return positions if is_packed and isinstance(batch.targets, Tensor) and len(batch.targets) == 1 else None
 
 
 def is_encoder_decoder(model: Any) -> bool:
