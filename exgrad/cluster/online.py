@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from exgrad.checks import describe, require_count
 from exgrad.cluster.loader import WeightedLoader
-from exgrad.cluster.priorities import Observations, draw_epoch, probabilities
+from exgrad.cluster.priorities import Observations, correction_behind, draw_epoch, probabilities
 from exgrad.cluster.states import FORMAT_VERSION, check_state
 from exgrad.data import Group, Ranks
 from exgrad.eager import eager
@@ -20,6 +20,7 @@ from exgrad.errors import ExgradError, warn
 
 _COUNTERS = ("seed", "epoch", "position")
 _PER_EXAMPLE = (*Observations._fields, "probabilities", "weights")
+_LEAST_TO_NORMALISE = 16  # in a smaller batch, scaling the weights to a sum of 1 would bias them
 _MOST_PENDING = 1024  # steps whose results wait on the device, so that no step has to wait for it
 
 
@@ -27,11 +28,11 @@ class OnlineSampler:
     """Epochs that leave out most of the examples which the model has learned, with no pass of their own.
 
     The first epoch has every example, and each later one the share `keep`, without repeats. An example's chance follows
-    the last gradient of its loss by the outputs, is at least `min_rate · keep`, and is lowered if the label looks
-    wrong. That gradient's direction gives the clusters, which all batches draw from evenly.
+    the last gradient of its loss by the outputs, and is at least `min_rate · keep`. That gradient's direction gives the
+    clusters, which all batches draw from evenly.
 
-    A batch's weights add up to 1, and go as chance ** −`correction`. With 0 training favours the hard examples, which
-    is quickest for accuracy. With 1 it follows the mean loss, apart from the labels that look wrong.
+    The weights go as chance ** −`correction`. With 1, `weights @ losses` estimates the mean loss without bias. Below 1,
+    training favours the hard examples and avoids labels that look wrong, which changes the model that it arrives at.
 
     With `group`, `batch_size` counts all ranks and each gets its part of every batch. The weights are multiplied by the
     number of ranks, since DistributedDataParallel averages over them.
@@ -55,7 +56,7 @@ class OnlineSampler:
         seed: int = 0,
         keep: float = 0.4,
         min_rate: float = 0.25,
-        correction: float = 0.0,
+        correction: float = 1.0,
         group: Group = None,
     ) -> None:
         self._ranks = Ranks(group)
@@ -138,6 +139,7 @@ class OnlineSampler:
         arrays = zip(_PER_EXAMPLE, (*self._seen, self._probabilities, self._weights), strict=True)
         return {
             "format_version": FORMAT_VERSION,
+            "correction": self._correction,
             **dict(zip(_COUNTERS, (self._seed, self._epoch, self._position), strict=True)),
             **{name: torch.tensor(array) for name, array in (*arrays, ("order", self._order))},
         }
@@ -145,7 +147,7 @@ class OnlineSampler:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue where `state` was saved: the next iteration finishes the epoch that was under way.
 
-        The constructor's arguments other than `seed` are not saved.
+        The constructor's arguments other than `seed` and `correction` are not saved.
         """
         with self._ranks.together():
             check_state(state, {*_COUNTERS, *_PER_EXAMPLE, "order"}, "OnlineSampler")
@@ -163,6 +165,10 @@ class OnlineSampler:
         self._seed, self._epoch, self._position, self._order = seed, epoch, position, order
         self._seen, self._probabilities, self._weights = Observations(*arrays[:-2]), arrays[-2], arrays[-1]
         self._pending, self._resuming = [], True
+        if "correction" in state:
+            self._correction = float(state["correction"])
+        elif self._probabilities.min() < 0.999:
+            self._correction = correction_behind(self._probabilities, self._weights)
 
     def _require_alike(self, *settings: object) -> None:
         if len(set(self._ranks.gather_objects(settings))) > 1:
@@ -230,9 +236,8 @@ class OnlineSampler:
             return generator.permutation(size), np.ones(size), np.ones(size, np.float32)
         if self._position >= len(self._order) > self._batch_size:
             _warn_if_blind(self._seen.norms)
-        chances, trust = probabilities(
-            self._seen, self._epoch + 1, self._kept, self._min_rate * self._kept / size
-        )
+        least = self._min_rate * self._kept / size
+        chances, trust = probabilities(self._seen, self._epoch + 1, self._kept, least, self._correction < 1)
         # A label that looks wrong is rare on purpose, which its weight must not undo.
         weights = np.minimum(1, chances / np.maximum(trust, chances)) ** -self._correction
         order = draw_epoch(self._seen, chances, self._kept // self._batch_size, self._batch_size, generator)
@@ -244,7 +249,10 @@ class OnlineSampler:
         rows = self._order[step : step + self._batch_size]
         rows = np.resize(rows, ranks) if len(rows) < ranks else rows  # every rank has to take every step
         weights = self._weights[rows]
-        weights *= ranks / weights.sum()
+        if self._correction == 1 and len(rows) < _LEAST_TO_NORMALISE:
+            weights *= ranks * len(self._order) / (len(rows) * self._size)
+        else:
+            weights *= ranks / weights.sum()
         return torch.from_numpy(rows[rank::ranks].copy()), torch.from_numpy(weights[rank::ranks].copy())
 
     def _hand_out(self, step: int) -> None:

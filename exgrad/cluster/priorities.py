@@ -21,13 +21,15 @@ class Observations(NamedTuple):
     epochs: Integers  # when it was seen
 
 
-def probabilities(seen: Observations, epoch: int, count: int, least: float) -> tuple[Floats, Floats]:
-    """Each example's chance to be among the epoch's `count`, and how far it is trusted, from 0 to 1."""
+def probabilities(
+    seen: Observations, epoch: int, count: int, least: float, doubts_labels: bool
+) -> tuple[Floats, Floats]:
+    """Each example's chance to be among the epoch's `count`, and how far its label is trusted, from 0 to 1."""
     known = np.isfinite(seen.norms) & np.isfinite(seen.losses)
     trust, priorities = np.ones(len(known)), np.ones(len(known))
     if known.any():
         norms = seen.norms[known]
-        trust[known] = _trust(seen.losses[known], norms)
+        trust[known] = _trust(seen.losses[known], norms) if doubts_labels else 1
         # The longer ago an example was found easy, the less that says.
         found = (
             (norms / (norms.max() or 1)) ** _POWER * (epoch - seen.epochs[known]).clip(min=1) * trust[known]
@@ -37,6 +39,12 @@ def probabilities(seen: Observations, epoch: int, count: int, least: float) -> t
     # However few the hard examples are, a suspect's chance stays near that under uniform sampling.
     most = np.maximum(trust, count / len(trust))
     return bounded_rates(priorities, least, 1.001 * count, halvings=18, most=most), trust
+
+
+def correction_behind(chances: Floats, weights: Floats) -> float:
+    """The exponent of an epoch's weights, for a state that does not name it. A suspect's weight is smaller."""
+    rare = chances <= chances.mean()
+    return round(float((np.log(weights[rare]) / -np.log(chances[rare])).max()), 5)
 
 
 def _trust(losses: Floats, norms: Floats) -> Floats:

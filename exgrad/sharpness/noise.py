@@ -7,14 +7,15 @@ from torch import Tensor, nn
 from exgrad import gradients
 from exgrad.data import Data, Group, Loss
 from exgrad.errors import ExgradError
-from exgrad.sharpness.landscape import Landscape, finite
+from exgrad.sharpness.landscape import Landscape, Layers, finite
 
 
 def gradient_noise_scale(
     model: nn.Module,
     data: Data,
     *,
-    unbiased: bool = False,
+    unbiased: bool = True,
+    layers: Layers = None,
     loss: Loss | None = None,
     chunk_size: int | None = None,
     seed: int = 0,
@@ -23,23 +24,24 @@ def gradient_noise_scale(
 ) -> float:
     """tr Cov(g_i) / ‖mean g_i‖², the batch size at which a gradient's noise is as large as its signal.
 
-    By default ``data`` is the whole population, and the covariance has the divisor n. ``unbiased=True`` takes it as
-    a sample, whose mean gradient holds noise too, and gives the ratio of unbiased estimates of tr Cov(g) and ‖E g‖².
+    ``data`` is taken as a sample, whose mean gradient holds noise too, so this is the ratio of unbiased estimates of
+    tr Cov(g) and ‖E g‖². With ``unbiased=False`` it is the whole population, and the covariance has the divisor n.
     The result is infinite where no signal is left. Here the gradients are 1 and 3:
 
     >>> import torch
     >>> model, data = nn.Linear(1, 1, bias=False), (torch.tensor([[1.0], [3.0]]), torch.zeros(2))
-    >>> gradient_noise_scale(model, data, loss=lambda outputs, _: outputs)  # 1 / 2²
-    0.25
-    >>> round(gradient_noise_scale(model, data, loss=lambda outputs, _: outputs, unbiased=True), 3)  # 2 / (1 · 3)
+    >>> round(gradient_noise_scale(model, data, loss=lambda outputs, _: outputs), 3)  # 2 / (1 · 3)
     0.667
+    >>> gradient_noise_scale(model, data, loss=lambda outputs, _: outputs, unbiased=False)  # 1 / 2²
+    0.25
     """
-    with Landscape(model, data, loss, chunk_size, seed, progress, group, passes=1) as landscape:
+    with Landscape(
+        model, data, loss, chunk_size, seed, progress, group, passes=1, layers=layers
+    ) as landscape:
         count = landscape.stream.size
         if unbiased and count < 2:
             raise ExgradError(
-                "data holds one example, but unbiased=True estimates the noise from how examples differ. "
-                "Pass two or more."
+                "data holds one example, but the noise is estimated from how examples differ. Pass two or more."
             )
         # Each batch is centred on its own mean and then merged, so nothing large is ever subtracted.
         seen, mean, scatter = 0, landscape.zeros(), 0.0

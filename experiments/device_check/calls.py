@@ -171,7 +171,7 @@ CALLS = {
     "hessian_trace": lambda m, d: sharpness.hessian_trace(m, d).value,
     "spectral_density": lambda m, d: sharpness.spectral_density(m, d, steps=4, probes=2).nodes,
     "worst_case_rise": partial(sharpness.worst_case_rise, radius=0.05),
-    "gradient_noise_scale": sharpness.gradient_noise_scale,
+    "gradient_noise_scale": partial(sharpness.gradient_noise_scale, unbiased=False),
     "coreset": lambda m, d: cluster.coreset([m], d, 6),
     "influence": lambda m, d: [influence.scores(m, d, d), influence.top(m, d, d, k=2, curvature=None)[0]],
 }

@@ -38,7 +38,7 @@ def measure(model, train, test):
         "trace": sharpness.hessian_trace(model, train, **options).value,
         "rise": sharpness.worst_case_rise(model, train, radius=0.05, **options),
         "adaptive rise": sharpness.worst_case_rise(model, train, radius=0.5, adaptive=True, **options),
-        "noise scale": sharpness.gradient_noise_scale(model, train, **options),
+        "noise scale": sharpness.gradient_noise_scale(model, train, unbiased=False, **options),
         "gap": test_loss - train_loss,
         "test accuracy": accuracy,
     }

@@ -56,7 +56,9 @@ def accuracy():
         model = build()
         for total, further in ((30, 30), (300, 270)):
             after(further, steps_of(model, 64, 0.05))
-            row = table[name, total] = {"whole": gradient_noise_scale(model, data, chunk_size=1024)}
+            row = table[name, total] = {
+                "whole": gradient_noise_scale(model, data, chunk_size=1024, unbiased=False)
+            }
             for size in (8, 256):
                 monitors = [Monitor(model), Monitor(model, layers=[nn.LayerNorm, nn.GroupNorm])]
                 whole, norms = after(len(data[1]) // size, steps_of(model, size, 0.0, monitors))

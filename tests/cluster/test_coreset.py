@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from exgrad import ExgradError
-from exgrad.cluster import herding, coreset
+from exgrad.cluster import coreset, herding
 from exgrad.store import GradientStore
 from tests.cluster.problems import loop_gradients, problem
 

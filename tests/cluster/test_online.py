@@ -29,7 +29,7 @@ def rows_of(batches):
 
 
 def test_the_first_epoch_has_everything_and_later_ones_favour_the_hard_but_not_the_wrong():
-    sampler = OnlineSampler(SIZE, BATCH)
+    sampler = OnlineSampler(SIZE, BATCH, correction=0)
     assert rows_of(steps(sampler)).sort().values.tolist() == list(range(SIZE))
     rows = rows_of(steps(sampler))
     assert len(rows) == len(rows.unique()) == 160 == len(sampler) * BATCH
@@ -39,12 +39,30 @@ def test_the_first_epoch_has_everything_and_later_ones_favour_the_hard_but_not_t
     assert sampler.probabilities.min() >= 0.1 - 1e-9
 
 
-def test_full_correction_follows_the_mean_loss():
-    sampler, totals = OnlineSampler(SIZE, BATCH, correction=1), torch.zeros(SIZE)
-    for rows, weights in list(steps(sampler, 40))[SIZE // BATCH :]:
-        assert sum(weights) == pytest.approx(1)
+@pytest.mark.parametrize("batch", [2, BATCH])
+def test_by_default_every_kind_of_example_gets_its_share_of_the_weight(batch):
+    sampler, totals = OnlineSampler(SIZE, batch), torch.zeros(SIZE)
+    for rows, weights in list(steps(sampler, 12))[SIZE // batch :]:
+        assert batch < BATCH or sum(weights) == pytest.approx(1)
         totals[rows] += torch.tensor(weights)
-    assert totals[EASY].mean() / totals[HARD].mean() == pytest.approx(1, abs=0.15)
+    shares = [float(totals[kind].sum()) / (11 * len(sampler)) for kind in (EASY, HARD, WRONG)]
+    assert shares == pytest.approx([0.7, 0.2, 0.1], rel=0.03)
+
+
+def test_logistic_regression_predicts_as_many_positives_as_there_are():
+    torch.manual_seed(0)
+    inputs, model = torch.randn(2000, 2), torch.nn.Linear(2, 1)
+    targets = torch.bernoulli(torch.sigmoid(inputs[:, :1] - 2.2))
+    sampler = OnlineSampler(2000, 100)
+    for epoch in range(20):
+        optimizer = torch.optim.SGD(model.parameters(), 2 * 0.85**epoch)
+        for (x, y), rows, weights in sampler.loader((inputs, targets)):
+            losses = F.binary_cross_entropy_with_logits(outputs := model(x), y, reduction="none")
+            sampler.observe(rows, losses, outputs)
+            optimizer.zero_grad()
+            (weights @ losses).backward()
+            optimizer.step()
+    assert model(inputs).sigmoid().mean().item() == pytest.approx(targets.mean().item(), abs=0.005)
 
 
 @pytest.mark.parametrize("stop", [7, 20, 23])
@@ -56,7 +74,7 @@ def test_it_resumes_in_the_middle_of_an_epoch(stop):
     )
     seen = [batch for _, batch in zip(range(stop), steps(sampler, 4), strict=False)]
     torch.save(sampler.state_dict(), file)
-    resumed = OnlineSampler(SIZE, BATCH, seed=9)
+    resumed = OnlineSampler(SIZE, BATCH, seed=9, correction=0)
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert (seen + list(steps(resumed, 4)))[: len(expected)] == expected
 

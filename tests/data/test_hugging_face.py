@@ -82,7 +82,8 @@ def test_a_tool_on_t5(hf, tokenizer):
     g = torch.stack([torch.cat([part.flatten() for part in one]) for one in g])
     loader = DataLoader(PAIRS, 3, collate_fn=hf.DataCollatorForSeq2Seq(tokenizer))
     expected = g.var(0, correction=0).sum() / g.mean(0).square().sum()
-    assert exgrad.sharpness.gradient_noise_scale(model, loader) == pytest.approx(float(expected), rel=1e-4)
+    measured = exgrad.sharpness.gradient_noise_scale(model, loader, unbiased=False)
+    assert measured == pytest.approx(float(expected), rel=1e-4)
 
 
 def test_whisper_which_shifts_its_labels_itself(hf):

@@ -119,8 +119,10 @@ def test_a_tool_on_an_rnn_after_the_newer_precision_flag(device, request):
     request.addfinalizer(lambda: setattr(torch.backends.cudnn, "allow_tf32", True))
     torch.backends.cudnn.conv.fp32_precision = "ieee"
     model, data = Reader(3, 4, batch_first=True), (torch.randn(6, 5, 3), torch.arange(6) % 4)
-    expected = sharpness.gradient_noise_scale(model, data)
-    assert sharpness.gradient_noise_scale(model.to(device), data) == pytest.approx(expected, rel=1e-3)
+    expected = sharpness.gradient_noise_scale(model, data, unbiased=False)
+    assert sharpness.gradient_noise_scale(model.to(device), data, unbiased=False) == pytest.approx(
+        expected, rel=1e-3
+    )
 
 
 @pytest.mark.parametrize("masked", [False, True])

@@ -28,5 +28,5 @@ MEASURES = {
     "rise per example": partial(
         _numbers, sharpness.worst_case_rise, radius=0.1, per_example=True, one_step=True
     ),
-    "noise scale": partial(_numbers, sharpness.gradient_noise_scale),
+    "noise scale": partial(_numbers, sharpness.gradient_noise_scale, unbiased=False),
 }

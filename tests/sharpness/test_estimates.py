@@ -20,7 +20,8 @@ def test_exact_trace_and_noise_scale_match_dense(name):
     assert (trace.value, trace.stderr) == (approx(dense.moments(name)[0].trace().item(), rel=1e-10), 0)
     gradients = problem.gradients()
     noise_scale = gradients.var(0, correction=0).sum() / gradients.mean(0).square().sum()
-    assert gradient_noise_scale(model, data, loss=loss, chunk_size=4) == approx(noise_scale.item(), rel=1e-10)
+    measured = gradient_noise_scale(model, data, loss=loss, chunk_size=4, unbiased=False)
+    assert measured == approx(noise_scale.item(), rel=1e-10)
 
 
 def test_error_bars_cover_the_trace_at_the_stated_rate():
@@ -37,7 +38,7 @@ def test_error_bars_cover_the_trace_at_the_stated_rate():
 
 def test_noise_scale_of_nearly_equal_float32_gradients():
     inputs = 100 + 0.01 * torch.randn(50, 4, generator=torch.Generator().manual_seed(0))
-    truth = inputs.double().var(0, correction=0).sum() / inputs.double().mean(0).square().sum()
+    truth = inputs.double().var(0).sum() / inputs.double().mean(0).square().sum()
     model, data = nn.Linear(4, 1, bias=False), (inputs, torch.zeros(50))
     measured = gradient_noise_scale(model, data, loss=lambda outputs, _: outputs, chunk_size=8)
     assert measured == approx(truth.item(), rel=1e-3)
@@ -49,13 +50,19 @@ def test_the_unbiased_noise_scale_of_a_sample_can_exceed_its_size():
     measure = partial(gradient_noise_scale, model, loss=lambda outputs, _: outputs, chunk_size=16)
     gram = gradients @ gradients.T
     expected = gradients.var(0).sum() / ((gram.sum() - gram.trace()) / (50 * 49))
-    assert measure(data, unbiased=True) == approx(expected.item(), rel=1e-10)
-    assert measure(data) < 50 and expected == approx(1 / 0.1**2, rel=0.2)
-    assert (
-        measure((torch.stack([gradients[0], -gradients[0] / 2]), torch.zeros(2)), unbiased=True) == math.inf
-    )
+    assert measure(data) == approx(expected.item(), rel=1e-10)
+    assert measure(data, unbiased=False) < 50 and expected == approx(1 / 0.1**2, rel=0.2)
+    assert measure((torch.stack([gradients[0], -gradients[0] / 2]), torch.zeros(2))) == math.inf
     with pytest.raises(ExgradError, match="two or more"):
-        measure((gradients[:1], torch.zeros(1)), unbiased=True)
+        measure((gradients[:1], torch.zeros(1)))
+
+
+def test_noise_scale_of_some_layers():
+    model, data, _ = problem = dense.problem("tanh")
+    name, last = list(model.named_parameters())[-1]
+    gradients = problem.gradients()[:, -last.numel() :]
+    expected = gradients.var(0, correction=0).sum() / gradients.mean(0).square().sum()
+    assert gradient_noise_scale(model, data, layers=name, unbiased=False) == approx(expected.item())
 
 
 def test_noise_scale_without_a_mean_gradient():
