@@ -38,6 +38,7 @@ class Source:
     shuffles: bool = False
     # Behind a DistributedSampler, row numbers are the data set's own, and other ranks hold the rest.
     sampler: DistributedSampler[Any] | None = None
+    any_rows: bool = False  # whether `read` also takes other choices of rows than `chunks`
 
     @property
     def size(self) -> int:
@@ -105,10 +106,12 @@ def _span(chunk: Tensor) -> slice:
 def _from_pair(inputs: Any, targets: Any, chunk_size: int) -> Source:
     pair = as_arrays(inputs, targets)
     chunks = _cut(torch.arange(count_rows(pair)), chunk_size)
-    return Source(chunks, lambda wanted: (_copy_of_rows(pair, _span(chunk)) for chunk in wanted))
+    return Source(
+        chunks, lambda wanted: (_copy_of_rows(pair, rows.numpy()) for rows in wanted), any_rows=True
+    )
 
 
-def _copy_of_rows(pair: Pair, rows: slice) -> Any:
+def _copy_of_rows(pair: Pair, rows: Any) -> Any:
     """Not a view, since a model may change its inputs in place."""
     views = take_rows(pair, rows)
     return map_leaves(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, views)
@@ -142,10 +145,10 @@ def _from_indices(loader: DataLoader[Any], chunk_size: int | None, seed: int) ->
         chunks = [chunk for batch in whole for chunk in _cut(batch, chunk_size or len(batch))]
 
     def read(wanted: Sequence[Tensor]) -> Iterator[Pair]:
-        indices = [chunk.tolist() if by_index else keys[_span(chunk)] for chunk in wanted]
+        indices = [chunk.tolist() if by_index else [keys[row] for row in chunk.tolist()] for chunk in wanted]
         return map(split_collated, fetch(loader, indices, seed))
 
-    return Source(chunks, read, shuffles, distributed)
+    return Source(chunks, read, shuffles, distributed, any_rows=evenly_cut)
 
 
 def _draw_twice(batch_sampler: Any, dataset: Any, seed: int) -> list[list[list[Any]]]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from exgrad.data.batch import Batch, to_device
+from exgrad.data.batch import Batch, Pair, to_device
 from exgrad.data.hugging_face import decoder_keywords, is_encoder_decoder, packed_positions
 from exgrad.data.layers import unwrapped
 from exgrad.data.loss import Loss, cross_entropy, one_per_example
@@ -87,14 +87,15 @@ class Stream:
         return len(self._share.rows)
 
     def __iter__(self) -> Iterator[Batch]:
-        device = self.device
-        floats = (parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point())
-        dtype = next(floats, torch.get_default_dtype())
         with progress_bar(self.description, self.local_size, enabled=self.progress) as advance:
             for pair, rows in zip(self._source.read(self._share.chunks), self._share.rows, strict=True):
-                inputs, targets = to_device(pair, device, dtype)
-                yield Batch(inputs, targets, rows)
+                yield self.as_batch(pair, rows)
                 advance(len(rows))
+
+    def as_batch(self, pair: Pair, rows: Tensor) -> Batch:
+        floats = (parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point())
+        inputs, targets = to_device(pair, self.device, next(floats, torch.get_default_dtype()))
+        return Batch(inputs, targets, rows)
 
     def outputs(self, inputs: Any, targets: Any = None) -> Any:
         """Call the model: a tuple is its arguments, a dict its keywords. `.logits` is unwrapped.

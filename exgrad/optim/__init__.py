@@ -3,6 +3,7 @@
 from exgrad.optim.adagrad import ExactAdaGrad
 from exgrad.optim.adam import ExactAdam
 from exgrad.optim.base import PerExampleOptimizer
+from exgrad.optim.comparing.call import compare
 from exgrad.optim.form_comparison import FormComparison, compare_forms
 from exgrad.optim.full_matrix import FullMatrixAdaGrad
 from exgrad.optim.kfac import KFAC
@@ -20,5 +21,6 @@ __all__ = [
     "LevenbergMarquardt",
     "NaturalGradient",
     "PerExampleOptimizer",
+    "compare",
     "compare_forms",
 ]

@@ -1,0 +1,1 @@
+"""`compare`: optimizers tuned and trained side by side."""

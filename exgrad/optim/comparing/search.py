@@ -1,0 +1,33 @@
+"""The search for a rival's rate. Rates are powers of 2, and are given here by their exponents."""
+
+_FARTHEST = 100  # float32 ends soon after 2¹⁰⁰
+_ROUNDING = 1e-5
+_LOOK_BELOW = 3
+
+
+def next_exponent(losses: dict[int, float], start: int, untrained: float) -> int | None:
+    """What to try after these final `losses`, or None if the best has a worse neighbour on both sides."""
+    if not losses:
+        return start
+    best = min(losses.values())
+    lowest = min(losses)
+    if best > untrained and lowest > -_FARTHEST:  # all rates did harm, so their order means nothing
+        return _farther(lowest, -1, start)
+    # Rates that are too low to move the weights tie, and the search must cross that plateau.
+    level = [exponent for exponent, loss in losses.items() if loss <= best + _ROUNDING * abs(best)]
+    for edge, side in ((max(level), 1), (min(level), -1)):
+        gaps = [abs(exponent - edge) for exponent in losses if (exponent - edge) * side > 0]
+        if not gaps and edge * side < _FARTHEST:
+            return _farther(edge, side, start)
+        if gaps and min(gaps) > 1:
+            return edge + side * (min(gaps) // 2)
+    if (middle := (min(level) + max(level)) // 2) not in losses:  # a valley may lie between two ties
+        return middle
+    # Too high a rate gives erratic losses, among which one may lie below both neighbours by chance.
+    check = min(level) - _LOOK_BELOW
+    return check if -_FARTHEST <= check < lowest else None
+
+
+def _farther(edge: int, side: int, start: int) -> int:
+    """Twice as far from the start."""
+    return max(-_FARTHEST, min(edge + side * max(1, abs(edge - start)), _FARTHEST))
