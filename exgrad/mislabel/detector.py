@@ -19,6 +19,7 @@ from exgrad.mislabel.features.duplicates import duplicate_notes
 from exgrad.mislabel.features.examples import as_examples
 from exgrad.mislabel.labels import as_labels
 from exgrad.mislabel.report.writing import MAX_SUSPECTS, make_cards, write_report
+from exgrad.mislabel.reranking import Reranker
 from exgrad.mislabel.run import CHECKPOINTS, examine
 from exgrad.mislabel.tracker import MAX_SEED
 
@@ -131,6 +132,14 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         """
         check_is_fitted(self)
         return spot_check.audited_rate(self._findings.ranking, rows, wrong)
+
+    def next_rows(self, rows: Any, wrong: Any, size: int = 20) -> NDArray[Any]:
+        """The `size` unchecked rows that are now most likely wrong, best first, as `Tracker.next_rows` finds them.
+
+        `rows` are all that were checked so far, and `wrong` holds True or False for each.
+        """
+        check_is_fitted(self)
+        return Reranker.of(self._findings).next_rows(rows, wrong, size)
 
     def write_report(self, folder: str | PathLike[str]) -> Path:
         """Write report.html, summary.json and scores.csv into `folder`, and return the report's path."""

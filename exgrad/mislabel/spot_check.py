@@ -44,12 +44,13 @@ def draw_sample(ranking: NDArray[Any], size: int, seed: int) -> AuditSample:
     return AuditSample(examples, strata[examples], sizes)
 
 
-def audited_rate(ranking: NDArray[Any], rows: Any, wrong: Any) -> AuditedRate:
+def checked_verdicts(rows: Any, wrong: Any, size: int) -> tuple[NDArray[Any], NDArray[Any]]:
     rows, wrong = np.asarray(rows), np.asarray(wrong)
-    if rows.ndim != 1 or rows.dtype.kind not in "iu" or not ((rows >= 0) & (rows < len(ranking))).all():
+    if rows.ndim != 1 or (
+        rows.size and (rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= size)
+    ):
         raise ExgradError(
-            f"rows is not a list of row numbers from 0 to {len(ranking) - 1}, or is empty. Pass the rows of "
-            "audit_rows() that were checked."
+            f"rows is not a list of row numbers from 0 to {size - 1}. Pass the rows that were checked."
         )
     if len(np.unique(rows)) < len(rows):
         raise ExgradError("rows names a row twice, which would count it double. Pass each row once.")
@@ -58,9 +59,16 @@ def audited_rate(ranking: NDArray[Any], rows: Any, wrong: Any) -> AuditedRate:
             f"wrong has shape {wrong.shape} and type {wrong.dtype}, not one True or False for each of the "
             f"{len(rows)} rows. Pass True where the label is wrong, and leave unchecked rows out of both."
         )
+    return rows.astype(np.int64), wrong.astype(bool)
+
+
+def audited_rate(ranking: NDArray[Any], rows: Any, wrong: Any) -> AuditedRate:
+    rows, wrong = checked_verdicts(rows, wrong, len(ranking))
+    if not len(rows):
+        raise ExgradError("rows is empty. Pass the rows of audit_rows() that were checked.")
     strata = _strata(ranking)
     sizes = np.bincount(strata)
-    checked, found = (np.bincount(strata[some], minlength=len(sizes)) for some in (rows, rows[wrong == 1]))
+    checked, found = (np.bincount(strata[some], minlength=len(sizes)) for some in (rows, rows[wrong]))
     return stratified_rate(sizes, checked, found)
 
 

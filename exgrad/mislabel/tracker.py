@@ -21,6 +21,7 @@ from exgrad.mislabel.findings import Findings
 from exgrad.mislabel.labels import require_task
 from exgrad.mislabel.report.tracked_cards import tracked_cards
 from exgrad.mislabel.report.writing import MAX_SUSPECTS, write_report
+from exgrad.mislabel.reranking import Reranker
 from exgrad.mislabel.signals.checkpoint import Resolution, measure
 from exgrad.mislabel.signals.history import History
 from exgrad.mislabel.signals.neighbours import nearest_neighbours
@@ -61,6 +62,8 @@ class Tracker:
     ...     tracker.record()
     >>> int(tracker.scores().argmax())
     5
+    >>> tracker.next_rows([], [], size=1).tolist()
+    [5]
     """
 
     def __init__(
@@ -167,6 +170,17 @@ class Tracker:
         Record no further checkpoint between `audit_rows` and this, since the strata follow the scores.
         """
         return spot_check.audited_rate(self._findings().ranking, rows, wrong)
+
+    def next_rows(self, rows: Any, wrong: Any, size: int = 20) -> NDArray[Any]:
+        """The `size` unchecked rows that are now most likely wrong, best first; with no verdict, the top scores.
+
+        `rows` are all that were checked so far, and `wrong` holds True or False for each. They fit
+
+            logit P(wrong) = Φ⁻¹(the score's quantile) − 1.28 + w · x,    w ~ N(0, I),
+
+        where x holds the signals' ranks, the label, the suggestion and the neighbours with the same label.
+        """
+        return Reranker.of(self._findings()).next_rows(rows, wrong, size)
 
     def write_report(
         self, folder: str | PathLike[str], *, examples: Any = None, max_suspects: int = MAX_SUSPECTS
