@@ -38,7 +38,6 @@ _PLAIN_CHECKPOINTS = 2  # the noise can only be estimated, and allowed for, once
 _CHUNK_SIZE = 1024
 _EXPLAINED = 5000  # suspects, at least, for which we find what speaks against the label
 _COMPARED = 10  # neighbours among which duplicates are looked for
-_HARDLY_ANY = 0.01
 _TOO_LITTLE_EXPLAINED = 0.05
 _IMPLAUSIBLE_RATE = 0.25  # from a model that cannot beat guessing
 
@@ -134,7 +133,7 @@ def examine(
     _weigh_accuracy(findings, plan, alone=predictions is None)
     nearest = neighbours[:, :_COMPARED].numpy()
     findings.duplicates = group_duplicates(
-        examples.contents(), nearest, examples.nearly_equal(plain.numpy(), nearest)
+        examples.copies(), nearest, examples.nearly_equal(plain.numpy(), nearest)
     )
     slopes = tracker._recorded().loss_slope_mean * plan.column_weights
     findings.against = find_objections(
@@ -164,9 +163,9 @@ def _weigh_accuracy(findings: Findings, plan: Plan, *, alone: bool) -> None:
     findings.held_out_accuracy = plan.accuracy
     error = math.sqrt(plan.majority_share * (1 - plan.majority_share) / plan.held_out_rows)
     if plan.accuracy > plan.majority_share + 2 * error:
-        if (findings.noise_rate or 0) < _HARDLY_ANY:
+        if not findings.flagged.any():
             findings.notes.append(
-                "Hardly any label stands out, but the estimated rate is only a lower bound: errors that a rule, a "
+                "No label stands out, but the estimated rate is only a lower bound: errors that a rule, a "
                 "model or a habit makes consistently look right. An audit of a sample measures the real rate."
             )
         return

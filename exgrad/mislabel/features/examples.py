@@ -18,7 +18,12 @@ from exgrad.errors import ExgradError
 from exgrad.mislabel.arrays import to_array
 from exgrad.mislabel.features.cards import MAX_FIELDS, Card, record_card, table_cards
 from exgrad.mislabel.features.columns import compress, encode_table, useful_columns
-from exgrad.mislabel.features.duplicates import distances, far_closer_than_chance, share_their_wording
+from exgrad.mislabel.features.duplicates import (
+    distances,
+    far_closer_than_chance,
+    share_their_wording,
+    unless_by_chance,
+)
 from exgrad.mislabel.features.leaks import leak_notes
 from exgrad.mislabel.features.pictures import as_image, as_pictures, describe, miniatures, thumbnail
 from exgrad.mislabel.features.pretrained import Encoder
@@ -27,6 +32,7 @@ from exgrad.mislabel.labels import Labels, as_labels
 
 MAX_WIDTH = 512
 _PICTURE_WIDTH = 128
+_SHORT_TEXT = 20  # characters
 # A resized or recompressed copy's miniature is this near at most, and this share of the farthest neighbour's distance.
 _COPY_DISTANCE, _COPY_SHARE = 0.12, 0.3
 
@@ -56,9 +62,13 @@ class Examples(ABC):
     def contents(self) -> NDArray[Any]:
         """One value per row, the same for equal rows."""
 
+    def copies(self) -> NDArray[Any]:
+        """Like `contents`, but rows that may well be equal by chance differ."""
+        return self.contents()
+
     def nearly_equal(self, features: NDArray[Any], neighbours: NDArray[Any]) -> NDArray[Any]:
         """For each of `neighbours`, whether it is a copy of its row with small changes."""
-        return far_closer_than_chance(features, neighbours)
+        return far_closer_than_chance(features, neighbours, np.arange(features.shape[1]))
 
     def features(self, encoder: Encoder | None, seed: int) -> Tensor:
         """Centred float32 rows of at most `MAX_WIDTH` entries, whose mean square is 1."""
@@ -100,17 +110,51 @@ class Table(Examples):
         return matrix
 
     def contents(self) -> NDArray[Any]:
-        return np.asarray(pd.util.hash_pandas_object(self._used, index=False))
+        return _hashes(self._used)
+
+    def copies(self) -> NDArray[Any]:
+        def told_by(table: pd.DataFrame, otherwise: Any) -> NDArray[Any]:
+            varied = table.loc[:, table.nunique(dropna=False) > 1]
+            return unless_by_chance(
+                lambda columns: _hashes(varied.iloc[:, columns]), varied.shape[1], otherwise
+            )
+
+        # An identifier that recurs shows a copy even where the other columns cannot.
+        copies = told_by(self._used, told_by(self.shown, np.arange(len(self.shown), dtype=np.uint64)))
+        return np.where(self._has_wording(), self.contents(), copies) if self.texts else copies
+
+    def _has_wording(self) -> NDArray[Any]:
+        """A name of a word or two beside other columns is just one more category."""
+        return np.array([self._others.empty or len(text) >= _SHORT_TEXT for text in self.texts])
 
     def nearly_equal(self, features: NDArray[Any], neighbours: NDArray[Any]) -> NDArray[Any]:
-        if not self.texts:
-            return super().nearly_equal(features, neighbours)
-        # Features cannot tell: they leave out rare words, and an encoder's are alike for a paraphrase.
-        near = share_their_wording(self.texts, neighbours)
-        if self._others.shape[1]:
-            others = np.asarray(pd.util.hash_pandas_object(self._others, index=False))
-            near &= (others[neighbours] == others[:, None]) | super().nearly_equal(features, neighbours)
-        return near
+        # Features draw far values in, which would make the rows of a remote class look alike.
+        numbers = (
+            self._used.select_dtypes("number")
+            .iloc[:, :MAX_WIDTH]
+            .astype(float)
+            .replace([np.inf, -np.inf], np.nan)
+        )
+        spread = (numbers.quantile(0.75) - numbers.quantile(0.25)).where(
+            lambda width: width > 0, numbers.std()
+        )
+        points = np.column_stack([features, ((numbers - numbers.median()) / spread).fillna(0)])
+        names = [place if name is None else name for place, name in enumerate(self.feature_columns)]
+        columns = pd.factorize(np.array([*names, *map(str, numbers.columns)], object))[0]
+        if self.texts:
+            # Features cannot tell: they leave out rare words, and an encoder's are alike for a paraphrase.
+            near = share_their_wording(self.texts, neighbours) & self._has_wording()[:, None]
+            if self._others.shape[1]:
+                others = _hashes(self._others)
+                near &= (others[neighbours] == others[:, None]) | far_closer_than_chance(
+                    points, neighbours, columns
+                )
+            return near
+        return far_closer_than_chance(points, neighbours, columns)
+
+
+def _hashes(table: pd.DataFrame) -> NDArray[Any]:
+    return np.asarray(pd.util.hash_pandas_object(table, index=False))
 
 
 class SparseRows(Examples):
@@ -132,10 +176,14 @@ class SparseRows(Examples):
             raise encoder.nothing_to_embed()
         return compress(normalize(self._matrix), seed)
 
-    def contents(self) -> NDArray[Any]:
+    def contents(self, columns: Any = slice(None)) -> NDArray[Any]:
         # Unequal rows have unequal sums under random weights.
-        matrix = self._matrix.sorted_indices().astype(np.float64)
+        matrix = self._matrix[:, columns].sorted_indices().astype(np.float64)
         return np.asarray(matrix @ np.random.default_rng(0).random(matrix.shape[1]))
+
+    def copies(self) -> NDArray[Any]:
+        size, width = self._matrix.shape
+        return unless_by_chance(self.contents, width, np.arange(size) + 1e12)
 
 
 class Pictures(Examples):

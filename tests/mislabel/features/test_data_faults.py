@@ -22,7 +22,7 @@ def groups(inputs):
     features = examples.features(None, 0)
     neighbours = nearest_neighbours(features, 10, 0).numpy()
     found = group_duplicates(
-        examples.contents(), neighbours, examples.nearly_equal(features.numpy(), neighbours)
+        examples.copies(), neighbours, examples.nearly_equal(features.numpy(), neighbours)
     )
     return [np.flatnonzero(found == group).tolist() for group in range(found.max() + 1)]
 
@@ -34,6 +34,48 @@ def test_copies_of_rows_are_grouped_and_chance_neighbours_are_not(width, jitter)
     inputs[500] = inputs[7] + jitter * rng.normal(size=width)
     inputs[900:] = inputs[3]  # more than a row has neighbours
     assert groups(inputs) == [[3, *range(900, 1000)], [7, 500]]
+
+
+def categories(size, *levels):
+    rng = np.random.default_rng(0)
+    return pd.DataFrame(
+        {f"c{n}": rng.choice([f"v{k}" for k in range(count)], size) for n, count in enumerate(levels)}
+    )
+
+
+BY_CHANCE = {
+    "few columns": categories(600, 2, 3, 3),
+    "with different ids": categories(600, 5, 4, 6).assign(id=range(600)),
+    "few equal pairs": categories(600, *[5] * 7),
+    "one column": categories(600, 40),
+    "columns that say the same": categories(600, 40).assign(again=lambda table: table["c0"] + "!"),
+    "columns that go together": categories(600, 30, 30).assign(
+        **{f"like{n}": lambda table, n=n: table["c0"].str[1:].astype(int) ** 0.5 * n for n in range(1, 6)}
+    ),
+    "a rounded number": categories(600, 8, 9, 4).assign(x=np.random.default_rng(1).normal(size=600).round(2)),
+    "a fine number": categories(600, 8, 9, 4).assign(x=np.random.default_rng(1).normal(size=600)),
+    "many short names": categories(900, 500, 2),
+    "sparse": sparse.csr_array(pd.get_dummies(categories(600, 5, 4, 6)).to_numpy(float)),
+}
+
+
+@pytest.mark.parametrize("name", BY_CHANCE)
+def test_rows_that_are_alike_by_chance_are_no_duplicates(name):
+    assert groups(BY_CHANCE[name]) == []
+
+
+def test_equal_categories_are_copies_if_they_are_many_or_an_identifier_recurs():
+    for table in (categories(600, *[5] * 16), BY_CHANCE["with different ids"]):
+        assert groups(pd.concat([table, table[7:8]])) == [[7, 600]]
+    twice = np.tile(np.random.default_rng(0).normal(size=(50, 3)), (2, 1))
+    assert groups(twice) == [[row, row + 50] for row in range(50)]
+
+
+@pytest.mark.parametrize(("size", "width", "distance"), [(4, 10, 30), (6, 3, 1e3), (9, 6, 1e6), (30, 6, 1e6)])
+def test_a_small_class_far_from_the_others_is_no_group(size, width, distance):
+    inputs = np.random.default_rng(0).normal(size=(700, width))
+    inputs[:size] += distance
+    assert groups(inputs) == []
 
 
 def test_an_identifier_does_not_hide_a_copy_nor_does_a_sparse_matrix():
