@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from exgrad.errors import ExgradError
 from exgrad.mislabel.corrections.copies.edits import Edits, Label
 from exgrad.mislabel.files.delimited import read_delimited
+from exgrad.mislabel.files.names import fold, tidy
 from exgrad.mislabel.files.options import ReadOptions
-from exgrad.mislabel.files.table import fold, tidy
 from exgrad.mislabel.files.targets import read_numbers
 from exgrad.mislabel.findings import some
 from exgrad.mislabel.fingerprints import LENGTH

@@ -1,6 +1,7 @@
 """Embeddings of texts and pictures from a named Hugging Face or timm model."""
 
 import hashlib
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,13 +18,19 @@ from torch.nn import functional as F
 from exgrad.data import Ranks, progress_bar, require
 from exgrad.data.randomness import preserved_random_state
 from exgrad.errors import ExgradError
-from exgrad.mislabel.features.recipes import pool, read_recipe
 from exgrad.mislabel.training.saved_run import load_embeddings, save_embeddings
 
 MAX_TOKENS = 256
 SAVE_SECONDS = 60
 _BATCH = 32
 _RECIPES = b"own pooling"  # tells cached embeddings from those that were all pooled by the mean
+# These families state their prompt on the model card only. The first that matches the name counts.
+_PROMPTS = {
+    r"e5.*instruct|e5-mistral": "Instruct: Classify the text\nQuery: ",
+    r"(^|[-_/])e5-(small|base|large)": "query: ",
+    r"nomic-embed-text|modernbert-embed": "classification: ",
+}
+_LOADING = {"use_safetensors": True, "dtype": torch.float32}  # other checkpoint formats are pickles
 
 
 class Encoder:
@@ -42,36 +49,31 @@ class Encoder:
 
     def embed_texts(self, texts: list[str]) -> NDArray[Any]:
         """Of each text's first `MAX_TOKENS` tokens, by the model's own recipe."""
-        transformers = require("transformers", extra="pretrained")
-        with self._loading("text"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
-            model, _ = self._transformer(transformers)
-            # CLIP and its like pool their texts themselves.
-            paired = hasattr(model, "get_text_features")
-            model = model.get_encoder() if model.config.is_encoder_decoder else model
-            recipe = read_recipe(self.name, transformers)
-            head = recipe.head.to(self._device)
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        # Padding on the right moves no token, so a text gets the embedding that it would get alone.
-        tokenizer.padding_side = "right"
-        length = min(MAX_TOKENS, tokenizer.model_max_length, recipe.max_tokens or MAX_TOKENS)
-        skipped = 0 if recipe.pools_prefix else _leading_tokens(tokenizer, recipe.prefix)
+        library = require("sentence_transformers", extra="pretrained")
+        with self._using("text"):
+            model = library.SentenceTransformer(
+                self.name, device=str(self._device), trust_remote_code=False, model_kwargs=dict(_LOADING)
+            )
+            if tokenizer := getattr(model[0], "tokenizer", None):
+                model.max_seq_length = min(MAX_TOKENS, model.max_seq_length or MAX_TOKENS)
+                tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+                # Padding on the right moves no token, so a text gets the embedding that it would get alone.
+                tokenizer.padding_side = "right"
+        prompts = {name.lower(): prompt for name, prompt in model.prompts.items()}
+        known = next(
+            (text for family, text in _PROMPTS.items() if re.search(family, self.name.lower())), None
+        )
+        stated = prompts.get("classification") or model.prompts.get(model.default_prompt_name)
+        prompt = stated or known or prompts.get("document") or prompts.get("passage") or ""
 
         def embed(rows: list[int]) -> Tensor:
-            batch = [recipe.prefix + (texts[row] or ".") for row in rows]  # "" might have no token at all
-            batch = [text.lower() for text in batch] if recipe.lower_case else batch
-            padding = "max_length" if paired else True
-            tokens = tokenizer(
-                batch, padding=padding, truncation=True, max_length=length, return_tensors="pt"
+            batch = [texts[row] or "." for row in rows]  # "" might have no token at all
+            return cast(
+                Tensor, model.encode(batch, prompt=prompt, convert_to_tensor=True, show_progress_bar=False)
             )
-            tokens = tokens.to(self._device)
-            if paired:
-                return cast(Tensor, model.get_text_features(**tokens).pooler_output)
-            states = model(**tokens).last_hidden_state
-            return cast(Tensor, head(pool(states, tokens["attention_mask"], recipe.pooling, skipped)))
 
         by_length = sorted(range(len(texts)), key=lambda row: len(texts[row]))
-        return self._embed(embed, by_length, repr(texts).encode())
+        return self._embed(embed, by_length, repr(texts).encode(), "text")
 
     def embed_pictures(self, picture: Callable[[int], Image.Image], pixels: NDArray[Any]) -> NDArray[Any]:
         """`pixels`, which may be small copies, identify the pictures."""
@@ -80,10 +82,11 @@ class Encoder:
             lambda rows: forward([picture(row).convert("RGB") for row in rows]),
             list(range(len(pixels))),
             hashlib.sha256(np.ascontiguousarray(pixels).data).digest(),
+            "pictures",
         )
 
     def _timm(self) -> Callable[[list[Image.Image]], Tensor]:
-        with self._loading("pictures"):
+        with self._using("pictures"):
             timm = require("timm", extra="pretrained")
             model = timm.create_model(f"hf-hub:{self.name}", pretrained=True, num_classes=0)
             model.eval().to(self._device)
@@ -92,12 +95,15 @@ class Encoder:
 
     def _vision_transformer(self) -> Callable[[list[Image.Image]], Tensor]:
         transformers = require("transformers", extra="pretrained")
-        with self._loading("pictures"):
+        with self._using("pictures"):
             prepare = transformers.AutoImageProcessor.from_pretrained(self.name, trust_remote_code=False)
-            model, missing = self._transformer(transformers)
-            model = getattr(model, "vision_model", model)
+            model, loaded = transformers.AutoModel.from_pretrained(
+                self.name, trust_remote_code=False, output_loading_info=True, **_LOADING
+            )
+            model = getattr(model, "vision_model", model).eval().to(self._device)
+            model.config.mask_ratio = 0.0  # a masked autoencoder would hide patches at random
         # A classifier's checkpoint lacks the pooler's weights: its own head reads the class token.
-        has_pooler = not any("pooler" in name for name in missing)
+        has_pooler = not any("pooler" in name for name in loaded["missing_keys"])
         has_class_token = any(name.endswith("cls_token") for name, _ in model.named_parameters())
 
         def forward(images: list[Image.Image]) -> Tensor:
@@ -116,33 +122,24 @@ class Encoder:
 
         return forward
 
-    def _transformer(self, transformers: Any) -> tuple[Any, list[str]]:
-        """The model, and the names of the weights that its checkpoint lacks."""
-        # Only safetensors: other checkpoint formats are pickles.
-        model, loaded = transformers.AutoModel.from_pretrained(
-            self.name,
-            use_safetensors=True,
-            trust_remote_code=False,
-            dtype=torch.float32,
-            output_loading_info=True,
-        )
-        return model.eval().to(self._device), list(loaded["missing_keys"])
-
     @contextmanager
-    def _loading(self, kind: str) -> Iterator[None]:
+    def _using(self, kind: str) -> Iterator[None]:
         try:
             with preserved_random_state():
+                torch.default_generator.manual_seed(0)  # some models shuffle their patches
                 yield
         except ExgradError:
             raise
         except Exception as error:  # the hub, its client and each model family have errors of their own
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
             raise ExgradError(
-                f"{self.name} could not be loaded as a model for {kind}: {cause} Check its name, that it is "
+                f"{self.name} could not be used as a model for {kind}: {cause} Check its name, that it is "
                 "made for this kind of data, and that the hub can be reached."
             ) from error
 
-    def _embed(self, embed: Callable[[list[int]], Tensor], order: list[int], content: bytes) -> NDArray[Any]:
+    def _embed(
+        self, embed: Callable[[list[int]], Tensor], order: list[int], content: bytes, kind: str
+    ) -> NDArray[Any]:
         """Unit vectors in row order. The ranks take batches in turn, and rank 0 saves what is done."""
         ranks, key = self._ranks, hashlib.sha256(self.name.encode() + _RECIPES + content).hexdigest()
         file = self._file if ranks.rank == 0 else None
@@ -152,16 +149,11 @@ class Encoder:
             advance(done)
             for start in range(done, len(order), stride):
                 rows = order[start : start + stride][_BATCH * ranks.rank :][:_BATCH]
-                mine = [F.normalize(embed(rows)).cpu().numpy()] if rows else []
+                with self._using(kind):
+                    mine = [F.normalize(embed(rows)).cpu().numpy()] if rows else []
                 parts += [part for share in ranks.gather_objects(mine) for part in share]
                 if file and (time.monotonic() - saved_at >= SAVE_SECONDS or start + stride >= len(order)):
                     save_embeddings(file, key, np.concatenate(parts))
                     saved_at = time.monotonic()
                 advance(stride)
         return np.concatenate(parts)[np.argsort(order)]
-
-
-def _leading_tokens(tokenizer: Any, prefix: str) -> int:
-    """How many tokens come before a text: the prefix's, and any special one at the start."""
-    tokens = tokenizer(prefix)["input_ids"] if prefix else []
-    return len(tokens) - bool(tokens and tokens[-1] in tokenizer.all_special_ids)

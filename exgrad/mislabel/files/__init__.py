@@ -18,10 +18,11 @@ from exgrad.mislabel.files.folder import list_images
 from exgrad.mislabel.files.image_table import take_pictures
 from exgrad.mislabel.files.images import load_images
 from exgrad.mislabel.files.json_records import read_json
+from exgrad.mislabel.files.names import encodable, fold
 from exgrad.mislabel.files.options import ReadOptions
 from exgrad.mislabel.files.parquet import read_parquet
 from exgrad.mislabel.files.splits import split_column
-from exgrad.mislabel.files.table import TableFile, encodable, fold
+from exgrad.mislabel.files.table import TableFile
 from exgrad.mislabel.files.targets import read_labels
 from exgrad.mislabel.files.weka import read_arff
 from exgrad.mislabel.files.workbook import read_workbook

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exgrad.errors import ExgradError
+from exgrad.mislabel.files.names import fold
 from exgrad.mislabel.files.options import MAX_ARRAY_BYTES, ReadOptions, require_size
-from exgrad.mislabel.files.table import fold, label_text
+from exgrad.mislabel.files.table import label_text
 from exgrad.mislabel.findings import some
 from exgrad.mislabel.label_sets import join_labels
 

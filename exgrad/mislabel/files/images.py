@@ -14,6 +14,7 @@ from exgrad.mislabel.features.pictures import SIDE, as_image
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 ENDINGS = tuple(".jpg .jpeg .jfif .png .webp .bmp .gif .tif .tiff .ppm .pgm .avif".split())  # noqa: SIM905
+_DARK = 64  # below this, the high byte of 16 bits holds too little of a picture
 _DETAIL = 384  # JPEGs are decoded at a reduced size, but no smaller than this
 
 Source = Path | bytes
@@ -23,8 +24,11 @@ def load_images(sources: Sequence[Source], names: Sequence[str]) -> Pictures:
     pixels = np.empty((len(sources), SIDE, SIDE, 3), np.uint8)
     deep: dict[int, Image.Image] = {}  # of more than 8 bits, which Pillow would clip, not scale
     low, high, integers = 0.0, 0.0, False
+    brightest = {}  # of colour pictures with 16 bits, of which Pillow reads the high 8
     for row, source in enumerate(sources):
         image = _open(source, names[row], 2 * SIDE)
+        if image.info.get("cut"):
+            brightest[names[row]] = np.asarray(image).max()
         if image.mode != "RGB":
             integers |= image.mode != "F"
             values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
@@ -32,6 +36,11 @@ def load_images(sources: Sequence[Source], names: Sequence[str]) -> Pictures:
             deep[row] = Image.fromarray(values).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
         else:
             pixels[row] = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+    if max(brightest.values(), default=255) < _DARK:
+        raise ExgradError(
+            f"Colour pictures of 16 bits, such as {next(iter(brightest))!r}, can only be read by their high 8 bits, "
+            "which these hardly use. Scale them to the full range, or save them with 8 bits."
+        )
     # One scale for all keeps their contrast against each other. Beside 8-bit pictures, 65,535 is white.
     extent = low, max(high, 65535 * (integers and len(deep) < len(sources)))
 
@@ -58,6 +67,7 @@ def _open(source: Source, name: str, side: int) -> Image.Image:
             with Image.open(
                 source if isinstance(source, Path) else io.BytesIO(source), formats=FORMATS
             ) as file:
+                cut = any(";16" in str(tile.args) for tile in file.tile) and file.format != "BMP"
                 file.draft(None, (side, side))
                 image = ImageOps.exif_transpose(file)
     except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
@@ -73,4 +83,6 @@ def _open(source: Source, name: str, side: int) -> Image.Image:
         return image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    image.info["cut"] = cut
+    return image

@@ -9,8 +9,9 @@ from typing import Any
 import pandas as pd
 
 from exgrad.errors import ExgradError
+from exgrad.mislabel.files.names import encodable, fold
 from exgrad.mislabel.files.options import ReadOptions
-from exgrad.mislabel.files.table import TableFile, encodable, find_label, fold, no_rows, split_off_labels
+from exgrad.mislabel.files.table import TableFile, find_label, no_rows, split_off_labels
 from exgrad.mislabel.files.text_file import Span, read_text
 
 _AS_RECORDS = "Write one {...} per row, on a line each or in one array, as to_json(orient='records') does."

@@ -1,7 +1,6 @@
 """What the readers of tables share: finding the header and the label, and the form of their result."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
@@ -12,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from exgrad.errors import ExgradError
+from exgrad.mislabel.files.names import fold
 from exgrad.mislabel.files.options import ReadOptions
 from exgrad.mislabel.files.text_file import Span, TextFile
 from exgrad.mislabel.findings import some
@@ -36,7 +36,7 @@ class TableFile(NamedTuple):
     file: TextFile | None = None
     spans: Sequence[Span] = ()
     delimiter: str | None = None
-    quoted: bool = True
+    quote: str = '"'  # empty where quotes are mere text
     sheet: str | None = None
 
 
@@ -46,21 +46,6 @@ def split_off_labels(
     name = table.columns[place]
     values = table.pop(name).tolist()
     return TableFile(format, table, values, list(map(label_text, values)), name, place, notes, **layout)
-
-
-def fold(name: Any) -> str:
-    """A name regardless of case and stray spaces."""
-    return " ".join(tidy(str(name)).casefold().split())
-
-
-def encodable(text: str) -> str:
-    """Without the halves of characters that cut-off JSON and file names in other encodings leave."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
-
-
-def tidy(label: str) -> str:
-    """Without spaces around it, and with accents in one of their two encodings, which look the same."""
-    return unicodedata.normalize("NFC", encodable(label)).strip().strip("\ufeff\u200b").strip()
 
 
 def label_text(value: Any) -> str:
@@ -76,6 +61,11 @@ def label_text(value: Any) -> str:
         return ""
     # A column of whole numbers turns into floats once it has a gap.
     return str(int(value) if isinstance(value, float | np.floating) and float(value).is_integer() else value)
+
+
+def has_label(row: Sequence[Any], label: str) -> bool:
+    """Whether a header has the label's column, or the first of several that are named with commas."""
+    return not {fold(label), fold(label.split(",")[0])}.isdisjoint(map(fold, row))
 
 
 def find_label(names: Sequence[str], wanted: str, path: Path, hint: str = "") -> int:
@@ -124,7 +114,7 @@ def find_header(head: Sequence[Sequence[str]], label: str) -> int:
     filled = [sum(bool(cell.strip()) for cell in row) for row in head]
     usual = Counter(filled[len(filled) // 2 :]).most_common(1)[0][0]
     wide = [place for place, count in enumerate(filled) if count >= 2 and 2 * count > usual] or [0]
-    named = [place for place, row in enumerate(head) if fold(label) in map(fold, row) and filled[place] >= 2]
+    named = [place for place, row in enumerate(head) if has_label(row, label) and filled[place] >= 2]
     full = [place for place in named if filled[place] >= usual]
     return (full or named or wide)[0]
 

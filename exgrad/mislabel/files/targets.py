@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from exgrad.errors import ExgradError
 from exgrad.mislabel.files.cells import interpret
+from exgrad.mislabel.files.names import tidy
 from exgrad.mislabel.files.options import ReadOptions
-from exgrad.mislabel.files.table import tidy
 from exgrad.mislabel.findings import some
 from exgrad.mislabel.labels import Labels, as_labels
 

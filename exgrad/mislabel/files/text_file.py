@@ -3,23 +3,23 @@
 import codecs
 import gzip
 import io
-import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from bs4 import UnicodeDammit
+import chardet
 
 from exgrad.errors import ExgradError
 from exgrad.mislabel.files.options import MAX_TABLE_BYTES, require_size
 
 Span = tuple[int, int]  # where a row starts and stops in the text
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 class TextFile(NamedTuple):
     text: str  # without the byte-order mark, and with its own line endings
-    mark: bytes
+    mark: str
     encoding: str
     gzipped: bool
     notes: list[str]
@@ -28,7 +28,7 @@ class TextFile(NamedTuple):
         return io.StringIO(self.text, newline="")
 
     def encode(self, text: str) -> bytes:
-        raw = self.mark + text.encode(self.encoding)
+        raw = (self.mark + text).encode(self.encoding)
         return gzip.compress(raw, 6) if self.gzipped else raw
 
 
@@ -39,19 +39,28 @@ def read_text(path: Path, encoding: str | None) -> TextFile:
         if gzipped := raw.startswith(b"\x1f\x8b"):  # not by the name: browsers unpack, and keep the .gz
             raw = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(MAX_TABLE_BYTES + 1)
             require_size(path, len(raw), MAX_TABLE_BYTES)
-        allowed = [codecs.lookup(encoding).name] if encoding else [json.detect_encoding(raw), "cp1252"]
+        name = (
+            encoding or chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=len(raw) + 1)["encoding"]
+        )
+        name = _reversible(name or "", raw)
+        text = raw.decode(name)
     except (OSError, EOFError, zlib.error) as error:
         raise ExgradError(f"{path} cannot be unpacked ({error}). Copy or compress it again.") from error
-    except LookupError as error:
-        raise ExgradError(f"--encoding {encoding} is unknown. Use a name such as utf-8 or cp1251.") from error
-    # Latin-1 takes any bytes, so the library never goes on to guess an encoding that we do not document.
-    found = UnicodeDammit(raw, user_encodings=[*allowed, "latin-1"])
-    text, name = found.unicode_markup or "", found.original_encoding or allowed[0]
-    if name not in (*allowed, found.detector.sniffed_encoding) or "\0" in text:
+    except (LookupError, UnicodeError) as error:
         raise ExgradError(
-            f"{path} is not text in {' or '.join(allowed)}: it is damaged, of another type than its name "
-            "says, or in another encoding. Save it as UTF-8, or pass --encoding."
-        )
+            f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}: it is damaged, of another type "
+            "than its name says, or in another encoding. Save it as UTF-8, or pass a name such as --encoding cp1251."
+        ) from error
     note = "The file is not UTF-8, and was read as windows-1252. --encoding names another."
-    mark = raw[: len(raw) - len(found.detector.markup)]
-    return TextFile(text, mark, name, gzipped, [note] if name in allowed[1:] else [])
+    mark = "\ufeff" * text.startswith("\ufeff")
+    return TextFile(
+        text.removeprefix(mark), mark, name, gzipped, [note] * (name == "cp1252" and not encoding)
+    )
+
+
+def _reversible(encoding: str, raw: bytes) -> str:
+    """The codec that leaves the byte-order mark in the text, so that a copy gets the same bytes."""
+    order = "be" if raw.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)) else "le"
+    exact = {"ascii": "utf-8", "utf-8-sig": "utf-8", "utf-16": f"utf-16-{order}", "utf-32": f"utf-32-{order}"}
+    name = codecs.lookup(encoding).name
+    return exact.get(name, name)

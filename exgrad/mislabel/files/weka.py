@@ -8,11 +8,13 @@ import arff  # type: ignore[import-untyped]
 import pandas as pd
 
 from exgrad.errors import ExgradError
+from exgrad.mislabel.files.names import fold
 from exgrad.mislabel.files.options import ReadOptions
-from exgrad.mislabel.files.table import TableFile, column_names, find_label, fold, no_rows, split_off_labels
+from exgrad.mislabel.files.table import TableFile, column_names, find_label, no_rows, split_off_labels
 from exgrad.mislabel.files.text_file import read_text
 
-_DATE = re.compile(r"""(@attribute +('[^']*'|"[^"]*"|\S+) +)date\b.*""", re.IGNORECASE)
+_TYPE = r"""(?i)(@attribute +('[^']*'|"[^"]*"|\S+) +)%s\b.*"""
+_QUOTED_OR_TAB = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\s*,\s*)| *\t\s*""")
 
 
 def read_arff(path: Path, options: ReadOptions) -> TableFile:
@@ -20,8 +22,13 @@ def read_arff(path: Path, options: ReadOptions) -> TableFile:
     lines = list(file.lines())
     plain = [line.strip() for line in lines]
     start = next((place for place, line in enumerate(plain) if line.lower().startswith("@data")), len(lines))
-    # The library knows no dates, and no tabs in declarations. Dates are recognised later, as in any table.
-    plain[:start] = [_DATE.sub(r"\1string", line.replace("\t", " ")) for line in plain[:start]]
+    # The library knows no dates and no tabs, and cuts off the fractions that Weka allows an integer.
+    for place, line in enumerate(plain):
+        if place < start:
+            line = re.sub(_TYPE % "date", r"\1string", line.replace("\t", " "))
+            plain[place] = re.sub(_TYPE % "integer", r"\1numeric", line)
+        elif "\t" in line and not line.startswith("{"):
+            plain[place] = _QUOTED_OR_TAB.sub(lambda found: found[1] or ",", line)
     try:
         content = arff.load(iter(plain))
     except (arff.ArffException, ValueError) as error:

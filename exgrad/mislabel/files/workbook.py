@@ -12,13 +12,14 @@ import pandas as pd
 
 from exgrad.data import require
 from exgrad.errors import ExgradError
+from exgrad.mislabel.files.names import fold
 from exgrad.mislabel.files.options import MAX_TABLE_BYTES, ReadOptions, require_size
 from exgrad.mislabel.files.table import (
     HEAD_ROWS,
     TableFile,
     column_names,
     find_header,
-    fold,
+    has_label,
     read_header,
     repeats_header,
     split_off_labels,
@@ -79,9 +80,7 @@ def _choose_sheet(book: Any, options: ReadOptions, path: Path) -> str:
         raise ExgradError(f"{path} has no sheet {options.sheet!r}. Its sheets are {some(titles, 30)}.")
     heads = {title: [_texts(row) for _, row in islice(_rows(book[title]), HEAD_ROWS)] for title in titles}
     label = options.label_column
-    fitting = [
-        t for t, head in heads.items() if head and fold(label) in map(fold, head[find_header(head, label)])
-    ]
+    fitting = [t for t, head in heads.items() if head and has_label(head[find_header(head, label)], label)]
     fitting = [title for title in fitting if book[title].sheet_state == "visible"] or fitting
     if len(fitting) > 1:
         raise ExgradError(

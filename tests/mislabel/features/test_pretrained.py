@@ -75,7 +75,7 @@ def test_pictures_go_through_the_models_own_preparation(vit, tmp_path):
 def test_what_cannot_be_embedded_or_loaded_is_named(tmp_path, monkeypatch):
     with pytest.raises(ExgradError, match="neither text nor pictures"):
         MislabelDetector(encoder=str(tmp_path)).fit(*blobs()[:2])
-    with pytest.raises(ExgradError, match="could not be loaded as a model for text"):
+    with pytest.raises(ExgradError, match="could not be used as a model for text"):
         encoder(tmp_path).embed_texts(["a"])
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(ExgradError, match=r"pip install timm"):
@@ -91,15 +91,24 @@ def test_a_classifiers_checkpoint_is_read_at_its_class_token(vit, tmp_path):
     np.testing.assert_allclose(embedded, torch.nn.functional.normalize(first), atol=1e-5)
 
 
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "query", ":"]
+TEXTS = ["a b a b b", "b", "a b"]
+
+
+def saved(model, folder):
+    tokenizer = transformers.BertTokenizer(vocab={w: n for n, w in enumerate(WORDS)}, padding_side="left")
+    for part in (tokenizer, model.eval()):
+        part.save_pretrained(folder)
+    return lambda text: model(input_ids=tokenizer(text, return_tensors="pt")["input_ids"])[0][0].detach()
+
+
 RECIPES = {
-    "class token": ("m", {"pooling_mode_cls_token": True}, {}, "", lambda states: states[0]),
-    "last token": ("m", {"pooling_mode": "lasttoken"}, {}, "", lambda states: states[-1]),
-    "two ways": ("m", {"pooling_mode": ["max", "cls"]}, {}, "", lambda s: torch.cat([s.amax(0), s[0]])),
-    "prefix by name": ("e5-small-v2", {}, {}, "query: ", lambda states: states.mean(0)),
-    "prefix left out": (
+    "class token": ("m", {"pooling_mode": "cls"}, None, "", lambda states: states[0]),
+    "prompt by name": ("e5-small-v2", {}, None, "query: ", lambda states: states.mean(0)),
+    "prompt left out": (
         "m",
-        {"pooling_mode_mean_tokens": True, "include_prompt": False},
-        {"prompts": {"query": "a ", "classification": "query "}},
+        {"include_prompt": False},
+        {"query": "a ", "Classification": "query "},
         "query ",
         lambda states: states[2:].mean(0),
     ),
@@ -108,35 +117,45 @@ RECIPES = {
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_text_in_a_batch_is_embedded_as_its_models_makers_would_alone(recipe, tmp_path):
-    name, pooling, settings, prefix, pool = RECIPES[recipe]
-    folder, texts = tmp_path / name, ["a b a b b", "b", "a b"]
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "query", ":"]
-    tokenizer = transformers.BertTokenizer(vocab={w: n for n, w in enumerate(words)}, padding_side="left")
-    model = transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **SIZES)).eval()
-    for part in (tokenizer, model):
-        part.save_pretrained(folder)
-    alone = torch.stack(
-        [pool(model(**tokenizer(prefix + text, return_tensors="pt"))[0][0]) for text in texts]
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
+
+    name, pooling, prompts, prompt, pool = RECIPES[recipe]
+    states = saved(transformers.BertModel(transformers.BertConfig(vocab_size=9, **SIZES)), tmp_path / "bert")
+    modules = [Transformer(str(tmp_path / "bert")), Pooling(16, **pooling)]
+    SentenceTransformer(modules=modules, prompts=prompts).save(str(tmp_path / name), create_model_card=False)
+    expected = torch.nn.functional.normalize(torch.stack([pool(states(prompt + text)) for text in TEXTS]))
+    np.testing.assert_allclose(encoder(tmp_path / name).embed_texts(TEXTS), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["few positions", "T5's encoder"])
+def test_a_tokenizer_without_a_limit_and_half_a_model_work(family, tmp_path):
+    if family == "few positions":
+        model = transformers.BertModel(
+            transformers.BertConfig(vocab_size=9, max_position_embeddings=8, **SIZES)
+        )
+    else:
+        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        model = transformers.T5EncoderModel(transformers.T5Config(vocab_size=9, **sizes))
+    expected = saved(model, tmp_path)("a b").mean(0)
+    found = encoder(tmp_path).embed_texts(["a b", "b " * 300])
+    np.testing.assert_allclose(found[0], expected / expected.norm(), atol=1e-5)
+
+
+@pytest.mark.parametrize("side", ["DPRContextEncoder", "DPRQuestionEncoder"])
+def test_a_model_without_token_states_is_refused(side, tmp_path):
+    saved(getattr(transformers, side)(transformers.DPRConfig(vocab_size=9, **SIZES)), tmp_path)
+    with pytest.raises(ExgradError, match="could not be used as a model for text"):
+        encoder(tmp_path).embed_texts(TEXTS)
+
+
+def test_a_masked_autoencoder_sees_the_whole_picture(vit, tmp_path):
+    transformers.ViTMAEModel(transformers.ViTMAEConfig(image_size=12, patch_size=4, **SIZES)).save_pretrained(
+        tmp_path
     )
-    dense = torch.nn.Linear(alone.shape[1], 5)
-    files = {
-        "modules.json": [{"path": "p", "type": "x.Pooling"}, {"path": "d", "type": "x.Dense"}],
-        "config_sentence_transformers.json": settings,
-        "p/config.json": pooling,
-        "d/config.json": {
-            "in_features": alone.shape[1],
-            "out_features": 5,
-            "activation_function": "torch.nn.Tanh",
-        },
-    }
-    for file, content in files.items():
-        (folder / file).parent.mkdir(exist_ok=True)
-        (folder / file).write_text(json.dumps(content))
-    pytest.importorskip("safetensors.torch").save_file(
-        dense.state_dict(prefix="linear."), folder / "d/model.safetensors"
-    )
-    expected = torch.nn.functional.normalize(dense(alone).tanh()).detach()
-    np.testing.assert_allclose(encoder(folder).embed_texts(texts), expected, atol=1e-5)
+    pixels, _ = stripes(2)
+    embedded = encoder(tmp_path).embed_pictures(lambda row: Image.fromarray(pixels[row // 2]), np.zeros(4))
+    assert np.abs(embedded[0] - embedded[1]).max() < 1e-6 < np.abs(embedded[0] - embedded[2]).max()
 
 
 def test_a_models_own_code_is_neither_run_nor_asked_about(tmp_path, monkeypatch):
@@ -145,8 +164,8 @@ def test_a_models_own_code_is_neither_run_nor_asked_about(tmp_path, monkeypatch)
     for file in ("config.json", "preprocessor_config.json"):
         (tmp_path / file).write_text(json.dumps({"model_type": "own", "auto_map": names}))
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(ExgradError, match="could not be loaded"):
+    with pytest.raises(ExgradError, match="could not be used"):
         encoder(tmp_path).embed_texts(["a"])
-    with pytest.raises(ExgradError, match="could not be loaded"):
+    with pytest.raises(ExgradError, match="could not be used"):
         encoder(tmp_path).embed_pictures(None, None)
     assert not (tmp_path / "ran").exists()

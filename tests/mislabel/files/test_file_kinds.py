@@ -1,6 +1,8 @@
 """Files without a header, ARFF, JSON arrays, tables of pictures, splits, and the labels of other tasks."""
 
 import json
+import struct
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -94,6 +96,13 @@ def test_arff_has_quotes_gaps_dates_and_sparse_rows(tmp_path):
         read(tmp_path, "a.arff", ARFF + "1,x,2024-01-01,owl\n")
 
 
+def test_arff_may_have_tabs_and_fractions_in_an_integer(tmp_path):
+    header = "@relation r\n@attribute x integer\n@attribute note string\n@attribute class {a,b}\n@data\n"
+    (tmp_path / "a.arff").write_text(header + "0.25\t'a\tb'\ta\n3,\tc\t,\tb\n")
+    file = open_table(tmp_path / "a.arff", ReadOptions())
+    assert file.features.to_numpy().tolist() == [[0.25, "a\tb"], [3, "c"]] and file.labels == ["a", "b"]
+
+
 def test_a_spreadsheets_errors_are_missing_numbers(last, tmp_path):
     errors = pd.Series(
         ["#DIV/0!", "#WERT!", "#NAME?", "#N/A", "#¡VALOR!", "#####", "Err:502"] * 3, last.index[:21]
@@ -173,6 +182,33 @@ def test_sixteen_bits_keep_a_pictures_contrast_against_the_others(deep, factor, 
         Image.fromarray(np.asarray(Image.open(path)).astype(np.uint16) * factor).save(path)
     found = read_data(tmp_path / "images", ReadOptions()).examples._pixels
     np.testing.assert_allclose(found / found.max(), expected / expected.max(), atol=0.015)
+
+
+def colour_png(values):
+    """With 16 bits a channel, which Pillow cannot write."""
+    rows = b"".join(b"\0" + row.astype(">u2").repeat(3).tobytes() for row in values)
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", *values.shape, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(rows),
+        b"IEND",
+    ]
+    framed = (
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def test_sixteen_bits_of_colour_are_read_or_refused_but_never_black(pictures, tmp_path):
+    folder = tmp_path / "images"
+    expected = read_data(folder, ReadOptions())
+    originals = {path: np.asarray(Image.open(path)).astype(int) for path in folder.glob("*/*")}
+    for path, values in originals.items():
+        path.write_bytes(colour_png(257 * values))
+    assert_same(read_data(folder, ReadOptions()), expected)
+    for path, values in originals.items():
+        path.write_bytes(colour_png(4 * values))
+    with pytest.raises(ExgradError, match="16 bits"):
+        read_data(folder, ReadOptions())
 
 
 def test_each_row_shows_its_split_and_copies_across_splits_are_reported(exgrad, tmp_path):

@@ -67,6 +67,8 @@ FORMS = {
     "windows.csv": lambda t: csv(t).replace("\n", "\r\n").encode("cp1252"),
     "mac.csv": lambda t: unicodedata.normalize("NFD", csv(t)).replace("\n", "\r"),
     "blank-rows.csv": lambda t: "\n" + csv(t).replace("\n", "\n\n , ,,,\n"),
+    "single-quotes.csv": lambda t: csv(t, quotechar="'"),
+    "all-single-quotes.csv": lambda t: csv(t, quotechar="'", quoting=1, sep=";"),
     "title.csv": lambda t: "Export; label, May\nTarget:,label,,,\n\n" + csv(t),
     "hint.csv": lambda t: "sep=;\n" + csv(t, sep=";"),
     "spaces.csv": lambda t: csv(t, sep="|").replace("|", " | "),

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from exgrad.errors import ExgradError
 from exgrad.mislabel.corrections.copies.edits import Edits, speller
+from exgrad.mislabel.files.names import fold
 from exgrad.mislabel.files.options import ReadOptions
-from exgrad.mislabel.files.table import fold
 
 
 def write_npz(source: Path, target: Path, options: ReadOptions, edits: Edits) -> None:

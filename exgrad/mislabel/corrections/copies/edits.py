@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from exgrad.mislabel.files.table import label_text, tidy
+from exgrad.mislabel.files.names import tidy
+from exgrad.mislabel.files.table import label_text
 
 Label = str | float | frozenset[str]  # a class, a value or a set of classes
 

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from exgrad.errors import ExgradError
 from exgrad.mislabel.corrections.copies.edits import Edits
 from exgrad.mislabel.files.folder import ImageFiles
-from exgrad.mislabel.files.table import tidy
+from exgrad.mislabel.files.names import tidy
 
 
 def write_folder(source: Path, target: Path, files: ImageFiles, edits: Edits) -> None:

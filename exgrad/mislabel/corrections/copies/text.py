@@ -8,7 +8,8 @@ from typing import Any
 
 from exgrad.errors import ExgradError
 from exgrad.mislabel.corrections.copies.edits import Edits
-from exgrad.mislabel.files.table import TableFile, encodable, fold, label_text
+from exgrad.mislabel.files.names import encodable, fold
+from exgrad.mislabel.files.table import TableFile, label_text
 from exgrad.mislabel.files.text_file import Span
 
 _ARFF_VALUE = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^,\s{}]*"""
@@ -50,24 +51,24 @@ def _with(record: str, span: Span, new: str) -> str:
 
 
 @cache
-def _cell_pattern(delimiter: str, quoted: bool) -> re.Pattern[str]:
+def _cell_pattern(delimiter: str, quote: str) -> re.Pattern[str]:
     """A cell as the csv module reads it. The group is the cell without the spaces around it."""
     mark = re.escape(delimiter)
-    in_quotes = r'(?:"[^"]*(?:""[^"]*)*")?' if quoted else ""
+    in_quotes = r'(?:"[^"]*(?:""[^"]*)*")?'.replace('"', quote) if quote else ""
     return re.compile(rf" *({in_quotes}[^{mark}\r\n]*?) *?(?={mark}|\r|\n|\Z)")
 
 
 def _relabel_delimited(record: str, label: Any, table: TableFile) -> str:
     delimiter = table.delimiter or ","
-    pattern, end = _cell_pattern(delimiter, table.quoted), len(record.rstrip("\r\n"))
+    pattern, end = _cell_pattern(delimiter, table.quote), len(record.rstrip("\r\n"))
     cell = next(pattern.finditer(record))
     for _ in range(table.label_place):
         if cell.end() == end:  # a short row
             record, end = _with(record, (end, end), delimiter), end + 1
         cell = next(pattern.finditer(record, cell.end() + 1))
-    new = str(label)
-    if table.quoted and (cell[1].startswith('"') or any(mark in new for mark in f'"\r\n{delimiter}')):
-        new = '"' + new.replace('"', '""') + '"'
+    new, quote = str(label), table.quote
+    if quote and (cell[1].startswith(quote) or any(mark in new for mark in f"{quote}\r\n{delimiter}")):
+        new = quote + new.replace(quote, 2 * quote) + quote
     return _with(record, cell.span(1), new)
 
 

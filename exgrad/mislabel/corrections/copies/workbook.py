@@ -6,7 +6,8 @@ from typing import Any
 
 from exgrad.data import require
 from exgrad.mislabel.corrections.copies.edits import Edits
-from exgrad.mislabel.files.table import TableFile, label_text, tidy
+from exgrad.mislabel.files.names import tidy
+from exgrad.mislabel.files.table import TableFile, label_text
 
 
 def write_workbook(source: Path, target: Path, table: TableFile, edits: Edits) -> list[str]:
