@@ -18,7 +18,7 @@ from exgrad.optim.least_squares.residuals import Residuals
 from exgrad.optim.linalg.damped_system import DampedSystem
 from exgrad.optim.linalg.rows import FormedRows
 from experiments.least_squares.problems import PROBLEMS, VISCOSITY
-from experiments.optim.report import print_table
+from experiments.least_squares.report import print_table
 
 ROUNDS, STEPS = 15, 60
 PARTS = {

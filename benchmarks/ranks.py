@@ -15,7 +15,6 @@ from torch import nn
 from torch.distributed import distributed_c10d
 
 from exgrad import optim
-from experiments.optim.training import step
 
 ROUNDS = 5
 
@@ -60,6 +59,13 @@ def traffic(take_step):
         take_step()
     tensors = [call.args[0] for call in reduced.mock_calls] + [call.args[1] for call in gathered.mock_calls]
     return len(tensors), sum(tensor.nbytes for tensor in tensors)
+
+
+def step(model, optimizer, inputs, labels):
+    optimizer.zero_grad()
+    outputs = model(inputs)
+    optimizer.backward(nn.functional.cross_entropy(outputs, labels, reduction="none"), outputs)
+    optimizer.step()
 
 
 def trainer(build_model, shape, build_optimizer, group):

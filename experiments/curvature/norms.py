@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import exgrad
 from experiments.datasets import digits
-from experiments.optim.convergence_tasks import LanguageModel, text
+from experiments.small_tasks import LanguageModel, text
 
 PROBES, TRAINING_ROWS = 16, 1500
 

@@ -15,7 +15,7 @@ import torch
 
 from experiments.least_squares.methods import METHODS, Budget
 from experiments.least_squares.problems import PROBLEMS
-from experiments.optim.runs import Runs
+from experiments.least_squares.runs import Runs
 
 RUNS = Path(__file__).parent / "runs" / "runs.jsonl"
 TUNING_SEED, SEEDS = 0, (1, 2, 3)

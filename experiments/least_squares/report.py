@@ -1,13 +1,23 @@
 """Print the table, and draw the plot in docs/images, from the stored runs."""
 
+from pathlib import Path
+
 import matplotlib.pyplot as plt
 import numpy as np
 
 from experiments.least_squares.compare import RUNS, race, tuned
 from experiments.least_squares.methods import METHODS
 from experiments.least_squares.problems import PROBLEMS
-from experiments.optim.report import IMAGES, print_table
-from experiments.optim.runs import Runs
+from experiments.least_squares.runs import Runs
+
+IMAGES = Path(__file__).parents[2] / "docs" / "images"
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print()
+
 
 SECONDS, STEPS, ERROR = range(3)
 

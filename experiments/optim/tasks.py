@@ -1,70 +1,116 @@
-"""Four small classification tasks, each with training, validation and test rows."""
+"""The models and data on which optimizers are compared. A task is the first arguments of `compare`."""
 
-from functools import cache
+import os
+import re
+from functools import cache, partial
+from pathlib import Path
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 
+import exgrad
 from experiments.datasets import digits, fashion_mnist
+from experiments.texts import sentences
+
+CONTEXT = 16
+ALPHABET = ' abcdefghijklmnopqrstuvwxyz.,;"()'
 
 
-class TinyTransformer(nn.Module):
-    """Reads an image as 7 tokens of four pixel rows."""
-
-    def __init__(self, width=24):
+class Block(nn.Module):
+    def __init__(self, width, heads):
         super().__init__()
-        self.embed = nn.Linear(112, width)
-        self.position = nn.Parameter(0.02 * torch.randn(7, width))
-        self.block = nn.TransformerEncoderLayer(
-            width, 2, 2 * width, dropout=0.0, activation="gelu", batch_first=True, norm_first=True
-        )
-        self.head = nn.Linear(width, 10)
+        self.heads = heads
+        self.attend = nn.Linear(width, 3 * width, bias=False)
+        self.mix = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
 
-    def forward(self, images):
-        return self.head(self.block(self.embed(images.view(-1, 7, 112)) + self.position).mean(1))
-
-
-def digits_mlp():
-    return nn.Sequential(nn.Linear(64, 24), nn.ReLU(), nn.Linear(24, 10))
+    def forward(self, hidden):
+        triple = self.attend(_normalized(hidden)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(*triple, is_causal=True)
+        hidden = hidden + self.mix(attended.transpose(1, 2).flatten(2))
+        return hidden + self.down(self.up(_normalized(hidden)).relu())
 
 
-def fashion_mlp():
-    return nn.Sequential(nn.Linear(196, 64), nn.ReLU(), nn.Linear(64, 10))
+class Decoder(nn.Module):
+    """Causal pre-norm blocks over characters."""
+
+    def __init__(self, width, depth):
+        super().__init__()
+        self.embed = nn.Embedding(len(ALPHABET), width)
+        self.position = nn.Parameter(torch.randn(CONTEXT, width))
+        self.blocks = nn.Sequential(*(Block(width, heads=2) for _ in range(depth)))
+        self.head = nn.Linear(width, len(ALPHABET))
+
+    def forward(self, characters):
+        return self.head(_normalized(self.blocks(self.embed(characters) + self.position)))
 
 
-def fashion_cnn():
+def _normalized(hidden):
+    return F.layer_norm(hidden, hidden.shape[-1:])
+
+
+def glosses():
+    """The definitions and examples of the nouns in Princeton's WordNet 3.0, from Debian's wordnet-base."""
+    lines = Path(os.environ.get("WORDNET", "/usr/share/wordnet"), "data.noun").read_text().splitlines()
+    return list(dict.fromkeys(line.partition(" | ")[2].strip() for line in lines))
+
+
+def _windows(texts, count):
+    """Distinct pieces that do not overlap, each with the character that follows it."""
+    prose = re.sub(f"[^{ALPHABET}]+", " ", " ".join(texts).lower())
+    pieces = dict.fromkeys(re.findall("." * (CONTEXT + 1), prose))
+    codes = torch.tensor([[ALPHABET.index(letter) for letter in piece] for piece in list(pieces)[:count]])
+    return codes[:, :-1].clone(), codes[:, 1:].clone()
+
+
+def text(width, depth, *, corrupt=0.0, quick=False):
+    """A corrupt text is a random string."""
+    texts = sentences() if quick else glosses()
+    generator = torch.Generator().manual_seed(0)
+    texts = [texts[at] for at in torch.randperm(len(texts), generator=generator).tolist()]
+    inputs, labels = _windows(texts[1000:20_000], 60_000)
+    noise = torch.randint(len(ALPHABET), (int(corrupt * len(labels)), CONTEXT + 1), generator=generator)
+    inputs[: len(noise)] = noise[:, :-1]
+    labels[: len(noise)] = noise[:, 1:]
+    return {
+        "make_model": partial(Decoder, 8 if quick else width, depth),
+        "train": (inputs, labels),
+        "validation": _windows(texts[:1000], 16 if quick else 768),
+        "loss": exgrad.losses.tokens,
+    }
+
+
+def cnn():
     return nn.Sequential(
-        nn.Unflatten(1, (1, 28, 28)),
-        nn.Conv2d(1, 8, 4, stride=3),
+        nn.Conv2d(1, 8, 4, stride=2),
         nn.ReLU(),
-        nn.Conv2d(8, 12, 3, stride=2),
+        nn.Conv2d(8, 12, 3),
         nn.ReLU(),
         nn.Flatten(),
         nn.Linear(192, 10),
     )
 
 
-MODELS = {
-    "digits": digits_mlp,
-    "fashion-mlp": fashion_mlp,
-    "fashion-cnn": fashion_cnn,
-    "transformer": TinyTransformer,
-}
-
-
 @cache
-def splits(task):
-    """``{"train" | "validation" | "test": (inputs, labels)}``, standardized by the training rows."""
-    if task == "digits":
+def _pictures(quick):
+    if quick:
         inputs, labels = digits()
-        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-        parts = [(inputs[rows], labels[rows]) for rows in order.split([1197, 300, 300])]
-    else:
-        inputs, labels = fashion_mnist("train")
-        test = tuple(tensor[:2000] for tensor in fashion_mnist("test"))
-        parts = [(inputs[:58000], labels[:58000]), (inputs[58000:], labels[58000:]), test]
-    if task == "fashion-mlp":
-        parts = [(nn.functional.avg_pool2d(x.view(-1, 1, 28, 28), 2).flatten(1), y) for x, y in parts]
-    mean, deviation = parts[0][0].mean(), parts[0][0].std()
-    names = ("train", "validation", "test")
-    return {name: ((x - mean) / deviation, y) for name, (x, y) in zip(names, parts, strict=True)}
+        return F.interpolate(inputs.view(-1, 1, 8, 8), 14), labels
+    inputs, labels = fashion_mnist()
+    return F.avg_pool2d((inputs.view(-1, 1, 28, 28) - inputs.mean()) / inputs.std(), 2), labels
+
+
+def images(*, corrupt=0.0, quick=False):
+    """Fashion-MNIST, pooled to 14x14. A corrupt label is one of the nine wrong ones."""
+    inputs, labels = _pictures(quick)
+    held_out = 16 if quick else 4000
+    given = labels[held_out:].clone()
+    wrong = int(corrupt * len(given))
+    given[:wrong] += torch.randint(1, 10, (wrong,), generator=torch.Generator().manual_seed(0))
+    return {
+        "make_model": cnn,
+        "train": (inputs[held_out:], given % 10),
+        "validation": (inputs[:held_out], labels[:held_out]),
+    }

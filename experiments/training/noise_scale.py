@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from exgrad.sharpness import Monitor, gradient_noise_scale
-from experiments.optim.convergence_tasks import images, losses
+from experiments.small_tasks import images, losses
 
 BATCH_SIZES, TARGETS, MOST_STEPS = (4, 16, 64, 256, 1024), (0.7, 0.55), 20_000
 

@@ -1,7 +1,5 @@
-"""Two models that are small enough to train to convergence many times on one core."""
+"""Images, texts and a language model that are small enough to train on many times with one core."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from pydoc_data.topics import topics
 
@@ -15,13 +13,6 @@ CONTEXT = 16
 ALPHABET = ' abcdefghijklmnopqrstuvwxyz.,"()'
 
 
-@dataclass(frozen=True)
-class Task:
-    model: Callable[[], nn.Module]
-    splits: Callable[[], dict]  # {"train" | "validation" | "test": (inputs, labels)}
-    steps: dict[int, int]  # by batch size, the small one first
-
-
 def losses(model, inputs, labels):
     """One loss per image or sequence."""
     logits = model(inputs)
@@ -29,17 +20,6 @@ def losses(model, inputs, labels):
         F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="none")
         .view(len(labels), -1)
         .mean(1)
-    )
-
-
-def cnn():
-    return nn.Sequential(
-        nn.Conv2d(1, 8, 4, stride=2),
-        nn.ReLU(),
-        nn.Conv2d(8, 12, 3, stride=1),
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(192, 10),
     )
 
 
@@ -100,9 +80,3 @@ def text():
     windows = codes.unfold(0, CONTEXT + 1, CONTEXT)
     parts = {"train": windows[:2048], "validation": windows[2100:3600], "test": windows[3650:6650]}
     return {name: (rows[:, :-1], rows[:, 1:]) for name, rows in parts.items()}
-
-
-TASKS = {
-    "cnn": Task(cnn, images, {16: 3500, 256: 900}),
-    "transformer": Task(LanguageModel, text, {8: 4000, 128: 900}),
-}
