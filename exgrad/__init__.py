@@ -14,6 +14,7 @@ from exgrad.first_order.directional import directional
 from exgrad.first_order.entry import grad, gradients, input_gradients
 from exgrad.first_order.gradients import Gradients
 from exgrad.ops.custom import register_rule
+from exgrad.streaming import Stream, stream
 
 __all__ = [
     "ConvergenceWarning",
@@ -21,6 +22,7 @@ __all__ = [
     "ExgradError",
     "Gradients",
     "SlowPathWarning",
+    "Stream",
     "check",
     "directional",
     "einsum",
@@ -32,6 +34,7 @@ __all__ = [
     "input_gradients",
     "losses",
     "register_rule",
+    "stream",
 ]
 
 if not TYPE_CHECKING:  # type checkers find the submodules themselves, and should not accept every name

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
+from itertools import chain
 from typing import TypeAlias
 
 from exgrad.capture import slow
@@ -26,7 +28,6 @@ class Boundary:
     def __init__(self, topology: Topology, unowned: frozenset[int], skipped: Mask) -> None:
         targets = [link.vertex for link, mask in topology.targets_at.items() if mask & ~skipped]
         self.shared = _shared(topology, unowned, targets)
-        self.shared_links = [link for link in topology.downwards if link.vertex in self.shared]
         # The owned vertices that use shared inputs, or that are targets themselves.
         self.uses: dict[int, Inputs] = {vertex: [] for vertex in targets if vertex not in self.shared}
         for vertex, inputs in enumerate(topology.inputs):
@@ -34,6 +35,14 @@ class Boundary:
                 if link.vertex in self.shared and topology.reach(link) & ~skipped:
                     self.uses.setdefault(vertex, []).append((slot, link))
         self.stops = Stops(topology, self.uses)
+        # The shared vertices to which each one hands terms, and from how many each one gets them.
+        self.inputs = {vertex: [link.vertex for _, link in used] for vertex, used in self.uses.items()}
+        self.inputs |= {
+            vertex: [link.vertex for _, link in topology.inputs[vertex]] for vertex in self.shared
+        }
+        users = Counter(chain.from_iterable(self.inputs.values()))
+        self.user_counts = {vertex: users[vertex] for vertex in self.inputs}
+        self.sources = [vertex for vertex in self.inputs if not users[vertex]]
         self.shared_roots = [root for root in topology.roots if root and root.vertex in self.shared]
         self.computed_tables = [
             (vertex, link)

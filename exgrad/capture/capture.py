@@ -1,32 +1,43 @@
-"""Runs a capture: find the boundary, take one backward pass down to it, and turn what that gives into einsums."""
+"""The plan for reading a graph's per-example gradients, and the backward pass of our own that serves it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from functools import partial
+from math import inf
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from exgrad.capture import slow
-from exgrad.capture.boundary import Boundary, Division, Inputs
-from exgrad.capture.collector import Captured, Options, TermCollector
-from exgrad.capture.loop import loop_over_graph, loop_over_node
-from exgrad.capture.shared import pull_back
+from exgrad.capture.boundary import Boundary, Division
+from exgrad.capture.listener import Consumer, Listener, Overwritten
+from exgrad.capture.reading import Options, Reading
+from exgrad.capture.slow import Findings, SlowReason
 from exgrad.capture.uses import UseReader
+from exgrad.einsum.sums import EinsumSum
 from exgrad.graph.calls import Scope, on_exit
 from exgrad.graph.columns import for_each_column, mixture
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import CUSTOM, Edge, Grads
-from exgrad.graph.passes import Seeds, Visit, deltas_at, gradients_at, visit
-from exgrad.graph.topology import Link, positions_in
-from exgrad.ops.base import MIXED, OPS, Unowned
+from exgrad.graph.passes import Seeds, Stops, deltas_at, gradients_at, visit
+from exgrad.graph.topology import Link, Mask
+from exgrad.ops.base import MIXED, OPS, SHARED, Unowned
+from exgrad.ops.custom import has_users_function
 from exgrad.ops.tables import NOBODY
 from exgrad.ops.unfusing import make_twice_differentiable
 from exgrad.ownership.owners import Owners
 from exgrad.ownership.probe import Verdicts, probe
-from exgrad.ownership.structure import Ownership, State, parameter_views
+from exgrad.ownership.structure import Mixing, Ownership, State, parameter_views
+
+
+class Captured(NamedTuple):
+    gradients: list[EinsumSum | None]  # for each target, as a consumer gets them, or None for zero
+    rules: list[tuple[Mask, str]]
+    slow: dict[int, SlowReason]
+    costs: list[tuple[Mask, str]]
 
 
 class Capture:
@@ -41,11 +52,13 @@ class Capture:
         owners: Sequence[Owners],
         count: int,
         targets: Sequence[Tensor],
-        split: bool = False,
+        mixing: Mixing = "exact",
+        is_sharded: bool = False,
     ) -> None:
-        self.graph, self.count, self.targets, self.split = Graph(roots, targets), count, targets, split
+        self.graph = Graph(roots, targets, is_sharded)
+        self.count, self.targets, self.mixing = count, targets, mixing
         self._root_owners, self._divisions = owners, dict[bool, Division]()
-        self._live_owners = [
+        self.live_owners = [
             owner for owner, root in zip(owners, self.graph.topology.roots, strict=True) if root
         ]
 
@@ -53,7 +66,7 @@ class Capture:
         if at_this_point not in self._divisions:
             device = self.targets[0].device
             ownership = Ownership(
-                self.graph, self._root_owners, self.count, self.split, at_this_point, device
+                self.graph, self._root_owners, self.count, self.mixing, at_this_point, device
             )
             self._divisions[at_this_point] = Division(self.graph, ownership, self.count)
         return self._divisions[at_this_point]
@@ -65,7 +78,7 @@ class Capture:
 
     @property
     def is_empty(self) -> bool:
-        return not self._live_owners
+        return not self.live_owners
 
     @property
     def is_plainly_fast(self) -> bool:
@@ -109,35 +122,98 @@ class Capture:
             seeds = [(link, mixture(seed)) for link, seed in seeds]
         with torch.no_grad():
             return probe(
-                self.graph, seeds, self._live_owners, self.count, vertices, self.split, options.create_graph
+                self.graph,
+                seeds,
+                self.live_owners,
+                self.count,
+                vertices,
+                self.mixing != "exact",
+                options.create_graph,
             )
 
-    def run(self, seeds: Sequence[Tensor], options: Options, visit: Visit = visit) -> Captured:
-        """Settle the boundary, read the uses in one backward pass, and carry their terms down to the targets."""
+    def run(self, seeds: Sequence[Tensor], options: Options) -> Captured:
+        """Every target's gradients, from a pass of our own."""
         live = self.seeded(seeds)
         division = self.settled_division(live, options)
-        with Scope():
-            self._set_grad_mode(options.create_graph)
-            # A user's backward may overwrite the gradient that it gets. A hook seldom does, and then we start again.
-            reader = self._read_uses(live, options, division, visit, copies=bool(self.graph.custom))
-            reader = reader or self._read_uses(live, options, division, visit, copies=True)
-            assert reader is not None
-            self._descend(reader, live, division.boundary)
-            return reader.collector.result()
+        try:
+            return self._keep_all(live, division, options, copy_below=0)
+        except Overwritten:  # by a hook, which is too rare to make copies for beforehand
+            return self._keep_all(live, division, options, copy_below=inf)
 
     def settled_division(self, seeds: Seeds, options: Options) -> Division:
         """The one for a pass from these seeds, with the probe's verdicts where structure leaves a doubt."""
         division = self.division(at_this_point=not options.create_graph)
         return division.probed(partial(self.probe, seeds, options)) if division.needs_probe else division
 
-    def reader(self, division: Division, options: Options) -> UseReader:
-        collector = TermCollector(self.graph, self.count, options, self.split)
+    def findings(self, division: Division) -> Findings:
+        """What is known before the pass."""
+        findings = Findings(self.count)
         if division.probing_passes:
             cost = slow.probing(self.graph, division.ownership.obstacles, division.probing_passes)
-            collector.costs.append(((1 << len(self.targets)) - 1, cost))
+            findings.costs.append(((1 << len(self.targets)) - 1, cost))
         for targets, reason in division.slow_targets():
-            collector.leave_to_loop(targets, reason)
-        return UseReader(collector, division, partial(_nested, self.count, options))
+            findings.leave_to_loop(targets, reason)
+        return findings
+
+    def listener(
+        self,
+        division: Division,
+        options: Options,
+        findings: Findings,
+        consume: Consumer,
+        copy_below: float,
+        can_wait: bool,
+    ) -> Listener:
+        reading = Reading(self.graph, self.count, options, findings)
+        reader = UseReader(reading, division, self.mixing != "exact", partial(_nested, self.count, options))
+        # A user's backward may overwrite the gradient that it gets, with a kernel that leaves no trace.
+        copy_below = inf if has_users_function(self.graph) else copy_below
+        return Listener(reader, division.boundary, consume, copy_below, can_wait)
+
+    def may_need_loop(self, division: Division) -> bool:
+        """Whether reading a pass may leave a target to the loop, which needs the whole graph afterwards."""
+        graph, owners, views = self.graph, division.owners, parameter_views(self.graph.topology)
+        inputs = [link for used in division.boundary.uses.values() for _, link in used]
+        outputs = [link for vertex in division.boundary.uses for link in graph.topology.outputs[vertex]]
+        tables = [table for link in outputs if isinstance(table := owners[link], np.ndarray)]
+        return (
+            bool(division.slow_targets())
+            or any(graph.dtype(link).is_complex for link in inputs + outputs)
+            or any(link.vertex not in views and owners[link] is not SHARED for link in inputs)
+            or (self.mixing != "exact" and any(table.min() == NOBODY for table in tables))
+        )
+
+    def take_pass(
+        self, seeds: Seeds, boundary: Boundary, options: Options, receive: Callable[[int, Grads], None]
+    ) -> None:
+        """Down to the boundary. It keeps the graph, and forms no gradient by a parameter."""
+        if boundary.uses and options.columns:
+            for vertex, deltas in reversed(_deltas_by_column(self.graph, seeds, boundary)):
+                receive(vertex, deltas)
+        elif boundary.uses and self.graph.is_sharded:
+            # The lowest uses have to run too, since their weights are gathered only while the pass is there.
+            below = [vertex for use in boundary.stops.lowest for vertex in boundary.inputs[use]]
+            stops = Stops(self.graph.topology, {*boundary.uses, *below})
+            visit(
+                self.graph,
+                seeds,
+                stops,
+                lambda at, deltas: receive(at, deltas) if at in boundary.uses else None,
+            )
+        elif boundary.uses:
+            visit(self.graph, seeds, boundary.stops, receive)
+
+    def _keep_all(self, seeds: Seeds, division: Division, options: Options, copy_below: float) -> Captured:
+        gradients: list[EinsumSum | None] = [None] * len(self.targets)
+        findings = self.findings(division)
+        listener = self.listener(
+            division, options, findings, gradients.__setitem__, copy_below, can_wait=True
+        )
+        with Scope():
+            self._set_grad_mode(options.create_graph)
+            self.take_pass(seeds, division.boundary, options, listener.receive)
+            listener.finish(seeds, self.live_owners)
+        return Captured(gradients, findings.rules, findings.slow, findings.costs)
 
     def _set_grad_mode(self, create_graph: bool) -> None:
         """Until the scope ends."""
@@ -146,48 +222,6 @@ class Capture:
             torch.set_grad_enabled(create_graph)
         if create_graph:
             make_twice_differentiable(self.graph)
-
-    def _read_uses(
-        self, seeds: Seeds, options: Options, division: Division, visit: Visit, copies: bool
-    ) -> UseReader | None:
-        """One backward pass, and the terms at the boundary. None if the pass overwrote a δ that they need."""
-        reader = self.reader(division, options)
-        collector, boundary = reader.collector, division.boundary
-        if boundary.uses and options.columns:
-            reader.waiting += _deltas_by_column(self.graph, seeds, boundary)
-        elif boundary.uses:
-            borrowed = collector.borrowed = []
-            visit(self.graph, seeds, boundary.stops, reader.receive, copies)
-            collector.borrowed = None
-            if not copies and any(tensor._version != version for tensor, version in borrowed):
-                return None
-        reader.finish()
-        return reader
-
-    def _descend(self, reader: UseReader, seeds: Seeds, boundary: Boundary) -> None:
-        """From the boundary to the targets."""
-        graph, collector = self.graph, reader.collector
-        for vertex, inputs, _ in reader.unread:
-            for _, link in inputs:
-                # Pulling the batch's activations back for each example would cost no less than the loop.
-                note = (
-                    collector.leave_to_loop
-                    if slow.carries_batch(graph, link, self.count)
-                    else collector.note_slow
-                )
-                note(graph.topology.reach(link), slow.unread(graph, vertex, link))
-        if collector.slow and collector.options.strict:
-            return
-        for vertex, inputs, owned_deltas in reader.unread:
-            wanted: Inputs = [(slot, link) for slot, link in inputs if collector.is_wanted(link)]
-            if wanted:
-                loop_over_node(collector, vertex, wanted, owned_deltas)
-        pull_back(collector, boundary)
-        if looped := collector.needs_loop:
-            for position in positions_in(looped):
-                collector.arrived.pop(position, None)
-            collector.rules = [*((mask & ~looped, name) for mask, name in collector.rules), (looped, "loop")]
-            loop_over_graph(collector, seeds, self._live_owners)
 
 
 def _deltas_by_column(graph: Graph, seeds: Seeds, boundary: Boundary) -> list[tuple[int, Grads]]:
@@ -210,5 +244,6 @@ def _nested(
     owners: Sequence[Owners],
     seeds: Sequence[Tensor],
     targets: Sequence[Tensor],
-) -> Captured:
-    return Capture(roots, owners, count, targets).run(seeds, options._replace(strict=False))
+) -> tuple[Sequence[EinsumSum | None], Container[int]]:
+    captured = Capture(roots, owners, count, targets).run(seeds, options._replace(strict=False))
+    return captured.gradients, captured.slow

@@ -1,64 +1,169 @@
-"""A capture that runs no pass of its own, but reads the δs of a ``backward()`` that somebody else has started."""
+"""Reads one backward pass, ours or the user's, and hands over each target's gradients at its last use."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
 
 from torch import Tensor
 
-from exgrad.capture.capture import Capture
-from exgrad.capture.collector import Captured, Options
-from exgrad.capture.shared import carry_down, pull_back
-from exgrad.graph.calls import no_side_effects
+from exgrad.capture import slow
+from exgrad.capture.boundary import Boundary
+from exgrad.capture.loop import loop_over_graph, loop_over_node
+from exgrad.capture.reading import Flow, Reading
+from exgrad.capture.shared import carry_down
+from exgrad.capture.terms import evened, is_one_sweep, merged
+from exgrad.capture.uses import Unread, UseReader
+from exgrad.einsum.expression import Einsum
+from exgrad.einsum.reshaping import with_common_shape
+from exgrad.einsum.sums import EinsumSum
+from exgrad.errors import ExgradError
 from exgrad.graph.nodes import Grads
-from exgrad.ownership.structure import parameter_views
+from exgrad.graph.passes import Seeds
+from exgrad.graph.topology import Link, Mask, positions_in
+from exgrad.ownership.owners import Owners
+
+# Takes a target's position, and its gradients as (column, example, *axes), where the axes split its shape.
+Consumer: TypeAlias = Callable[[int, EinsumSum], None]
+
+
+class Overwritten(ExgradError):
+    """The pass wrote into a δ that was still needed."""
 
 
 class Listener:
-    """That pass frees each node as it leaves it, so all that needs a node is done just before it runs.
+    """Give it each use's δ before that node runs, and then call ``finish``. Zero gradients are left out.
 
-    The pass must start at the capture's roots with ``seeds``, and enter its graph nowhere else.
+    Args:
+        copy_below: the size in bytes under which it copies a δ, since a later hook may write into the original.
+        can_wait: the graph outlives the pass, so the loops can all be taken together at the end.
     """
 
-    @no_side_effects
-    def __init__(self, capture: Capture, seeds: Sequence[Tensor]) -> None:
-        graph, live, options = capture.graph, capture.seeded(seeds), Options()
-        division = capture.settled_division(live, options)
-        self._reader, self._boundary = capture.reader(division, options), division.boundary
-        self._collector, self._copies = self._reader.collector, bool(graph.custom)
-        self._borrowed: list[tuple[Tensor, int]] = []
-        self._collector.borrowed = self._borrowed
+    def __init__(
+        self, reader: UseReader, boundary: Boundary, consume: Consumer, copy_below: float, can_wait: bool
+    ) -> None:
+        self._reader, self._boundary, self._consume = reader, boundary, consume
+        self._copy_below, self._can_wait = copy_below, can_wait
+        self._reading: Reading = reader.reading
+        self._topology = self._reading.graph.topology
+        self._awaited = dict(boundary.user_counts)  # the vertices to come, and how many users each waits for
+        self._pending: dict[Link, list[Einsum]] = defaultdict(list)
+        self._final: dict[Link, list[Einsum]] = defaultdict(list)
+        self._unread: list[Unread] = []
+        self._borrowed: list[tuple[Mask, Tensor, int]] = []  # for which targets, and at which version
+        self._done: Mask = 0
+        self._is_busy = False
 
-    def steps(self) -> list[tuple[Any, Callable[[Grads], None]]]:
-        """Each such node, and what to call with its δs."""
-        graph = self._collector.graph
-        steps = {vertex: partial(self._read, vertex) for vertex in self._boundary.uses}
-        computed = self._boundary.shared - parameter_views(graph.topology)  # views need nothing that is freed
-        steps |= {vertex: partial(self._carry_down, vertex) for vertex in computed}
-        return [(graph.nodes[vertex].grad_fn, step) for vertex, step in steps.items()]
+    def receive(self, vertex: int, deltas: Grads) -> None:
+        if self._is_busy:  # this is a pass that the reading itself has started
+            return
+        self._is_busy = True
+        if self._copy_below:
+            deltas = tuple(
+                [d.clone() if d is not None and d.nbytes < self._copy_below else d for d in deltas]
+            )
+        flows, unread = self._reader.read(vertex, deltas)
+        self._add(flows)
+        if unread is None:
+            self._complete(vertex)
+        else:
+            self._note(unread)
+            if self._can_wait:
+                self._borrow(self._topology.below[vertex], [delta for delta, _ in unread.deltas.values()])
+                self._unread.append(unread)
+            else:
+                self._loop_over(unread)
+        self._reading.saved_tensors.forget()
+        self._is_busy = False
 
-    @no_side_effects
-    def result(self) -> Captured | None:
-        """After the pass. None if a target needs a pass per example, or if a δ was overwritten."""
-        if self._reader.unread or self._collector.needs_loop:
-            return None
-        pull_back(self._collector, self._boundary)
-        is_intact = all(tensor._version == version for tensor, version in self._borrowed)
-        return self._collector.result() if is_intact else None
+    def require_intact(self) -> None:
+        """Call it before using what was handed over. From then on, the pass may write into that."""
+        if any(tensor._version != version for _, tensor, version in self._borrowed):
+            raise Overwritten(
+                "A hook wrote into a gradient that exgrad still needed. Let the hook return a new tensor, or use "
+                "exgrad.gradients, which can take the pass again."
+            )
+        self._borrowed = [entry for entry in self._borrowed if entry[0] & ~self._done]
 
-    @no_side_effects
-    def _read(self, vertex: int, deltas: Grads) -> None:
-        if self._copies:  # a user's backward may overwrite the gradient that it gets
-            deltas = tuple([None if delta is None else delta.clone() for delta in deltas])
-        self._reader.receive(vertex, deltas)
-        self._reader.finish()
+    def finish(self, seeds: Seeds | None, owners: Sequence[Owners]) -> None:
+        """After the pass. ``seeds`` and their ``owners`` are for the loop, and None if the graph is gone."""
+        findings = self._reading.findings
+        self.require_intact()
+        while self._unread:
+            self._loop_over(self._unread.pop())
+        for vertex in self._boundary.sources:
+            if vertex in self._awaited:  # it has no δ to wait for, or the pass did not reach it
+                self._complete(vertex)
+        if findings.needs_loop and self._may_loop:
+            if seeds is None:
+                raise slow.no_loop(findings.slow.values())
+            for flow in loop_over_graph(self._reading, seeds, owners):
+                self._hand_over(flow.link, flow.terms)
+            findings.note_loop()
 
-    @no_side_effects
-    def _carry_down(self, vertex: int, _: Grads) -> None:
-        """Every consumer has run, so this vertex has all its terms."""
-        links = self._collector.topology.outputs[vertex]
-        carry_down(self._collector, links)
-        for link in links:
-            self._collector.pending.pop(link, None)
+    @property
+    def _may_loop(self) -> bool:
+        return not (self._reading.options.strict and self._reading.findings.slow)
+
+    def _add(self, flows: Iterable[Flow]) -> None:
+        reading = self._reading
+        for link, terms, rule, is_final in flows:
+            targets = self._topology.targets_at[link] if is_final else self._topology.reach(link)
+            if 0 in reading.graph.shape(link):
+                continue
+            for term in terms:
+                if rule and not is_final and is_one_sweep(term):  # that leaves less to keep, as for a bias
+                    values = EinsumSum([term]).dense(reading.dtype(link), reading.options.max_bytes)
+                    term = Einsum.stored(values, term.output)
+                elif rule:
+                    self._borrow(targets, term.tensors())
+                (self._final if is_final else self._pending)[link].append(term)
+            if rule:
+                reading.findings.rules.append((targets, rule))
+
+    def _borrow(self, targets: Mask, tensors: Iterable[Tensor]) -> None:
+        self._borrowed += [(targets, tensor, tensor._version) for tensor in tensors]
+
+    def _note(self, unread: Unread) -> None:
+        graph, findings = self._reading.graph, self._reading.findings
+        for _, link in unread.inputs:
+            # Pulling the batch's activations back for each example would cost no less than the loop.
+            is_batch = self._can_wait and slow.carries_batch(graph, link, self._reading.count)
+            note = findings.leave_to_loop if is_batch else findings.note_slow
+            note(self._topology.reach(link), slow.unread(graph, unread.vertex, link))
+
+    def _loop_over(self, unread: Unread) -> None:
+        if self._may_loop:
+            self._add(loop_over_node(self._reading, unread))
+        self._complete(unread.vertex)
+
+    def _complete(self, vertex: int) -> None:
+        """All terms for this vertex have come. Pass them on, and so on down, wherever they were the last."""
+        topology, ready = self._topology, [vertex]
+        while ready:
+            vertex = ready.pop()
+            del self._awaited[vertex]
+            for link in topology.outputs[vertex]:
+                terms = self._pending.pop(link, [])
+                if terms and topology.below[vertex] & ~self._reading.findings.needs_loop:
+                    self._add(carry_down(self._reading, link, terms))
+                if (targets := topology.targets_at.get(link, 0)) & ~self._reading.findings.needs_loop:
+                    self._hand_over(link, self._final.pop(link, []) + terms)
+                self._done |= targets
+            for below in self._boundary.inputs[vertex]:
+                self._awaited[below] -= 1
+                if not self._awaited[below]:
+                    ready.append(below)
+
+    def _hand_over(self, link: Link, terms: Sequence[Einsum]) -> None:
+        reading, targets = self._reading, self._topology.targets_at[link]
+        shape, example = reading.graph.shape(link), len(reading.columns)
+        if not terms or 0 in shape:
+            return
+        if len(terms) > 1 or terms[0].shape[example + 1 :] != shape:
+            terms = merged(with_common_shape(terms, example + 1, shape), reading.dtype(link))
+        array = EinsumSum([term if term.is_plain else evened(term, term.output[example]) for term in terms])
+        self._done |= targets
+        for position in positions_in(targets):
+            self._consume(position, array)

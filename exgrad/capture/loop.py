@@ -9,9 +9,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from exgrad.capture.boundary import Inputs
-from exgrad.capture.collector import TermCollector
-from exgrad.capture.uses import OwnedDeltas
+from exgrad.capture.reading import Flow, Reading
+from exgrad.capture.uses import Unread
 from exgrad.checks import require_memory
 from exgrad.einsum.expression import Einsum, axis_names
 from exgrad.graph.columns import for_each_column
@@ -21,36 +20,37 @@ from exgrad.graph.topology import Link
 from exgrad.ownership.owners import Owners, on_device
 
 
-def loop_over_graph(collector: TermCollector, seeds: Seeds, owners: Sequence[Owners]) -> None:
-    links = [link for link, mask in collector.topology.targets_at.items() if mask & collector.needs_loop]
-    run = partial(gradients_at, collector.graph, links=links)
-    for link, terms in zip(links, _loop(collector, run, seeds, owners, links), strict=True):
-        collector.deliver(collector.topology.targets_at[link], terms)
+def loop_over_graph(reading: Reading, seeds: Seeds, owners: Sequence[Owners]) -> list[Flow]:
+    targets = reading.graph.topology.targets_at
+    links = [link for link in targets if targets[link] & reading.findings.needs_loop]
+    run = partial(gradients_at, reading.graph, links=links)
+    return list(map(Flow, links, _loop(reading, run, seeds, owners, links)))
 
 
-def loop_over_node(collector: TermCollector, vertex: int, inputs: Inputs, owned: OwnedDeltas) -> None:
-    slots, links = zip(*inputs, strict=True)
-    run = partial(through_node, collector.graph, vertex, slots=slots)
-    seeds = [(Link(vertex, output), delta) for output, (delta, _) in owned.items()]
-    found = _loop(collector, run, seeds, [owners for _, owners in owned.values()], links)
-    for link, terms in zip(links, found, strict=True):
-        collector.add(link, terms, f"loop over {collector.graph.nodes[vertex].name}")
+def loop_over_node(reading: Reading, unread: Unread) -> list[Flow]:
+    inputs = {slot: link for slot, link in unread.inputs if reading.is_wanted(link)}
+    if not inputs:
+        return []
+    run = partial(through_node, reading.graph, unread.vertex, slots=list(inputs))
+    seeds = [(Link(unread.vertex, output), delta) for output, (delta, _) in unread.deltas.items()]
+    owners = [owners for _, owners in unread.deltas.values()]
+    found = _loop(reading, run, seeds, owners, list(inputs.values()))
+    rule = f"loop over {reading.graph.nodes[unread.vertex].name}"
+    return [Flow(link, terms, rule) for link, terms in zip(inputs.values(), found, strict=True)]
 
 
 def _loop(
-    collector: TermCollector,
+    reading: Reading,
     run: Callable[[Seeds], Grads],
     seeds: Seeds,
     owners: Sequence[Owners],
     links: Sequence[Link],
 ) -> list[list[Einsum]]:
     """The results must outlive the graph, so they are kept whole."""
-    count, columns, first = collector.count, len(collector.columns), seeds[0][1]
-    each = sum(prod(collector.graph.shape(link)) * collector.dtype(link).itemsize for link in links)
-    subject, remedy = (
-        "The slow path, which keeps every example's gradient,",
-        "Use a smaller batch, or fewer parameters.",
-    )
+    count, columns, first = reading.count, len(reading.columns), seeds[0][1]
+    each = sum(prod(reading.graph.shape(link)) * reading.dtype(link).itemsize for link in links)
+    subject = "The slow path, which keeps every example's gradient,"
+    remedy = "Use a smaller batch, or fewer parameters."
     require_memory(count * prod(first.shape[:columns]) * each, first.device, subject, remedy)
     tables = [
         on_device(owner, seed.shape[columns:], count, seed.device)
@@ -71,5 +71,5 @@ def _loop(
             continue
         stacked = torch.stack([torch.zeros_like(some) if row is None else row for row in found], columns)
         found.clear()
-        results.append([Einsum.stored(stacked, collector.leading + axis_names(some.ndim - columns))])
+        results.append([Einsum.stored(stacked, reading.leading + axis_names(some.ndim - columns))])
     return results

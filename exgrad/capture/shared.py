@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from exgrad.capture import slow
-from exgrad.capture.boundary import Boundary
-from exgrad.capture.collector import TermCollector
+from exgrad.capture.reading import Flow, Reading
 from exgrad.capture.terms import merged
 from exgrad.checks import require_memory
 from exgrad.einsum.expression import Einsum, axis_names
@@ -27,66 +26,61 @@ from exgrad.ownership.structure import parameter_views
 _MOST_TERMS, _MOST_FACTORS = 4, 4  # beyond these, planning products of terms costs more than it saves
 
 
-def pull_back(collector: TermCollector, boundary: Boundary) -> None:
-    carry_down(collector, boundary.shared_links)
-    for link, targets in collector.topology.targets_at.items():
-        collector.deliver(targets, collector.pending.get(link, ()))
+def carry_down(reading: Reading, link: Link, terms: Sequence[Einsum]) -> list[Flow]:
+    """The terms at a link, through its node."""
+    graph, topology = reading.graph, reading.graph.topology
+    op_type = topology.op_types[link.vertex]
+    # A weight's transpose counts as the weight, which spares every linear layer these checks.
+    is_plain = op_type == "T" and link.vertex in parameter_views(topology)
+    if not is_plain and (
+        graph.has_complex_input(link.vertex) or is_hooked(graph, link, terms[0].tensors()[0].device)
+    ):
+        return _by_autograd(reading, link, _added(reading, link, terms))
+    if OPS[op_type].view:
+        inputs = topology.inputs[link.vertex]
+        return [Flow(below, reading.through_view(link, slot, below, terms)) for slot, below in inputs]
+    gradient = _added(reading, link, terms)
+    flows = _by_rule(reading, link, gradient)
+    return _by_autograd(reading, link, gradient) if flows is None else flows
 
 
-def carry_down(collector: TermCollector, links: Sequence[Link]) -> None:
-    """The terms at these links, which come in order from the top, through their nodes."""
-    graph, topology, pending = collector.graph, collector.topology, collector.pending
-    views = parameter_views(topology)
-    for link in links:
-        vertex = link.vertex
-        if not topology.below[vertex] & ~collector.needs_loop or not (terms := pending.get(link)):
-            continue
-        op_type = topology.op_types[vertex]
-        # A weight's transpose counts as the weight, which spares every linear layer these checks.
-        plain = op_type == "T" and vertex in views
-        if not plain and (
-            graph.has_complex_input(vertex) or is_hooked(graph, link, terms[0].tensors()[0].device)
-        ):
-            _by_autograd(collector, link, _added(collector, link, terms))
-        elif OPS[op_type].view:
-            for slot, below in topology.inputs[vertex]:
-                pending[below] += collector.through_view(link, slot, below, terms)
-        elif not _by_rule(collector, link, gradient := _added(collector, link, terms)):
-            _by_autograd(collector, link, gradient)
+def _added(reading: Reading, link: Link, terms: Sequence[Einsum]) -> EinsumSum:
+    shaped = [reshape(term, len(reading.leading), reading.graph.shape(link)) for term in terms]
+    return EinsumSum(merged(shaped, reading.dtype(link)))
 
 
-def _added(collector: TermCollector, link: Link, terms: Sequence[Einsum]) -> EinsumSum:
-    shaped = [reshape(term, len(collector.leading), collector.graph.shape(link)) for term in terms]
-    return EinsumSum(merged(shaped, collector.dtype(link)))
-
-
-def _by_rule(collector: TermCollector, link: Link, gradient: EinsumSum) -> bool:
-    """The rules serve here too, with the example as one of δ's leading axes."""
-    node = collector.graph.nodes[link.vertex]
+def _by_rule(reading: Reading, link: Link, gradient: EinsumSum) -> list[Flow] | None:
+    """The rules serve here too, with the example as one of δ's leading axes. None if they decline."""
+    node = reading.graph.nodes[link.vertex]
     op = OPS[node.op_type]
     if op.rule is None or node.op_type == CUSTOM:  # a user's rule would take one example at a time
-        return False
+        return None
     delta: Operand = gradient
     if gradient.stored is not None:
         delta = gradient.stored
     elif prod(gradient.shape) <= max(tensor.numel() for tensor in gradient.tensors()):
-        delta = gradient.dense(collector.dtype(link), collector.options.max_bytes)
+        delta = gradient.dense(reading.dtype(link), reading.options.max_bytes)
     elif not op.symbolic or not _is_simple(gradient):
-        return False
+        return None
     deltas = [delta if output == link.output else None for output in range(len(node.shapes))]
     inputs = [
-        (slot, below) for slot, below in collector.topology.inputs[link.vertex] if collector.is_wanted(below)
+        (slot, below)
+        for slot, below in reading.graph.topology.inputs[link.vertex]
+        if reading.is_wanted(below)
     ]
-    uses = [collector.use(node, *given, deltas, collector.leading) for given in inputs]
+    uses = [reading.use(node, *given, deltas, reading.leading) for given in inputs]
     written = [op.rule(use) for use in uses]
     doubtful = [] if op.curvature is piecewise_linear else [term for terms in written for term in terms or ()]
     if None in written or not all(_is_finite(term.einsum, delta) for term in doubtful):
-        return False
-    for (_, below), terms in zip(inputs, written, strict=True):
-        collector.add(
-            below, [e for term in terms or () for e in _inlined(term.einsum, delta)], op.rule.__name__
+        return None
+    return [
+        Flow(
+            below,
+            [einsum for term in terms or () for einsum in _inlined(term.einsum, delta)],
+            op.rule.__name__,
         )
-    return True
+        for (_, below), terms in zip(inputs, written, strict=True)
+    ]
 
 
 def _is_simple(gradient: EinsumSum) -> bool:
@@ -114,17 +108,17 @@ def _inlined(einsum: Einsum, delta: Operand) -> list[Einsum]:
     return [term.relabel(indices, einsum.indices).join(rest, einsum.output) for term in delta.terms]
 
 
-def _by_autograd(collector: TermCollector, link: Link, gradient: EinsumSum) -> None:
+def _by_autograd(reading: Reading, link: Link, gradient: EinsumSum) -> list[Flow]:
     """In batched passes: one column for each example, or for each entry of the tensor if those are fewer."""
-    graph, topology, leading = collector.graph, collector.topology, collector.leading
-    shape, lengths, dtype = graph.shape(link), gradient.shape[: len(leading)], collector.dtype(link)
-    wanted = topology.below[link.vertex] & ~collector.needs_loop
-    targets = {end: mask for end, mask in topology.targets_at.items() if mask & wanted}
+    graph, topology, leading = reading.graph, reading.graph.topology, reading.leading
+    shape, lengths, dtype = graph.shape(link), gradient.shape[: len(leading)], reading.dtype(link)
+    wanted = topology.below[link.vertex] & ~reading.findings.needs_loop
+    targets = [end for end, mask in topology.targets_at.items() if mask & wanted]
     entries = sum(prod(graph.shape(end)) for end in targets) + prod(shape)
     size = min(prod(lengths), prod(shape)) * entries * dtype.itemsize
     subject = f"Carrying every example's gradient through {graph.nodes[link.vertex].name}, which has no rule,"
     require_memory(size, gradient.device, subject, "Use a smaller batch.")
-    dense = gradient.dense(dtype, collector.options.max_bytes).reshape(*lengths, -1)
+    dense = gradient.dense(dtype, reading.options.max_bytes).reshape(*lengths, -1)
     # A product would spread a masked NaN.
     by_entry = prod(shape) < prod(lengths) and bool(dense.isfinite().all())
     seeds = torch.eye(prod(shape), dtype=dtype, device=gradient.device) if by_entry else dense
@@ -135,13 +129,14 @@ def _by_autograd(collector: TermCollector, link: Link, gradient: EinsumSum) -> N
     ]
 
     def run(column: Seeds) -> Grads:
-        return gradients_at(graph, [*column, *zeros], list(targets))
+        return gradients_at(graph, [*column, *zeros], targets)
 
     results = for_each_column(run, [(link, seeds.reshape(-1, *shape).to(graph.dtype(link)))])
-    collector.costs.append(
+    reading.findings.costs.append(
         (wanted, slow.batched_passes(graph.nodes[link.vertex].name, seeds.numel() // prod(shape), size))
     )
-    for mask, result in zip(targets.values(), results, strict=True):
+    flows = []
+    for target, result in zip(targets, results, strict=True):
         if result is None:
             continue
         axes = axis_names(result.ndim - 1)
@@ -149,5 +144,5 @@ def _by_autograd(collector: TermCollector, link: Link, gradient: EinsumSum) -> N
             term = Einsum.of(leading + axes, (dense, (*leading, "entry")), (result, ("entry", *axes)))
         else:
             term = Einsum.stored(result.unflatten(0, lengths), leading + axes)
-        collector.deliver(mask, [term])
-        collector.rules.append((mask, "batched autograd"))
+        flows.append(Flow(target, [term], "batched autograd", is_final=True))
+    return flows

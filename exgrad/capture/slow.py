@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from exgrad.checks import describe_bytes
+from exgrad.errors import ExgradError
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import CUSTOM
 from exgrad.graph.passes import post_hooks
-from exgrad.graph.topology import Link
+from exgrad.graph.topology import Link, Mask, positions_in
 from exgrad.ops import OPS
 from exgrad.ownership.structure import data_rows
 
@@ -18,6 +19,31 @@ class SlowReason(NamedTuple):
     cause: str
     remedy: str
     mixes: bool = False  # each loss depends on other examples too
+
+
+class Findings:
+    """What the reading of one pass finds out besides the gradients."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self.rules: list[tuple[Mask, str]] = []
+        self.costs: list[
+            tuple[Mask, str]
+        ] = []  # what took more than the pass, or holds more than the factors
+        self.slow: dict[int, SlowReason] = {}  # by a target's position
+        self.needs_loop: Mask = 0  # the targets that need the loop over the whole graph
+
+    def note_slow(self, targets: Mask, reason: SlowReason) -> None:
+        if self._count > 1:  # for one example, a pass per example is the fast path
+            self.slow = dict.fromkeys(positions_in(targets), reason) | self.slow
+
+    def leave_to_loop(self, targets: Mask, reason: SlowReason) -> None:
+        self.note_slow(targets, reason)
+        self.needs_loop |= targets
+
+    def note_loop(self) -> None:
+        others = [(targets & ~self.needs_loop, rule) for targets, rule in self.rules]
+        self.rules = [*others, (self.needs_loop, "loop")]
 
 
 BATCH_NORM = SlowReason(
@@ -50,6 +76,21 @@ def unread(graph: Graph, vertex: int, link: Link) -> SlowReason:
     return SlowReason(f"{node.name} has no rule", remedy if isinstance(remedy, str) else remedy(node))
 
 
+def no_loop(reasons: Iterable[SlowReason]) -> ExgradError:
+    causes = " ".join(f"{reason.cause}. {reason.remedy}." for reason in dict.fromkeys(reasons))
+    return ExgradError(
+        "Some parameters need a backward pass per example, which a sharded model or a freed graph rules out: "
+        + causes
+    )
+
+
+def no_probe(graph: Graph, obstacles: Iterable[int]) -> ExgradError:
+    return ExgradError(
+        f"{_named(graph, obstacles)} may mix the examples, and only more backward passes could tell, which the "
+        "ranks of a sharded model cannot take each on their own. If they do not mix, pass mixing='shares'."
+    )
+
+
 def how_examples_mix(graph: Graph, reasons: Iterable[SlowReason]) -> str | None:
     """With the remedy. Batch statistics count too where they slow nothing, as before the first parameter."""
     pooling = [op_type for op_type in graph.topology.distinct_op_types if OPS[op_type].pools_batch]
@@ -68,11 +109,14 @@ def carries_batch(graph: Graph, link: Link, count: int) -> bool:
 
 
 def probing(graph: Graph, obstacles: Iterable[int], passes: int) -> str:
-    names = ", ".join(list(dict.fromkeys(graph.nodes[vertex].name for vertex in obstacles))[:3])
     return (
-        f"{passes} more backward passes tested who owns each row, since {names or 'a product'} may mix the examples, "
-        "and only the gradients' values can tell"
+        f"{passes} more backward passes tested who owns each row, since {_named(graph, obstacles)} may mix the "
+        "examples, and only the gradients' values can tell"
     )
+
+
+def _named(graph: Graph, vertices: Iterable[int]) -> str:
+    return ", ".join(list(dict.fromkeys(graph.nodes[vertex].name for vertex in vertices))[:3]) or "a product"
 
 
 def batched_passes(name: str, columns: int, size: int) -> str:

@@ -71,7 +71,7 @@ def gauss_newton(
     layout, tensors = resolve(wrt)
     check_losses(losses)
     freshness, loss = Freshness(capture_of(losses, tensors).graph, tensors), LossHessian(losses, outputs)
-    model = loss.model(tensors, mixing == "split")
+    model = loss.model(tensors, mixing)
     _warn_of_bypass(Graph([losses], [*tensors, outputs]), layout)
     shares = mixing == "split" and how_examples_mix(model.graph, ()) is not None
     return Curvature(GaussNewton(layout, tensors, loss, model, samples, seed, shares), freshness)

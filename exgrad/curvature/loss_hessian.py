@@ -17,6 +17,7 @@ from exgrad.einsum.cost import working_dtype
 from exgrad.errors import ExgradError
 from exgrad.ops.custom import require_twice_differentiable
 from exgrad.ownership.owners import ONE_EACH
+from exgrad.ownership.structure import Mixing
 
 _LARGEST_SAMPLED_SQRT = (
     256  # a square root makes samples less noisy, but computing one takes a pass per entry
@@ -56,9 +57,9 @@ class LossHessian:
         self.owners, self._dtype = owners, working_dtype(outputs.dtype)
         self.entries = Entries(owners, tuple(outputs.shape), self.count, outputs.device)
 
-    def model(self, tensors: Sequence[Tensor], split: bool = False) -> Capture:
+    def model(self, tensors: Sequence[Tensor], mixing: Mixing = "exact") -> Capture:
         """From the outputs down to these parameters."""
-        capture = Capture([self.outputs], [self.owners], self.count, tensors, split)
+        capture = Capture([self.outputs], [self.owners], self.count, tensors, mixing)
         if capture.is_empty:
             raise ExgradError(
                 "outputs does not depend on anything in wrt. Pass outputs that come after the parameters."

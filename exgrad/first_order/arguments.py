@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import get_args
 
 from torch import Tensor
 
@@ -13,8 +16,23 @@ from exgrad.first_order.self_check import try_rules_once
 from exgrad.first_order.trees import Layout
 from exgrad.ops.normalization import differentiates_fixed_statistics
 from exgrad.ownership.owners import ONE_EACH
+from exgrad.ownership.structure import Mixing
 
 _MOST_NAMES = 6
+
+
+def check_options(mixing: object, max_bytes: float) -> int:
+    """Returns ``max_bytes`` as an integer."""
+    if mixing not in (choices := get_args(Mixing)):
+        raise ExgradError(f"mixing is {mixing!r}. Pass one of {listed(choices)}.")
+    if not (isinstance(max_bytes, (int, Real)) and max_bytes >= 1):
+        raise ExgradError(f"max_bytes is {max_bytes!r}. Pass a positive number of bytes.")
+    return int(min(max_bytes, sys.maxsize))
+
+
+def is_empty(losses: object) -> bool:
+    """As a draw of Poisson sampling may be."""
+    return isinstance(losses, Tensor) and losses.shape in ((0,), (0, 1))
 
 
 def check_losses(losses: Tensor) -> int:
@@ -47,9 +65,11 @@ def check_losses(losses: Tensor) -> int:
     return shape[0]
 
 
-def capture_of(losses: Tensor, tensors: Sequence[Tensor], split: bool = False) -> Capture:
+def capture_of(
+    losses: Tensor, tensors: Sequence[Tensor], mixing: Mixing = "exact", is_sharded: bool = False
+) -> Capture:
     try_rules_once(losses.device)
-    capture = Capture([losses], [ONE_EACH], losses.shape[0], tensors, split)
+    capture = Capture([losses], [ONE_EACH], max(1, len(losses)), tensors, mixing, is_sharded)
     if capture.is_empty:
         raise ExgradError(
             "Nothing in wrt is in the losses' graph: they came from another model or a copy, or a step in between "

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import sys
-from numbers import Real
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from exgrad.capture import Capture, Captured, Options, slow
+from exgrad.capture.slow import Findings
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.errors import ExgradError
-from exgrad.first_order.arguments import capture_of, check_losses, report_slow
+from exgrad.first_order.arguments import capture_of, check_losses, check_options, is_empty, report_slow
 from exgrad.first_order.base import Provenance
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Layout, Tree, Wrt, resolve
 from exgrad.graph.calls import no_side_effects
 from exgrad.ownership.owners import has_rows_in_order
+from exgrad.ownership.structure import Mixing
 
 
 @no_side_effects
@@ -27,7 +27,7 @@ def gradients(
     *,
     create_graph: bool = False,
     strict: bool = False,
-    mixing: Literal["exact", "split"] = "exact",
+    mixing: Mixing = "exact",
     max_bytes: int | float = DEFAULT_MAX_BYTES,
 ) -> Gradients:
     """The gradient g_i of each ``losses[i]`` by ``wrt``, from one backward pass, with no N x P array.
@@ -49,16 +49,12 @@ def gradients(
     >>> gradients(inputs @ weight, weight).norms()
     tensor([5., 2.])
     """
-    if mixing not in ("exact", "split"):
-        raise ExgradError(f"mixing is {mixing!r}. Pass 'exact' or 'split'.")
-    if not (isinstance(max_bytes, (int, Real)) and max_bytes >= 1):
-        raise ExgradError(f"max_bytes is {max_bytes!r}. Pass a positive number of bytes.")
-    max_bytes = int(min(max_bytes, sys.maxsize))
+    max_bytes = check_options(mixing, max_bytes)
     layout, tensors = resolve(wrt)
-    if isinstance(losses, Tensor) and losses.shape in ((0,), (0, 1)):  # as Poisson sampling may draw
+    if is_empty(losses):
         return Gradients._of(layout, [None] * len(tensors), 0, max_bytes)
     check_losses(losses)
-    capture = capture_of(losses, tensors, mixing == "split")
+    capture = capture_of(losses, tensors, mixing)
     options = Options(create_graph, strict=strict, max_bytes=max_bytes)
     captured = capture.run([torch.ones_like(losses)], options)
     report_slow(captured.slow, layout, strict, can_split=True)
@@ -66,16 +62,16 @@ def gradients(
 
 
 def as_gradients(layout: Layout, capture: Capture, captured: Captured, max_bytes: int) -> Gradients:
+    provenance = provenance_of(layout, capture, captured)
+    return Gradients._of(layout, captured.gradients, capture.count, max_bytes, provenance)
+
+
+def provenance_of(layout: Layout, capture: Capture, found: Captured | Findings) -> Provenance:
     leaves, targets = layout.leaves, capture.graph.topology.targets
     unused = [leaf.name for leaf, link in zip(leaves, targets, strict=True) if link is None]
-    mixing = slow.how_examples_mix(capture.graph, captured.slow.values()) if capture.count > 1 else None
-    costs = captured.costs + [
-        (1 << at, slow.looping(why, capture.count)) for at, why in captured.slow.items()
-    ]
-    provenance = Provenance(
-        captured.rules, [leaves[at].name for at in sorted(captured.slow)], unused, mixing, costs
-    )
-    return Gradients._of(layout, captured.gradients, capture.count, max_bytes, provenance)
+    mixing = slow.how_examples_mix(capture.graph, found.slow.values()) if capture.count > 1 else None
+    costs = found.costs + [(1 << at, slow.looping(why, capture.count)) for at, why in found.slow.items()]
+    return Provenance(found.rules, [leaves[at].name for at in sorted(found.slow)], unused, mixing, costs)
 
 
 def grad(losses: Tensor, wrt: Wrt, **options: Any) -> Tree:

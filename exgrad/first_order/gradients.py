@@ -105,16 +105,12 @@ class Gradients(GradientsBase):
                     f"max_norm {'holds' if is_tree else 'is'} {bound!r:.80}, but no norm is negative. Pass a number "
                     "of at least 0, or a tree with one for each parameter."
                 )
-        if self._provenance.mixing:
-            message = (
-                "Clipping bounds no example's influence here, since each changes the others' gradients: "
-            )
-            warn(message + self._provenance.mixing, UserWarning)
+        self._require_unmixed()
         if not is_tree:
-            scales = _clipping_scales(self.norms(), max_norm)
+            scales = clipping_scales(self.norms(), max_norm)
             return self._derive(lambda array: array.scaled(scales), self._count)
         clipped = [
-            g.with_array(g.array.scaled(_clipping_scales(safe_sqrt(squares.values), bounds[g.position])))
+            g.with_array(g.array.scaled(clipping_scales(safe_sqrt(squares.values), bounds[g.position])))
             for g, squares in zip(self._parameters, squares_of(self._parameters), strict=True)
         ]
         return type(self)(self._layout, clipped, self._count, self._max_bytes, self._provenance)
@@ -331,6 +327,13 @@ class Gradients(GradientsBase):
                 )
         return self._layout.build(pairs)
 
+    def _require_unmixed(self) -> None:
+        if self._provenance.mixing:
+            message = (
+                "Clipping bounds no example's influence here, since each changes the others' gradients: "
+            )
+            warn(message + self._provenance.mixing, UserWarning)
+
     @property
     def _is_differentiable(self) -> bool:
         return any(g.budget.differentiable for g in self._bundles)
@@ -382,6 +385,6 @@ def _not_negative(squares: Product) -> Tensor:
     return result.clamp_min_(0) if may_be_negative else result
 
 
-def _clipping_scales(norms: Tensor, bound: Any) -> Tensor:
+def clipping_scales(norms: Tensor, bound: Any) -> Tensor:
     over = norms > bound
     return torch.where(over, bound / norms.masked_fill(~over, 1), 1)

@@ -17,6 +17,7 @@ from exgrad.graph.nodes import Shape
 
 Wrt: TypeAlias = nn.Module | Mapping[Any, Tensor] | Iterable[Tensor] | Tensor
 Tree: TypeAlias = Any  # which of the three it is depends on ``wrt``
+Container: TypeAlias = Literal["dict", "tuple", "tensor"]
 _SHARDING_CLASSES = {"DTensor", "FlatParameter", "FSDPModule", "FullyShardedDataParallel"}
 
 
@@ -55,7 +56,7 @@ class Leaf(NamedTuple):
 class Layout(NamedTuple):
     """The structure of ``wrt``, without its tensors."""
 
-    container: Literal["dict", "tuple", "tensor"]
+    container: Container
     leaves: tuple[Leaf, ...]
 
     @property
@@ -141,40 +142,46 @@ class Layout(NamedTuple):
 
 
 def resolve(wrt: Wrt) -> tuple[Layout, list[Tensor]]:
-    container: Literal["dict", "tuple", "tensor"] = "dict"
-    items: list[tuple[Any, Any]]
     if isinstance(wrt, nn.Module):
         _refuse_sharded(wrt)
-        items = [(name, tensor) for name, tensor in wrt.named_parameters() if tensor.requires_grad]
-    elif isinstance(wrt, Tensor):
-        container, items = "tensor", [(0, wrt)]
-    elif isinstance(wrt, Mapping):
-        items = list(wrt.items())
-    else:
-        container, items = "tuple", list(enumerate(wrt if isinstance(wrt, Iterable) else [wrt]))
-    for name, tensor in items:
-        if type(tensor) is not nn.Parameter:
-            if not isinstance(tensor, Tensor):
-                raise ExgradError(
-                    f"wrt holds a {type(tensor).__name__} where a tensor was expected. Pass a module, a dict of "
-                    "tensors, such as dict(model.named_parameters()), an iterable of tensors or one tensor."
-                )
+    container, named = named_tensors(wrt)
+    return layout_of(container, named), list(named.values())
+
+
+def named_tensors(wrt: Wrt) -> tuple[Container, dict[Any, Any]]:
+    if isinstance(wrt, nn.Module):
+        return "dict", {name: tensor for name, tensor in wrt.named_parameters() if tensor.requires_grad}
+    if isinstance(wrt, Tensor):
+        return "tensor", {0: wrt}
+    if isinstance(wrt, Mapping):
+        return "dict", dict(wrt)
+    return "tuple", dict(enumerate(wrt if isinstance(wrt, Iterable) else [wrt]))
+
+
+def layout_of(container: Container, named: Mapping[Any, Any]) -> Layout:
+    for name, tensor in named.items():
+        if not isinstance(tensor, Tensor):
+            raise ExgradError(
+                f"wrt holds a {type(tensor).__name__} where a tensor was expected. Pass a module, a dict of "
+                "tensors, such as dict(model.named_parameters()), an iterable of tensors or one tensor."
+            )
+        if type(tensor) is not nn.Parameter or "ds_id" in tensor.__dict__:
             _refuse_sharded(tensor)
         if tensor.is_complex():
             raise ExgradError(
                 f"The parameter {name!r} is complex, and exgrad's quantities are real. Keep its real and "
                 "imaginary parts in a real parameter, and call torch.view_as_complex in the forward pass."
             )
-    tensors = [tensor for _, tensor in items]
-    if not any(map(attrgetter("requires_grad"), tensors)):
+    if not any(map(attrgetter("requires_grad"), named.values())):
         raise ExgradError(
             "wrt has no trainable parameter: it is empty, or nothing in it has requires_grad=True. "
             "Unfreeze some before the forward pass, and note that model.parameters() can be iterated only once."
         )
-    leaves = tuple([Leaf(name, tuple(tensor.shape), tensor.dtype, tensor.device) for name, tensor in items])
-    return Layout(container, leaves), tensors
+    leaves = [Leaf(name, tuple(tensor.shape), tensor.dtype, tensor.device) for name, tensor in named.items()]
+    return Layout(container, tuple(leaves))
 
 
 def _refuse_sharded(item: object) -> None:
-    if not _SHARDING_CLASSES.isdisjoint(map(attrgetter("__name__"), type(item).__mro__)):
+    classes = map(attrgetter("__name__"), type(item).__mro__)
+    if not _SHARDING_CLASSES.isdisjoint(classes) or hasattr(item, "ds_id"):  # DeepSpeed's mark on a shard
         raise sharded_error("A parameter in wrt")

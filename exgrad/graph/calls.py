@@ -85,7 +85,17 @@ def _unwind(undo: UndoList, mark: int) -> None:
         undo.pop()
 
 
-class CallHook:
+class OwnHook:
+    """A hook of exgrad's, which other calls must not take for one that the user has put there."""
+
+    def __init__(self, function: Hook | None) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments) if self._function else None
+
+
+class CallHook(OwnHook):
     """A hook that acts only for the current call, and is removed with the current scope."""
 
     def __init__(self, function: Hook | None) -> None:
@@ -109,7 +119,7 @@ class CallHook:
 def users_hooks(beside: RemovableHandle) -> list[Hook]:
     """The user's hooks in the same place as one of ours, in the order that they run."""
     hooks = beside.hooks_dict_ref() or {}
-    return [hook for hook in list(hooks.values()) if type(hook) is not CallHook] if len(hooks) > 1 else []
+    return [hook for hook in list(hooks.values()) if not isinstance(hook, OwnHook)] if len(hooks) > 1 else []
 
 
 def _keep_buffers(module: nn.Module, _: object) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,7 +13,17 @@ from torch.nn.parallel._functions import Broadcast
 
 from exgrad.cache import Cache
 from exgrad.errors import ExgradError
-from exgrad.graph.nodes import CUSTOM, Edge, Node, Shape, edge_of, is_nested, op_type_of
+from exgrad.graph.nodes import (
+    CUSTOM,
+    END_OF_UNIT,
+    Edge,
+    Node,
+    Shape,
+    edge_of,
+    inputs_past_units,
+    is_nested,
+    op_type_of,
+)
 from exgrad.graph.topology import Link, Mask, Topology
 
 _LEAF_CLASS = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -22,9 +33,16 @@ forget_topologies = _topologies.clear  # and with them, all that was worked out 
 
 
 class Graph:
-    """A topology, with the nodes of one forward pass at its vertices."""
+    """A topology, with the nodes of one forward pass at its vertices.
 
-    def __init__(self, roots: Sequence[Tensor | Edge], targets: Sequence[Tensor | Edge]) -> None:
+    One that ``is_sharded`` leaves out the nodes with which FSDP2 marks its units, and any other refuses them.
+    """
+
+    def __init__(
+        self, roots: Sequence[Tensor | Edge], targets: Sequence[Tensor | Edge], is_sharded: bool = False
+    ) -> None:
+        self.is_sharded = is_sharded
+        inputs_of = inputs_past_units if is_sharded else attrgetter("next_functions")
         edges = [edge_of(root) if isinstance(root, Tensor) else root for root in roots]
         grad_fns = [grad_fn for grad_fn in dict(edges) if grad_fn is not None]
         places = dict(zip(grad_fns, range(len(grad_fns)), strict=True))
@@ -37,7 +55,7 @@ class Graph:
                 continue
             # A user's class may be made anew for each call, and hold tensors, so the key must not keep it.
             key.append(CUSTOM if isinstance(grad_fn, _CUSTOM_CLASS) else type(grad_fn))
-            for child, output in grad_fn.next_functions:
+            for child, output in inputs_of(grad_fn):
                 if child is not None and child not in places:
                     places[child] = len(grad_fns)
                     grad_fns.append(child)
@@ -50,7 +68,7 @@ class Graph:
                 grad_fn, output = (target.grad_fn, target.output_nr) if isinstance(target, Tensor) else target
                 ends.append((places.get(grad_fn), output))
         self.topology = topology = _topologies.get(
-            (len(edges), *key, *ends), _read_topology, places, ends, len(edges)
+            (len(edges), *key, *ends), _read_topology, places, inputs_of, ends, len(edges)
         )
         self.nodes = list(map(Node, map(grad_fns.__getitem__, topology.places), topology.op_types))
         self.places, self._grad_fns = places, grad_fns
@@ -94,8 +112,13 @@ class Graph:
         return list(dict.fromkeys(edges))
 
 
-def _read_topology(places: dict[Any, int], ends: Sequence[tuple[int | None, int]], roots: int) -> Topology:
-    outline = [[(places.get(child), output) for child, output in fn.next_functions] for fn in places]
+def _read_topology(
+    places: dict[Any, int],
+    inputs_of: Callable[[Any], Sequence[Edge]],
+    ends: Sequence[tuple[int | None, int]],
+    roots: int,
+) -> Topology:
+    outline = [[(places.get(child), output) for child, output in inputs_of(fn)] for fn in places]
     topology, grad_fns = (
         Topology([op_type_of(fn) for fn in places], outline, ends[:roots], ends[roots:]),
         list(places),
@@ -115,7 +138,7 @@ def _refuse_opaque(function: str) -> None:
             "The losses passed through reentrant checkpointing, which keeps the segment's parameters out of the "
             "graph, so their gradients cannot be found. Checkpoint with use_reentrant=False."
         )
-    if function == "RegisterPostBackwardFunction":
+    if function == END_OF_UNIT:
         raise sharded_error("The model")
 
 
@@ -123,6 +146,8 @@ def _refuse_collective(function: type) -> None:
     """Each pass through it would wait for one on every other rank, and add that rank's gradients."""
     if function.__name__ == "SyncBatchNorm":
         remedy = "Call model.eval(), or use GroupNorm or each rank's own BatchNorm"
+    elif function.__module__.startswith("torch.distributed.tensor"):
+        remedy = "Do without tensor parallelism, and shard with fully_shard alone"
     elif function.__module__ == "torch.distributed.nn.functional":
         remedy = "Detach what comes from other ranks"
     else:
@@ -135,6 +160,6 @@ def _refuse_collective(function: type) -> None:
 
 def sharded_error(subject: str) -> ExgradError:
     return ExgradError(
-        f"{subject} is sharded (FSDP or DTensor), so no rank's graph holds an example's whole gradient. "
-        "Use whole parameters, alone or under DistributedDataParallel."
+        f"{subject} is sharded (FSDP, DTensor or DeepSpeed), so no rank can hold all the gradients' factors. Use "
+        "whole parameters, alone or under DistributedDataParallel. exgrad.stream also takes FSDP2's fully_shard."
     )

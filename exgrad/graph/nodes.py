@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
-from exgrad.graph.releases import is_held, is_known_to_be_packed, recomputing_once
+from exgrad.graph.checkpoints import Recomputation, peeking
+from exgrad.graph.releases import is_held, is_known_to_be_packed
 
 Shape: TypeAlias = tuple[int, ...]
 Edge: TypeAlias = tuple[Any, int]  # a grad_fn, and one of its outputs
@@ -20,6 +21,7 @@ Grads: TypeAlias = tuple[Tensor | None, ...]  # one for each output of a node, o
 
 LEAF = "AccumulateGrad"
 CUSTOM = "custom"  # the op type of every autograd.Function written in Python
+END_OF_UNIT = "RegisterPostBackwardFunction"  # FSDP2 passes the inputs of each unit through this identity
 
 
 class Node:
@@ -69,11 +71,9 @@ class Node:
         return hasattr(type(self.grad_fn), "_saved_" + name)
 
     def backward(self, deltas: Sequence[Tensor | None]) -> Grads:
-        """The node's derivative for each slot, without its hooks and before broadcast axes are summed.
-
-        Within a backward pass, a node leaves out the gradients that this pass does not need.
-        """
-        results = self.grad_fn.apply(*deltas) if self.op_type == CUSTOM else self.grad_fn(*deltas)
+        """The node's derivative for each slot, without its hooks and before broadcast axes are summed."""
+        with peeking(self.packed()):
+            results = _for_all_slots(self.grad_fn.apply if self.op_type == CUSTOM else self.grad_fn, deltas)
         results = results if isinstance(results, tuple) else (results,)
         return self.by_slot(results) if self.op_type == CUSTOM else results
 
@@ -107,6 +107,11 @@ class Node:
             if not any(map(is_known_to_be_packed, self._raw_saved(name))):
                 self._unpacked(name)
 
+    def packed(self, name: str | None = None) -> list[Any]:
+        """Its saved tensors as they are held, or those of one name."""
+        names = self._saved_names() if name is None else ["_saved_" + name]
+        return [saved for name in names for saved in self._raw_saved(name)]
+
     def _unpacked(self, name: str) -> Any:
         return getattr(self.grad_fn, "saved_tensors" if self.op_type == CUSTOM else name)
 
@@ -114,7 +119,7 @@ class Node:
         return _saved_tensor_names(BackwardCFunction if self.op_type == CUSTOM else self.grad_fn.__class__)
 
     def _raw_saved(self, name: str) -> list[Any]:
-        raw = getattr(self.grad_fn, "_raw" + name)
+        raw = getattr(self.grad_fn, "_raw" + name, None)
         return [saved for saved in (raw if isinstance(raw, tuple) else (raw,)) if saved is not None]
 
 
@@ -123,14 +128,18 @@ class SavedTensors:
 
     def __init__(self) -> None:
         self._read: dict[tuple[Node, str], Any] = {}
-        self._group = object()
+        self._recomputation = Recomputation()
 
     def read(self, node: Node, name: str) -> Any:
         key = node, name
-        if key not in self._read:  # within one group, a recomputed tensor can be read only once
-            with recomputing_once(self._group):
+        if key not in self._read:  # on the oldest releases, a recomputed tensor can be read only once
+            with peeking(node.packed(name), self._recomputation):
                 self._read[key] = getattr(node.grad_fn, "_saved_" + name)
         return self._read[key]
+
+    def forget(self) -> None:
+        """Let go of the tensors read so far, whose nodes will not be read again."""
+        self._read.clear()
 
 
 Reader: TypeAlias = Callable[[str], Any]  # of one node's saved tensors, by name
@@ -145,10 +154,32 @@ def is_nested(grad_fn: Any) -> bool:
     return any(output.is_nested_tensor for output in grad_fn._input_metadata)
 
 
+def ends_unit(grad_fn: Any) -> bool:
+    return isinstance(grad_fn, BackwardCFunction) and Node(grad_fn, CUSTOM).name == END_OF_UNIT
+
+
+def inputs_past_units(grad_fn: Any) -> list[Edge]:
+    edges = grad_fn.next_functions
+    return [inputs_past_units(child)[at] if ends_unit(child) else (child, at) for child, at in edges]
+
+
 def edge_of(tensor: Tensor) -> Edge:
     if tensor.grad_fn is not None or not tensor.requires_grad:
         return tensor.grad_fn, tensor.output_nr
     return get_gradient_edge(tensor).node, 0
+
+
+def _for_all_slots(backward: Callable[..., Any], deltas: Sequence[Tensor | None]) -> Any:
+    """Within a pass, a node leaves out the gradients that the pass does not need. So nest one that needs all."""
+    if torch.autograd._is_checkpoint_valid():
+        return backward(*deltas)
+    results, leaf = [], torch.zeros((), device="cpu", requires_grad=True)
+    in_this_mode = torch.enable_grad()(backward) if torch.is_grad_enabled() else backward
+    leaf.register_hook(lambda _: results.append(in_this_mode(*deltas)))
+    torch.autograd.Variable._execution_engine.run_backward(
+        (leaf,), (leaf.detach(),), True, False, (), True, True
+    )
+    return results[0]
 
 
 @cache

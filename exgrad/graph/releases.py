@@ -24,7 +24,9 @@ _recomputation = _Recomputation()
 def _show_groups_to_checkpoints() -> None:
     """Before 2.10, a checkpoint recomputes once for each backward pass. So a group poses as one, in its thread."""
     current_pass = torch._C._current_graph_task_id
-    torch._C._current_graph_task_id = lambda: _recomputation.group or current_pass()  # type: ignore[assignment, return-value]
+    torch._C._current_graph_task_id = lambda: (
+        current_pass() if _recomputation.group is None else _recomputation.group
+    )  # type: ignore[assignment, return-value]
 
 
 def _swap_group(group: object) -> object:
@@ -41,13 +43,21 @@ class recomputing_once:
     """Within it, and within others for the same ``group``, a checkpointed segment is recomputed only once."""
 
     def __init__(self, group: object = None) -> None:
-        self._group = group or object()
+        self._group = object() if group is None else group
 
     def __enter__(self) -> None:
         self._outer = _swap_group(self._group)
 
     def __exit__(self, *_: object) -> None:
         _swap_group(self._outer)
+
+
+def running_group() -> object:
+    """What checkpoints file their recomputed tensors under, in the backward pass that is running. None outside one."""
+    if (pass_id := torch._C._current_graph_task_id()) == -1:
+        return None
+    group = torch._C._get_graph_exec_group() if RELEASE >= (2, 10) else None
+    return pass_id if group is None else group
 
 
 def group_restorer() -> Callable[[], None]:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from exgrad.errors import ExgradError
 from exgrad.graph.nodes import Node, Reader
-from exgrad.graph.releases import recomputing_once
 from exgrad.ops.base import UNKNOWN, NodeInput, Unfused, Unowned, define
 
 _MATH = "sdpa_kernel(SDPBackend.MATH)"
@@ -35,7 +34,7 @@ def _dropout_mask(node: Node, key: Tensor) -> Tensor:
     for start in range(0, len(rows), width):
         one_hot = rows[:, None] == torch.arange(start, start + width, device=key.device)
         delta = one_hot.to(node.dtype()).repeat(batch, key.shape[1], 1, 1).view(shape)
-        with torch.no_grad(), recomputing_once():
+        with torch.no_grad():
             by_values = node.backward([delta])[2]
         if by_values is None:
             raise ExgradError(

@@ -165,8 +165,6 @@ class Op:
     """Writes the gradient of the *summed* loss as einsums, and knows nothing of examples. None declines."""
     symbolic: bool = False
     """The rule only multiplies δ by other factors, so δ may be unevaluated."""
-    early: bool = False
-    """The rule's terms are small. They are evaluated during the backward pass, so that δ need not be kept."""
     view: Callable[[NodeInput, Einsum, int], Einsum] | None = None
     """For an operation that only moves entries: carries a term with so many leading axes back to the input."""
     looks_up_rows: bool = False

@@ -12,6 +12,7 @@ from torch import Tensor
 from exgrad.einsum.expression import Einsum, axis_names
 from exgrad.einsum.public import Lazy, einsum_of
 from exgrad.errors import ExgradError
+from exgrad.graph.checkpoints import peeking
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import CUSTOM, Node
 from exgrad.ops.base import UNKNOWN, NodeInput, ParameterUse, Term, Unowned, define, kept
@@ -94,6 +95,10 @@ def require_twice_differentiable(graph: Graph) -> None:
             )
 
 
+def has_users_function(graph: Graph) -> bool:
+    return any(node.name not in _IDENTITIES for node in graph.custom)
+
+
 def _is_twice_differentiable(node: Node) -> bool:
     registration = _registered.get(node.function)
     return registration.twice_differentiable if registration else node.name in _IDENTITIES
@@ -127,9 +132,10 @@ def users_rule(use: ParameterUse) -> list[Term] | None:
 
 def _call(rule: Callable[..., Any], use: ParameterUse, deltas: Sequence[Tensor | None]) -> Einsum | None:
     node, ctx, some = use.node, use.node.grad_fn, next(delta for delta in deltas if delta is not None)
-    results = rule(
-        ctx, *(some.new_zeros(s) if d is None else d for d, s in zip(deltas, node.shapes, strict=True))
-    )
+    with peeking(node.packed()):
+        results = rule(
+            ctx, *(some.new_zeros(s) if d is None else d for d, s in zip(deltas, node.shapes, strict=True))
+        )
     results = results if isinstance(results, tuple | list) else (results,)
     if len(results) != len(ctx.needs_input_grad):
         raise ExgradError(

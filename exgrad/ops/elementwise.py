@@ -57,7 +57,7 @@ def constant(use: ParameterUse, value: float) -> Factor:
 
 
 def deltas_and_slopes(use: ParameterUse) -> list[tuple[Operand, Tensor]] | None:
-    """Each δ, with what the node makes of ones in its place. A rule that calls this cannot be ``early``."""
+    """Each δ, with what the node makes of ones in its place."""
     node, pairs = use.node, []
     for output, delta in enumerate(use.deltas):
         if delta is None:
@@ -172,10 +172,10 @@ _ALL = _PIECEWISE_LINEAR + _SMOOTH + _OTHERS
 define(_ALL, axis_map=broadcast_axis, elementwise=True, rule=elementwise, symbolic=True)
 define(_PIECEWISE_LINEAR, curvature=piecewise_linear)
 define(_SMOOTH, local_hessian=_diagonal_hessian)
-define("Add Sub Expand", rule=offset, early=True)
-define("Mul", rule=scale, early=True)
+define("Add Sub Expand", rule=offset)
+define("Mul", rule=scale)
 define("Mul PreluKernel", curvature=multilinear)
-define("Div", rule=quotient, early=True, curvature=_curved_in_divisor)
+define("Div", rule=quotient, curvature=_curved_in_divisor)
 define("Hardsigmoid", unfuse=_unfused_hardsigmoid)  # torch has no derivative of its backward
 # An axis that is really repeated fails the check of its length.
 define(
@@ -183,7 +183,6 @@ define(
     axis_map=broadcast_axis,
     owner_map=_owners_of_repeated,
     rule=repeat,
-    early=True,
     curvature=piecewise_linear,
 )
 define(

@@ -229,9 +229,9 @@ BATCH_NORMS = """
 define("NativeLayerNorm FusedRmsNorm", axis_map=_layer_norm_axis, rule=layer_norm)
 define("NativeGroupNorm", axis_map=batch_axis, rule=group_norm)
 define(BATCH_NORMS, axis_map=_batch_norm_axis, pools_batch=_pools_batch, rule=batch_norm)
-define(["NativeLayerNorm", "FusedRmsNorm", "NativeGroupNorm", *BATCH_NORMS], early=True, curvature=_curvature)
-define("NativeLayerNormBackward", axis_map=_layer_norm_axis, rule=layer_norm_derivative, early=True)
-define("NativeBatchNormBackward", axis_map=_batch_norm_axis, rule=batch_norm_derivative, early=True)
+define(["NativeLayerNorm", "FusedRmsNorm", "NativeGroupNorm", *BATCH_NORMS], curvature=_curvature)
+define("NativeLayerNormBackward", axis_map=_layer_norm_axis, rule=layer_norm_derivative)
+define("NativeBatchNormBackward", axis_map=_batch_norm_axis, rule=batch_norm_derivative)
 define(_LIBRARY_DERIVATIVES, axis_map=_batch_norm_axis)
 define(
     ["NativeLayerNormBackward", "NativeBatchNormBackward", *_LIBRARY_DERIVATIVES], unfuse=_unfused_derivative

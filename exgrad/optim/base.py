@@ -20,7 +20,7 @@ from exgrad.optim.engine.options import MIXING, NON_NEGATIVE, Rule
 from exgrad.optim.engine.pending import Pending, finite_norms
 from exgrad.optim.engine.reduce import reduced
 from exgrad.optim.engine.subclasses import checked_directions, is_ours, require_means
-from exgrad.training import running_pass
+from exgrad.streaming import running_pass
 
 Closure = Callable[[], Tensor | tuple[Tensor, Tensor] | None]
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from exgrad.einsum.memory import to_device
 from exgrad.graph.nodes import CUSTOM, Grads, Node, Shape
-from exgrad.graph.releases import recomputing_once
 from exgrad.ops.base import OPS, SHARED, UNKNOWN, Table, Unowned
 from exgrad.ops.tables import NOBODY, reshaped
 from exgrad.ownership.weighting import Evidence, weights_for
@@ -107,7 +106,7 @@ class NodeProbe:
                     at: rows * scales[owners].to(rows.dtype) * columns
                     for at, (rows, columns, owners) in parts.items()
                 }
-                with torch.no_grad(), recomputing_once():
+                with torch.no_grad():
                     results.append(node.backward(node.with_zeros(deltas)))
         except Exception:
             return []

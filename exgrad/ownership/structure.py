@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
 from math import prod
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from exgrad.ownership.node_probe import NodeProbe, is_linear
 from exgrad.ownership.owners import Owners, as_table, joined, locate, simplest
 
 State: TypeAlias = Owners | Unowned
+Mixing: TypeAlias = Literal["exact", "split"]
 
 
 class Ownership:
@@ -33,11 +34,16 @@ class Ownership:
         graph: Graph,
         roots: Sequence[Owners],
         count: int,
-        split: bool,
+        mixing: Mixing,
         at_this_point: bool,
         device: torch.device,
     ) -> None:
-        self._graph, self._count, self._split, self._at_this_point = graph, count, split, at_this_point
+        self._graph, self._count, self._split, self._at_this_point = (
+            graph,
+            count,
+            mixing != "exact",
+            at_this_point,
+        )
         self._device, self._saved = device, SavedTensors()
         self._parameters = parameter_views(graph.topology)
         self._probe: tuple[Link, NodeProbe] | None = None  # the latest, which serves all of its node's inputs

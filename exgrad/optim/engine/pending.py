@@ -10,7 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from exgrad.errors import ExgradError
 from exgrad.optim.engine.batch import GRADIENT, Batch, Tree, wide
-from exgrad.training.running_pass import pass_id
+from exgrad.streaming.running_pass import pass_id
 
 Route = Literal["backward", "reduce"]
 

@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from exgrad.eager import eager
 from exgrad.errors import warn
 from exgrad.optim.engine.batch import Examples, Tree
-from exgrad.training import running_pass
+from exgrad.streaming import running_pass
 from exgrad.training.step_losses import Survey, survey
 
 # Takes note of some examples' statistics, and returns their mean gradient in tensors of its own.

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -21,45 +21,25 @@ def when_finished(callback: Callable[[], None]) -> None:
     _engine.queue_callback(partial(_engine.queue_callback, callback))
 
 
-def before_nodes(steps: Sequence[tuple[Any, Callable[[Any], None]]], deltas: Any) -> Callable[[], None]:
-    """Call each step with its node's δs, just before this pass runs that node. The result calls that off.
-
-    ``deltas`` are those of the node that is about to run, for which a hook would come too late.
-    """
-    ours, running, handles = pass_id(), torch._C._current_autograd_node(), dict[int, Any]()
-
-    def hook(at: int, deltas: Any) -> None:
-        if pass_id() == ours:
-            handles.pop(at).remove()  # or a capture would take it for a hook of the user's
-            steps[at][1](deltas)
-
-    def remove() -> None:
-        while handles:
-            handles.popitem()[1].remove()
-
-    for at, (node, step) in enumerate(steps):
-        if node is running:
-            step(deltas)
-        else:
-            handles[at] = node.register_prehook(partial(hook, at))
-    return remove
-
-
 def is_whole() -> bool:
-    """Whether it is a plain ``backward()``, which runs every node below its roots, and builds no graph."""
-    return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
+    """Whether it runs every node below its roots, as ``backward()`` does without ``inputs``."""
+    return torch.autograd._is_checkpoint_valid()
 
 
 def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def runs(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # torch will not say so of a leaf within autograd.grad, which runs none
+        return False
+
+
 def accumulates(leaves: Iterable[Any]) -> bool:
     """Whether it adds to the ``.grad`` behind any of these nodes."""
-    try:
-        return any(map(torch._C._will_engine_execute_node, leaves))
-    except RuntimeError:  # torch will not say within autograd.grad, which accumulates nothing
-        return False
+    return any(map(runs, leaves))
 
 
 def bypassing(is_gate: Callable[[Any], bool]) -> set[Any] | None:
@@ -84,7 +64,10 @@ def below(nodes: Iterable[Any], is_gate: Callable[[Any], bool] = lambda _: False
 
 
 def _roots_of_passes() -> Iterator[list[Any]]:
-    """The engine does not tell them. The call that started it does, which on an accelerator is in another thread."""
+    """Only the call that started a pass knows them, and on an accelerator that call is in another thread.
+
+    A node has no edges to its consumers, and the engine gives its order only before the first node has run.
+    """
     for top in sys._current_frames().values():
         for frame, _ in traceback.walk_stack(top):
             if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:

@@ -1,0 +1,73 @@
+"""What the steps that read one backward pass work with, and what they give back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from exgrad.capture.slow import Findings
+from exgrad.capture.terms import COLUMN, EXAMPLE
+from exgrad.einsum.cost import DEFAULT_MAX_BYTES, working_dtype
+from exgrad.einsum.expression import Einsum, Indices
+from exgrad.graph.graph import Graph
+from exgrad.graph.nodes import Node, SavedTensors
+from exgrad.graph.topology import Link
+from exgrad.ops.base import OPS, NodeInput, ParameterUse
+
+
+class Options(NamedTuple):
+    create_graph: bool = False
+    columns: bool = False  # the seeds have a leading axis, which the results keep, before the example's
+    strict: bool = False  # take no loop; if one is needed, only the reasons for it are of use
+    max_bytes: int = DEFAULT_MAX_BYTES
+
+
+class Flow(NamedTuple):
+    """Terms of each example's gradient by the tensor at ``link``."""
+
+    link: Link
+    terms: Sequence[Einsum]
+    rule: str = ""  # what made them, for ``explain``. A view only passes them on, and has no name
+    is_final: bool = False  # they are for the targets at this link alone: those below it get their own
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    graph: Graph
+    count: int
+    options: Options
+    findings: Findings
+    saved_tensors: SavedTensors = field(default_factory=SavedTensors)
+
+    @property
+    def columns(self) -> Indices:
+        return (COLUMN,) if self.options.columns else ()
+
+    @property
+    def leading(self) -> Indices:
+        """The indices that a term has before those of its tensor."""
+        return (COLUMN, EXAMPLE) if self.options.columns else (EXAMPLE,)
+
+    def dtype(self, link: Link) -> torch.dtype:
+        return working_dtype(self.graph.dtype(link))
+
+    def is_wanted(self, link: Link) -> bool:
+        """Whether it leads to a target that is not left to the loop."""
+        looped = self.findings.needs_loop
+        return not looped or bool(self.graph.topology.reach(link) & ~looped)
+
+    def use(self, node: Node, slot: int, link: Link, deltas: Sequence[Any], leading: Indices) -> ParameterUse:
+        shape = self.graph.shape(link)
+        return ParameterUse(node, slot, shape, 0, node.shapes[0], deltas, leading, self.saved_tensors)
+
+    def through_view(self, output: Link, slot: int, link: Link, terms: Sequence[Einsum]) -> list[Einsum]:
+        """The terms for one input of a view, from those for one of its outputs."""
+        node = self.graph.nodes[output.vertex]
+        view = OPS[node.op_type].view
+        given = NodeInput(node, slot, self.graph.shape(link), output.output, node.shapes[output.output])
+        return (
+            [view(given, term, len(self.leading)) for term in terms] if view and 0 not in given.shape else []
+        )

@@ -1,0 +1,67 @@
+"""Reading the tensors that a checkpoint recomputes, without recomputing twice and without keeping them.
+
+A checkpoint recomputes its segment once for each *group*, which is usually a backward pass, and lets that group
+unpack each tensor once. All of this is private to torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from torch.utils.checkpoint import _CheckpointFrame, _Holder
+
+from exgrad.graph.releases import recomputing_once, running_group
+
+
+class Recomputation:
+    """A group of our own, for reads outside a pass. It holds the tensors of one segment, until it is dropped."""
+
+    def __init__(self) -> None:
+        self._group, self._segments = object(), list[Any]()
+
+    def group_for(self, saved: Any) -> object:
+        cells = getattr(getattr(saved, "unpack_hook", None), "__closure__", None) or ()
+        segments = [cell.cell_contents for cell in cells if type(cell.cell_contents) is _CheckpointFrame]
+        if segments != self._segments:
+            self._release()
+            self._group, self._segments = object(), segments
+        return self._group
+
+    def _release(self) -> None:
+        for segment in self._segments:
+            segment.recomputed.pop(self._group, None)
+
+    __del__ = _release
+
+
+def peeking(saved: Sequence[Any], own: Recomputation | None = None) -> AbstractContextManager[None]:
+    """Within it, unpacking these tensors leaves them for the pass that is running, whose node has yet to do so."""
+    if saved and not hasattr(saved[0], "unpack_hook"):  # the oldest releases do not show how a tensor is held
+        return recomputing_once((own or Recomputation()).group_for(None))
+    held = [one for one in saved if one.unpack_hook is not None and type(one.data) is _Holder]
+    return _peeking(held, own or Recomputation()) if held else nullcontext()
+
+
+class _Unspent(dict[object, object]):
+    """A holder's handles, which a checkpoint sets to None as it hands the tensor out."""
+
+    def __setitem__(self, group: object, handle: object) -> None:
+        if handle is not None:
+            super().__setitem__(group, handle)
+
+
+@contextmanager
+def _peeking(saved: Sequence[Any], own: Recomputation) -> Iterator[None]:
+    holders, group = [one.data for one in saved], running_group()
+    if group is None or any(holder.handles.get(group, holder) is None for holder in holders):
+        group = own.group_for(saved[0])
+    try:
+        for holder in holders:
+            holder.handles = _Unspent(holder.handles)
+        with recomputing_once(group):
+            yield
+    finally:
+        for holder in holders:
+            holder.handles = dict(holder.handles)

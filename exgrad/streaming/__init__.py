@@ -1,0 +1,6 @@
+"""Quantities that are reduced as a backward pass goes by, be it ours or the user's."""
+
+from exgrad.streaming.step_stream import StepStream
+from exgrad.streaming.stream import Stream, stream
+
+__all__ = ["StepStream", "Stream", "stream"]

@@ -1,0 +1,117 @@
+"""All that a stream knows before a pass: the graph, its boundary, and which passes can serve it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from exgrad.capture import Options, slow
+from exgrad.capture.listener import Consumer, Listener
+from exgrad.capture.slow import Findings
+from exgrad.einsum.cost import prices_on
+from exgrad.einsum.sums import EinsumSum
+from exgrad.first_order.arguments import capture_of, report_slow
+from exgrad.first_order.entry import provenance_of
+from exgrad.first_order.gradients import Gradients
+from exgrad.first_order.trees import Layout
+from exgrad.graph.nodes import LEAF, edge_of
+from exgrad.ownership.structure import Mixing
+from exgrad.streaming import running_pass
+from exgrad.streaming.shards import Shards
+
+_LOSS_SCALES = 2.0**16, 2.0**8  # to try in float16, for the mean loss
+# How much smaller than the largest an example's weight may be, before dividing by it would cost digits.
+_WIDEST_SPREAD, _WIDEST_SPREAD_IN_FLOAT16 = 2.0**24, 2.0**8
+_LEAST_SEED, _MOST_SEED = 2.0**-40, 2.0**40
+
+
+class StreamPlan:
+    def __init__(
+        self,
+        losses: Tensor,
+        layout: Layout,
+        tensors: list[Tensor],
+        shards: Shards | None,
+        mixing: Mixing,
+        options: Options,
+    ) -> None:
+        self.layout, self.shards, self.options = layout, shards, options
+        self.losses = losses
+        self.count, self.root, self.ones = len(losses), edge_of(losses), torch.ones_like(losses)
+        self.capture = capture = capture_of(losses, tensors, mixing, is_sharded=shards is not None)
+        if shards and capture.division(at_this_point=True).needs_probe:
+            raise slow.no_probe(capture.graph, capture.division(at_this_point=True).ownership.obstacles)
+        self.division = capture.settled_division(capture.seeded([self.ones]), options)
+        findings = self.findings()
+        if shards and findings.needs_loop:
+            raise slow.no_loop(findings.slow.values())
+        if options.strict:
+            report_slow(findings.slow, layout, strict=True, can_split=True)
+        self._provenance = provenance_of(layout, capture, findings)
+        self.unused = self._provenance.unused
+        # Parameters wait until their factors are worth the launches of a part. Waiting δs have to be copied.
+        self.part_bytes: float = 2 * prices_on(losses.device).call_bytes
+        self._has_float16 = any(node.dtype() == torch.float16 for node in capture.graph.nodes)
+
+    def findings(self) -> Findings:
+        return self.capture.findings(self.division)
+
+    def listener(self, findings: Findings, consume: Consumer) -> Listener:
+        return self.capture.listener(self.division, self.options, findings, consume, self.part_bytes, False)
+
+    def part(
+        self, arrays: Mapping[int, EinsumSum | None], weights: Tensor | None, findings: Findings
+    ) -> Gradients:
+        """The gradients by the parameters at these positions, with each example's times its weight."""
+        layout = Layout("dict", tuple([self.layout.leaves[at] for at in arrays]))
+        provenance = provenance_of(self.layout, self.capture, findings) if findings.slow else self._provenance
+        found = [array if self.count else None for array in arrays.values()]
+        part = Gradients._of(layout, found, self.count, self.options.max_bytes, provenance)
+        return part if weights is None else part._derive(lambda array: array.scaled(weights), self.count)
+
+    def can_listen(self, seed: Tensor, reached: set[Any]) -> bool:
+        """Whether the running pass has each example's δs, given the nodes that it ``reached`` around the losses."""
+        graph, boundary = self.capture.graph, self.division.boundary
+        owned = [node.grad_fn for at, node in enumerate(graph.nodes) if at not in boundary.shared]
+        uses = [graph.nodes[vertex].grad_fn for vertex in boundary.uses]
+        if not reached.isdisjoint(owned) or not all(map(running_pass.runs, uses)):
+            return False
+        if self.shards is None and self.capture.may_need_loop(self.division):
+            return False
+        if not self.count:
+            return True
+        least, most = torch.stack(torch.aminmax(seed.abs())).tolist()
+        if self.capture.mixing != "exact" and not is_uniform(seed):  # a row's δ has parts of other losses
+            return False
+        spread = _WIDEST_SPREAD_IN_FLOAT16 if self._has_float16 else _WIDEST_SPREAD
+        return bool(max(_LEAST_SEED, most / spread) <= least <= most <= _MOST_SEED)
+
+    def has_plain_leaves(self) -> bool:
+        """Whether autograd hands each target the gradient of the losses' graph, as it is."""
+        graph = self.capture.graph
+        nodes = [graph.nodes[link.vertex] for link in graph.topology.targets_at]
+        return self.shards is None and all(
+            node.op_type == LEAF
+            and not node.grad_fn.variable._backward_hooks
+            and running_pass.runs(node.grad_fn)
+            for node in nodes
+        )
+
+    def own_scale(self, seed: Tensor | None) -> Tensor | None:
+        """For a pass of our own in float16: that of the user's pass, or else the largest that does not overflow."""
+        if not self._has_float16 or not self.count:
+            return None
+        if seed is not None and _LEAST_SEED <= (most := seed.abs().max()) <= _MOST_SEED:
+            return most
+        for scale in () if self.shards else _LOSS_SCALES:
+            seed = self.ones * (scale / self.count)
+            if all(part is None or part.isfinite().all() for part in self.capture.summed([seed])):
+                return seed.max()
+        return None
+
+
+def is_uniform(seed: Tensor) -> bool:
+    return bool(seed.min() == seed.max())

@@ -1,0 +1,87 @@
+"""Parameters that FSDP2 has sharded. The graph holds gathered copies of them, a *unit* at a time.
+
+Every method here that communicates must be called by all ranks, in the same order.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from exgrad.errors import ExgradError
+from exgrad.graph.nodes import ends_unit
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether FSDP2 manages it. It may be the shard, or the gathered copy that a module holds for a while."""
+    return id(tensor) in _managed()
+
+
+def _managed() -> dict[int, tuple[Any, Any]]:
+    """FSDP2's record of each parameter, and its unit, by the identity of each tensor that stands for it."""
+    found, states = {}, sys.modules.get("torch.distributed._composable_state")
+    for reference in list(states._module_state_mapping.values()) if states else ():
+        state = reference()
+        units = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for unit in filter(None, units):
+            for record in unit.fsdp_params:
+                forms = "sharded_param", "_unsharded_param", "_sharded_post_forward_param"
+                found |= {id(getattr(record, form, None)): (record, unit) for form in forms}
+    found.pop(id(None), None)
+    return found
+
+
+class Shards:
+    def __init__(self, records: Sequence[Any], units: Sequence[Any]) -> None:
+        self.sharded = [record.sharded_param for record in records]
+        # A unit that has not run yet has no gathered copy, and is not in the graph.
+        self.gathered = [getattr(record, "_unsharded_param", record.sharded_param) for record in records]
+        self.units = {unit: [at for at, own in enumerate(units) if own is unit] for unit in units}
+        self._mesh = self.sharded[0].device_mesh
+        if any(record.is_dtensor or record.sharded_param.device_mesh != self._mesh for record in records):
+            raise ExgradError(
+                "The parameters are split by tensor or expert parallelism too, so no rank's graph holds an example's "
+                "whole gradient. Shard them with fully_shard alone, on one mesh."
+            )
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> Shards | None:
+        managed = _managed()
+        found = [managed[id(tensor)] for tensor in tensors if id(tensor) in managed]
+        if found and len(found) < len(tensors):
+            raise ExgradError(
+                "FSDP2 manages only some of the parameters, so it is unclear whether the ranks share the others. "
+                "Call fully_shard on the whole model too, or leave those out."
+            )
+        return cls(*zip(*found, strict=True)) if found else None
+
+    def ends(self, nodes: Iterable[Any]) -> tuple[list[Any], Callable[[Any], list[int]]]:
+        """The nodes at which a pass leaves a unit, and a function to call at each, for the positions now done."""
+        ends = [node for node in nodes if ends_unit(node)]
+        remaining = Counter(node.param_group for node in ends)  # a unit may have run several times
+
+        def leave(node: Any) -> list[int]:
+            remaining[node.param_group] -= 1
+            return [] if remaining[node.param_group] else self.units.get(node.param_group, [])
+
+        return ends, leave
+
+    def of_all_ranks(self, value: Any) -> list[Any]:
+        values = [value]
+        for group in self._mesh.get_all_groups():
+            lists: list[Any] = [None] * group.size()
+            dist.all_gather_object(lists, values, group)
+            values = [one for theirs in lists for one in theirs]
+        return values
+
+    def scattered_sum(self, position: int, own: Tensor) -> Tensor:
+        """The sum of all ranks' tensors, sharded as that parameter is."""
+        from torch.distributed.tensor import DTensor, Partial
+
+        parts = DTensor.from_local(own.contiguous(), self._mesh, [Partial()] * self._mesh.ndim)
+        return parts.redistribute(placements=self.sharded[position].placements)
