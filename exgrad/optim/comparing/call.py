@@ -78,11 +78,11 @@ def compare(
         factors = _factors(schedule, require_count(steps, "steps"))
         evaluations = require_count(evaluations, "evaluations")
         stops = {math.ceil(steps * stop / evaluations) for stop in range(1, evaluations + 1)}
-        seed = require_count(seed, "seed", least=0, most=2**31)
+        seed = require_count(seed, "seed", least=0, most=2**30)
         reporting_seeds = range(seed + 1, seed + 1 + require_count(seeds, "seeds"))
         task = Task(make_model, train, validation, require_count(batch_size, "batch_size"), loss, chunk_size)
         rivals = {name: Rival(make, task) for name, make in optimizers.items()}
-        setup = {"steps": int(steps), "batch size": task.batch_size, "seed": seed}
+        setup: record.Setup = {"steps": int(steps), "batch size": task.batch_size, "seed": seed}
         setup |= {"schedule": record.digest(factors), "evaluations": len(stops)}
         setup |= record.describe(task, rivals, with_data=folder is not None or ranks.size > 1)
         for rank, theirs in enumerate(ranks.gather_objects(setup | {"runs": (starts, seeds)})):

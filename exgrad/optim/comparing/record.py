@@ -66,7 +66,7 @@ def _plain(values: Any) -> list[Any]:
 def require_same(setup: Setup, other: Setup, subject: str, remedy: str) -> None:
     for part in setup:
         ours = setup[part]
-        theirs = other.get(part, ours if part.startswith("optimizer") else None)  # a rival may be new
+        theirs: Any = other.get(part, ours if part.startswith("optimizer") else None)  # a rival may be new
         if not (np.allclose(ours, theirs, rtol=1e-4) if isinstance(ours, list) else ours == theirs):
             raise ExgradError(f"{subject} has another set-up, which differs in its {part}. {remedy}")
 

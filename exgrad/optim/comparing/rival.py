@@ -59,7 +59,7 @@ class Rival:
                         peaks = [float(group["lr"]) for group in optimizer.param_groups]
                     for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                         group["lr"] = peak * schedule[step - 1]
-                    closure = partial(self._closure, optimizer, batch, hash((seed, step)))
+                    closure = partial(self._closure, optimizer, batch, hash((seed, step)) % 2**32)
                     started = self._clock()
                     _step(optimizer, closure, self.gradient_first is not False)
                     seconds += self._clock() - started
@@ -106,8 +106,7 @@ class Rival:
             return loss
 
     def _clock(self) -> float:
-        if (device := self.task.stream.device).type != "cpu":
-            torch.get_device_module(device).synchronize()
+        torch.zeros((), device=self.task.stream.device).item()  # waits for an accelerator's queue
         return time.perf_counter()
 
 

@@ -57,9 +57,9 @@ class Task:
     def seeded(self, seed: int) -> Iterator[None]:
         device = self.stream.device
         with preserved_random_state(device):
-            seed_globally(seed % 2**32)
+            seed_globally(seed)
             if hasattr(backend := torch.get_device_module(device), "manual_seed"):
-                backend.manual_seed(seed)
+                backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
             yield
 
     def restart(self, seed: int) -> nn.Module:

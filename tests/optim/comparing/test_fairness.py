@@ -184,5 +184,6 @@ def test_least_squares_fits_a_loss_that_differentiates_the_model(device):
         loss=nn.MSELoss(reduction="none"),
         schedule=lambda step: 1.0,
     )
+    assert result.table["note"]["lm"] == ""
     assert result.table["rate"]["lm"] == 1
     assert result.table["loss"]["lm"] < 1e-6
