@@ -59,7 +59,7 @@ COMPLEX = SlowReason("complex arithmetic has no rule", "Write it with real and i
 
 
 def mixed(where: str) -> SlowReason:
-    remedy = "Sum the losses that share rows, such as a sequence's tokens, into one, or detach what the examples share"
+    remedy = "Sum the losses that share rows, such as a sequence's tokens, into one"
     return SlowReason(f"examples are mixed {where}", remedy, mixes=True)
 
 
@@ -89,15 +89,6 @@ def no_probe(graph: Graph, obstacles: Iterable[int]) -> ExgradError:
         f"{_named(graph, obstacles)} may mix the examples, and only more backward passes could tell, which the "
         "ranks of a sharded model cannot take each on their own. If they do not mix, pass mixing='shares'."
     )
-
-
-def how_examples_mix(graph: Graph, reasons: Iterable[SlowReason]) -> str | None:
-    """With the remedy. Batch statistics count too where they slow nothing, as before the first parameter."""
-    pooling = [op_type for op_type in graph.topology.distinct_op_types if OPS[op_type].pools_batch]
-    for node in graph.all_nodes(pooling) if pooling else ():
-        if (pools_batch := OPS[node.op_type].pools_batch) and pools_batch(node, None):
-            return f"BatchNorm in training mode mixes the examples. {BATCH_NORM.remedy}."
-    return next((f"the examples are mixed. {reason.remedy}." for reason in reasons if reason.mixes), None)
 
 
 def carries_batch(graph: Graph, link: Link, count: int) -> bool:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from exgrad.capture.slow import how_examples_mix
+from exgrad.capture.mixing import has_batch_statistics
 from exgrad.checks import require_count
 from exgrad.curvature.curvature import Curvature
 from exgrad.curvature.gauss_newton import GaussNewton
@@ -73,7 +73,7 @@ def gauss_newton(
     freshness, loss = Freshness(capture_of(losses, tensors).graph, tensors), LossHessian(losses, outputs)
     model = loss.model(tensors, mixing)
     _warn_of_bypass(Graph([losses], [*tensors, outputs]), layout)
-    shares = mixing == "split" and how_examples_mix(model.graph, ()) is not None
+    shares = mixing == "split" and has_batch_statistics(model.graph)
     return Curvature(GaussNewton(layout, tensors, loss, model, samples, seed, shares), freshness)
 
 

@@ -14,7 +14,7 @@ from exgrad.capture.slow import SlowReason
 from exgrad.errors import ExgradError, SlowPathWarning, warn
 from exgrad.first_order.self_check import try_rules_once
 from exgrad.first_order.trees import Layout
-from exgrad.ops.normalization import differentiates_fixed_statistics
+from exgrad.ops.wrong_derivatives import refuse_wrong_derivatives
 from exgrad.ownership.owners import ONE_EACH
 from exgrad.ownership.structure import Mixing
 
@@ -75,13 +75,7 @@ def capture_of(
             "Nothing in wrt is in the losses' graph: they came from another model or a copy, or a step in between "
             "detached them. Pass the very tensors that the forward pass used."
         )
-    if differentiates_fixed_statistics(capture.graph.topology):
-        warn(
-            "The result is not exact: the losses hold a second derivative through LayerNorm, InstanceNorm or "
-            "BatchNorm, which torch differentiates as if the mean and variance were fixed. backward() is as wrong. "
-            "Write the normalisation out, as (x - mean) / sqrt(var + eps), or use GroupNorm.",
-            UserWarning,
-        )
+    refuse_wrong_derivatives(capture.graph.topology)
     return capture
 
 
@@ -99,6 +93,8 @@ def report_slow(
         )
         if can_split and reason is slow.BATCH_NORM:
             findings.append("mixing='split' gives each example's share of the sum instead.")
+    if any(reason.mixes for reason in reasons.values()):
+        findings.append("While the examples mix, clip is refused, whichever parameters wrt has.")
     if strict:
         raise ExgradError(
             f"strict=True, but one backward pass per example is needed for {' '.join(findings)}"

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from exgrad.capture import Options
 from exgrad.checks import as_float64
-from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.first_order.arguments import capture_of, check_losses
-from exgrad.first_order.entry import as_gradients
+from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Wrt, resolve
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.releases import may_use_tf32
@@ -61,7 +60,7 @@ def check(losses: Tensor, wrt: Wrt) -> CheckResult:
     layout, tensors = resolve(wrt)
     count, capture = check_losses(losses), capture_of(losses, tensors)
     graph, captured = capture.graph, capture.run([torch.ones_like(losses)], Options())
-    fast = as_gradients(layout._replace(container="tuple"), capture, captured, DEFAULT_MAX_BYTES)
+    fast = Gradients._of(layout._replace(container="tuple"), captured.gradients, count)
     norms, used = (
         fast.norms(per_parameter=True),
         [at for at, link in enumerate(graph.topology.targets) if link],
@@ -88,5 +87,5 @@ def check(losses: Tensor, wrt: Wrt) -> CheckResult:
     return CheckResult(
         {leaf.name: error for leaf, error in zip(layout.leaves, errors, strict=True)},
         max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes),
-        fast.slow_parameters,
+        [layout.leaves[at].name for at in sorted(captured.slow)],
     )

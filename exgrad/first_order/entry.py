@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from exgrad.capture import Capture, Captured, Options, slow
+from exgrad.capture.mixing import ACROSS_EXAMPLES, how_examples_mix
 from exgrad.capture.slow import Findings
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.errors import ExgradError
@@ -58,18 +59,17 @@ def gradients(
     options = Options(create_graph, strict=strict, max_bytes=max_bytes)
     captured = capture.run([torch.ones_like(losses)], options)
     report_slow(captured.slow, layout, strict, can_split=True)
-    return as_gradients(layout, capture, captured, max_bytes)
-
-
-def as_gradients(layout: Layout, capture: Capture, captured: Captured, max_bytes: int) -> Gradients:
-    provenance = provenance_of(layout, capture, captured)
+    provenance = provenance_of(layout, capture, captured, how_examples_mix(capture, wrt))
     return Gradients._of(layout, captured.gradients, capture.count, max_bytes, provenance)
 
 
-def provenance_of(layout: Layout, capture: Capture, found: Captured | Findings) -> Provenance:
+def provenance_of(
+    layout: Layout, capture: Capture, found: Captured | Findings, mixing: str | None
+) -> Provenance:
     leaves, targets = layout.leaves, capture.graph.topology.targets
     unused = [leaf.name for leaf, link in zip(leaves, targets, strict=True) if link is None]
-    mixing = slow.how_examples_mix(capture.graph, found.slow.values()) if capture.count > 1 else None
+    if mixing is None and any(reason.mixes for reason in found.slow.values()):
+        mixing = ACROSS_EXAMPLES
     costs = found.costs + [(1 << at, slow.looping(why, capture.count)) for at, why in found.slow.items()]
     return Provenance(found.rules, [leaves[at].name for at in sorted(found.slow)], unused, mixing, costs)
 

@@ -21,7 +21,7 @@ from exgrad.einsum.memory import allocate
 from exgrad.einsum.norms import margin, safe_sqrt
 from exgrad.einsum.product import Product
 from exgrad.einsum.sums import EinsumSum
-from exgrad.errors import ExgradError, warn
+from exgrad.errors import ExgradError
 from exgrad.first_order.base import GradientsBase, evaluate, quantity
 from exgrad.first_order.bases import changed_basis, checked_bases
 from exgrad.first_order.kronecker import factor_moments, factor_scales
@@ -94,7 +94,8 @@ class Gradients(GradientsBase):
     def clip(self, max_norm: float | Tree) -> Gradients:
         """Each gradient scaled down, where needed, to the norm ``max_norm``.
 
-        A tree of numbers bounds each parameter's part on its own.
+        A tree of numbers bounds each parameter's part on its own. It is refused where examples mix, since one
+        example then moves the others' gradients, and the sum by any number of bounds.
         """
         is_tree = isinstance(max_norm, Mapping | list | tuple)
         bounds = self._layout.values(max_norm, "max_norm", "number") if is_tree else [max_norm]
@@ -329,10 +330,7 @@ class Gradients(GradientsBase):
 
     def _require_unmixed(self) -> None:
         if self._provenance.mixing:
-            message = (
-                "Clipping bounds no example's influence here, since each changes the others' gradients: "
-            )
-            warn(message + self._provenance.mixing, UserWarning)
+            raise ExgradError(f"clip would bound no example's influence, since {self._provenance.mixing}")
 
     @property
     def _is_differentiable(self) -> bool:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from exgrad.eager import eager
 from exgrad.errors import ExgradError
 from exgrad.graph.graph import Graph
 from exgrad.graph.releases import recomputing_once
@@ -19,6 +22,7 @@ CHANGED = (
     "A tensor of the forward pass (an input, an activation or a parameter) was changed in place afterwards, "
     "so the result would be wrong. Call exgrad before the change, change a clone, or run the forward pass again."
 )
+_mark_as_changed = eager(torch.autograd.graph.increment_version)
 _EXPLANATIONS = {
     r"backward through the graph a second time|already been freed": FREED,
     r"modified by an inplace operation": CHANGED,
@@ -65,3 +69,14 @@ class Freshness:
                 "The parameters have changed since the forward pass, as by an optimizer's step, and curvature "
                 "needs the graph as it ran. Ask before the step, or run the forward pass again."
             )
+
+
+def _count_fused_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """A fused kernel changes the weights behind autograd's back, so an older graph would run with the new ones."""
+    for group in optimizer.param_groups:
+        if group.get("fused"):
+            _mark_as_changed([p for p in group["params"] if p.grad is not None])
+
+
+# On import, since the step may come before exgrad's first call, and leaves no other trace.
+register_optimizer_step_post_hook(_count_fused_step)

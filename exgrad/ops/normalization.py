@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 import torch
 from torch import Tensor
 
 from exgrad.einsum.expression import Factor, axis_names
 from exgrad.graph.nodes import Node, Reader, Shape
-from exgrad.graph.topology import Mask, Topology
+from exgrad.graph.topology import Mask
 from exgrad.ops.base import (
     SHARED,
     UNKNOWN,
@@ -193,33 +191,6 @@ def _unfused_derivative(node: Node, read: Reader) -> Unfused | None:
             [inputs, read("grad_output"), weight], lambda x, delta, weight: backward(delta, x, weight)
         )
     return Unfused([read("grad_out"), inputs, *[None] * (2 if layer else 0), weight], backward)
-
-
-@lru_cache(maxsize=256)
-def differentiates_fixed_statistics(topology: Topology) -> bool:
-    """Whether the graph holds torch's own second derivative of a layer, instance or batch norm.
-
-    That is no node, but primitive operations on ``input - mean`` with a constant mean. They are told by their pattern.
-    """
-
-    def after(vertices: set[int], *op_types: str) -> set[int]:
-        for op_type in op_types:
-            vertices = {c for v in vertices for c in topology.consumers[v] if topology.op_types[c] == op_type}
-            while op_type == "Sum" and (more := after_sums(vertices)) != vertices:  # one sum for each axis
-                vertices = more
-        return vertices
-
-    def after_sums(vertices: set[int]) -> set[int]:
-        return vertices | {
-            c for v in vertices for c in topology.consumers[v] if topology.op_types[c] == "Sum"
-        }
-
-    return any(
-        after({vertex}, "Mul", "Mul", "Div")
-        & after({vertex}, "Mul", "Sum", "Mul", "Mul", "Add", "Mul", "Div")
-        for vertex, op_type in enumerate(topology.op_types)
-        if op_type == "Sub" and len(topology.inputs[vertex]) == 1
-    )
 
 
 BATCH_NORMS = """

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from exgrad.capture import Options, slow
 from exgrad.capture.listener import Consumer, Listener
+from exgrad.capture.mixing import how_examples_mix
 from exgrad.capture.slow import Findings
 from exgrad.einsum.cost import prices_on
 from exgrad.einsum.sums import EinsumSum
 from exgrad.first_order.arguments import capture_of, report_slow
 from exgrad.first_order.entry import provenance_of
 from exgrad.first_order.gradients import Gradients
-from exgrad.first_order.trees import Layout
+from exgrad.first_order.trees import Layout, Wrt
 from exgrad.graph.nodes import LEAF, edge_of
 from exgrad.ownership.structure import Mixing
 from exgrad.streaming import running_pass
@@ -37,6 +38,7 @@ class StreamPlan:
         shards: Shards | None,
         mixing: Mixing,
         options: Options,
+        wrt: Wrt,
     ) -> None:
         self.layout, self.shards, self.options = layout, shards, options
         self.losses = losses
@@ -50,7 +52,7 @@ class StreamPlan:
             raise slow.no_loop(findings.slow.values())
         if options.strict:
             report_slow(findings.slow, layout, strict=True, can_split=True)
-        self._provenance = provenance_of(layout, capture, findings)
+        self._provenance = provenance_of(layout, capture, findings, how_examples_mix(capture, wrt))
         self.unused = self._provenance.unused
         # Parameters wait until their factors are worth the launches of a part. Waiting δs have to be copied.
         self.part_bytes: float = 2 * prices_on(losses.device).call_bytes
@@ -67,7 +69,9 @@ class StreamPlan:
     ) -> Gradients:
         """The gradients by the parameters at these positions, with each example's times its weight."""
         layout = Layout("dict", tuple([self.layout.leaves[at] for at in arrays]))
-        provenance = provenance_of(self.layout, self.capture, findings) if findings.slow else self._provenance
+        provenance = self._provenance
+        if findings.slow:
+            provenance = provenance_of(self.layout, self.capture, findings, provenance.mixing)
         found = [array if self.count else None for array in arrays.values()]
         part = Gradients._of(layout, found, self.count, self.options.max_bytes, provenance)
         return part if weights is None else part._derive(lambda array: array.scaled(weights), self.count)

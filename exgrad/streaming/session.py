@@ -36,7 +36,7 @@ class Session:
         try:
             count = 0 if is_empty(losses) else check_losses(losses)
             if count or shards:  # a rank without examples still has to meet the others at each unit
-                self.plan = StreamPlan(losses, layout, tensors, shards, mixing, options)
+                self.plan = StreamPlan(losses, layout, tensors, shards, mixing, options, wrt)
         except ExgradError as error:
             if shards is None:
                 raise

@@ -59,7 +59,10 @@ def _compare_gradients(g, run, tolerance):
     assert_close(g.norms(), norms, tolerance, "norms")
     assert_close(g.gram(), flat @ flat.T, tolerance, "gram")
     assert_close(g.second_moment(), unflatten(flat.square().mean(0), run.model), tolerance, "second_moment")
-    assert_close(g.clip(limit).sum(), unflatten(clipped, run.model), tolerance, "clipped sum", 0.03 * limit)
+    if not g._provenance.mixing:
+        assert_close(
+            g.clip(limit).sum(), unflatten(clipped, run.model), tolerance, "clipped sum", 0.03 * limit
+        )
 
 
 def _compare_hessians(run, primitive, tolerance):

@@ -124,7 +124,8 @@ def check_every_quantity(g, expected, wrt, tolerance):
 
     limit = norms.mean().item()
     clipped = flat * (limit / norms).clamp(max=1)[:, None]
-    assert_close(g.clip(limit).flat(), clipped, tolerance, "clip")
+    if not g._provenance.mixing:  # tests/capture/test_mixing.py checks where it is refused
+        assert_close(g.clip(limit).flat(), clipped, tolerance, "clip")
     assert_close(g[rows].gram(g), flat[rows] @ flat.T, tolerance, "gram of some rows")
 
     moments = g.outer_moments(max_dim=6)

@@ -154,6 +154,8 @@ def test_create_graph_makes_results_differentiable(device, name, quantity):
     limit = norms.mean().item()
     with any_speed():
         g = exgrad.gradients(losses, model, create_graph=True)
+    if quantity == "clip" and name == "batch_norm_training":
+        pytest.skip("Its examples mix.")
     actual, expected = {
         "flat": lambda: (g.flat(), flat),
         "norms": lambda: (g.norms(), norms),

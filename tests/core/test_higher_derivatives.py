@@ -71,14 +71,44 @@ def test_hessians_of_a_penalty_on_the_input_gradient(problem, norm):
 
 @pytest.mark.parametrize("activation", [torch.tanh, lambda h: h], ids=["tanh", "linear"])
 @pytest.mark.parametrize("norm", NORMS)
-def test_torchs_own_second_derivative_in_the_losses_is_named(problem, norm, activation):
+def test_torchs_own_second_derivative_in_the_losses_is_refused(problem, norm, activation):
     m, x, _ = problem
     losses = by_the_inputs(m, x, NORMS[norm], 2, activation)
-    named = pytest.warns(UserWarning, match="not exact.*LayerNorm, InstanceNorm or BatchNorm")
-    if RELEASE >= (2, 14) and norm.startswith(("instance", "batch")):  # torch itself refuses these
-        named = pytest.raises(RuntimeError, match="batch_norm does not support 3rd")
-    with any_speed(), named:
-        exgrad.gradients(losses, m)
+    for call in exgrad.gradients, exgrad.check, exgrad.hessians:
+        refused = pytest.raises(exgrad.ExgradError, match="LayerNorm, InstanceNorm or BatchNorm")
+        if RELEASE >= (2, 14) and norm.startswith(("instance", "batch")):  # torch itself refuses these
+            refused = pytest.raises((RuntimeError, exgrad.ExgradError), match=r"batch_norm|BatchNorm")
+        with any_speed(), refused:
+            call(losses, m).trace()
+
+
+@pytest.mark.parametrize("order", [3, 4])
+def test_still_higher_derivatives_are_refused(problem, order):
+    m, x, _ = problem
+    with pytest.raises(exgrad.ExgradError, match="LayerNorm"):
+        exgrad.gradients(by_the_inputs(m, x, NORMS["layer"], order), m)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("by", ["v", "g"])
+def test_a_gradient_through_weight_norm_in_the_losses(k, dim, by):
+    m, x = k.model(v=(4, 4), g=(1, 4) if dim else (4, 1)), k.vectors()
+
+    def losses(take):
+        inner = (x @ torch._weight_norm(m.v, m.g, dim)).tanh().sum(1)
+        return (x @ take(inner, getattr(m, by)).expand(4, 4)).square().sum(1)
+
+    def ours():
+        return losses(lambda inner, p: exgrad.gradients(inner, p, create_graph=True).sum())
+
+    with pytest.raises(exgrad.ExgradError, match="weight_norm"):
+        exgrad.gradients(
+            losses(lambda inner, p: torch.autograd.grad(inner.sum(), p, create_graph=True)[0]), m
+        )
+    direction = k.randn(20)
+    expected = difference(m, direction, ours)
+    with any_speed():
+        assert_close(exgrad.gradients(ours(), m).flat() @ direction, expected, 1e-6)
 
 
 @pytest.mark.parametrize("norm", SOUND_NORMS)

@@ -96,7 +96,7 @@ def test_indexing_selects_examples(device, name):
         g[[5]].flat()
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("name", [name for name in ONE_OF_EACH_KIND if name != "batch_norm_training"])
 def test_a_clipped_result_is_a_gradients_like_any_other(device, name):
     g, flat, model = prepared(name, device)
     limit = flat.norm(dim=1).median().item()

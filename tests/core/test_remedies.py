@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import exgrad
 from tests import oracle
-from tests.core.checks import any_speed, check_curvature, check_gradients, noise
+from tests.core.checks import check_curvature, check_gradients, noise
 
 
 def warning_of(call):
@@ -113,28 +113,6 @@ def test_gauss_newton_names_the_parameters_that_the_losses_reach_around_the_outp
     assert "'0.weight'" in message and "'1.weight'" not in message
     with warnings.catch_warnings(action="error"):
         exgrad.gauss_newton(losses + extra[around], logits, m[1])
-
-
-@pytest.mark.parametrize("mixing", ["exact", "split"])
-@pytest.mark.parametrize("trained", [slice(None), slice(2, None)], ids=["all", "after the norm"])
-def test_clipping_warns_where_it_bounds_nothing(k, mixing, trained):
-    m, x = k.chain(nn.Linear(k.d, 3), nn.BatchNorm1d(3), nn.Linear(3, k.c)), k.vectors()
-    with any_speed():
-        g = exgrad.gradients(k.cross_entropy(m(x)), m[trained], mixing=mixing)
-    for derived in (g, g[:3], g.select(["2.bias"])):
-        assert "bounds no example's influence" in warning_of(lambda derived=derived: derived.clip(1))
-    with warnings.catch_warnings(action="error"):
-        exgrad.gradients(k.cross_entropy(m.eval()(x)), m[trained], mixing=mixing).clip(1)
-
-
-def test_clipping_warns_of_a_contrastive_loss_and_not_of_an_instance_norm(k):
-    m = k.chain(nn.Linear(k.d, 3), nn.InstanceNorm1d(k.t, affine=True))
-    hidden = m(k.sequences()).flatten(1)
-    with warnings.catch_warnings(action="error"):
-        exgrad.gradients(hidden.sin().sum(1), m).clip(1)
-    with any_speed():
-        g = exgrad.gradients(F.cross_entropy(hidden @ hidden.T, k.arange(k.n), reduction="none"), m)
-    assert "bounds no example's influence" in warning_of(lambda: g.clip(1))
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -24,7 +24,7 @@ EVERY_ROUTE = [
 
 def use_first_order(model, losses, outputs):
     g = exgrad.gradients(losses, model)
-    g.stack(), g.sketch(4), g.variance(), g.clip(0.1).gram()
+    g.stack(), g.sketch(4), g.variance(), g.gram()
 
 
 def use_check(model, losses, outputs):
