@@ -8,7 +8,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-import exgrad
 from exgrad.checks import require_count, require_finite_rows
 from exgrad.cluster.clustering import Clustering, check_clustering, numbered
 from exgrad.cluster.geometry import directions
@@ -19,6 +18,7 @@ from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.errors import ExgradError
 from exgrad.store import GradientStore
 from exgrad.store.rows import NO_CLASS
+from exgrad.store.sketches import sketches_and_norms
 
 _DEFAULT_CLUSTERS = 64
 
@@ -101,7 +101,9 @@ def cluster_gradients(
             if on == "inputs":
                 raise ExgradError("A store holds no inputs to cluster. Leave on= out, or pass the data set.")
             if ranks.rank == 0:  # whose buffers the store was built with
-                source._about.origin.require(model, layers, "The store")
+                source._origin.require(model, layers, "The store")
+                if source._probe is not None:
+                    source._probe.require(model, {}, loss, loss is not None, "The store")
             features, classes = _from_store(source, sketch_dim, seed, within_class)
         else:
             parameters = chosen_parameters(source.model, layers) if on == "gradients" else None
@@ -182,9 +184,12 @@ def _sketch(
                     flat if flat.shape[1] <= dim else flat @ _projection(flat.shape[1], dim, seed).to(flat)
                 )
             else:
-                sketch = _sketch_gradients(stream.forward(batch)[0], parameters, dim, seed)
+                sketch, norms = sketches_and_norms(stream.forward(batch)[0], parameters, dim, seed)
+                # Exact norms are cheap, and much of the gain comes from them: let the sketch give only the direction.
+                if sum(map(torch.numel, parameters.values())) > dim:
+                    sketch = directions(sketch) * norms[:, None]
             rows.append(batch.rows)
-            features.append(sketch.detach().to("cpu", torch.promote_types(sketch.dtype, torch.float32)))
+            features.append(sketch.detach().cpu())
             if with_classes:
                 classes.append(_classes(batch))
     _projection.cache_clear()
@@ -195,17 +200,6 @@ def _sketch(
         )
     all_classes = numbered(stream.gather(rows, classes), "targets") if with_classes else None
     return stream.gather(rows, features), all_classes
-
-
-def _sketch_gradients(losses: Tensor, parameters: dict[str, Tensor], dim: int, seed: int) -> Tensor:
-    gradients: exgrad.Gradients = exgrad.gradients(losses, parameters)
-    if sum(parameter.numel() for parameter in parameters.values()) <= dim:
-        flat: Tensor = gradients.flat()
-        return flat
-    # Exact norms are cheap, and much of the gain comes from them: let the sketch give only the direction.
-    sketch = gradients.sketch(dim, seed=seed)
-    norms: Tensor = gradients.norms()
-    return directions(sketch.to(torch.promote_types(sketch.dtype, torch.float32))) * norms[:, None]
 
 
 def _flat_inputs(batch: Batch) -> Tensor:

@@ -75,6 +75,8 @@ class Stream:
         self.loss = default if loss is None else loss
         self.size = self._share.total
         self.local_size = sum(len(rows) for rows in self._share.rows)
+        self.largest_batch = max(map(len, self._share.rows), default=0)
+        self.is_sharded = False
         self.progress = progress and self.ranks.rank == 0
         self.description = description
 
@@ -97,6 +99,15 @@ class Stream:
         inputs, targets = to_device(pair, self.device, next(floats, torch.get_default_dtype()))
         return Batch(inputs, targets, rows)
 
+    def any_batch(self, size: int) -> Batch:
+        """The same on all ranks: up to `size` examples from all over one rank's share, or else its first batch."""
+        found = None
+        if chunks := self._share.chunks:
+            rows = torch.cat(chunks)
+            rows = rows[:: -(-len(rows) // size)] if self._source.any_rows else chunks[0]
+            found = next(iter(self._source.read([rows]))), rows
+        return self.as_batch(*next(filter(None, self.ranks.gather_objects(found))))
+
     def outputs(self, inputs: Any, targets: Any = None) -> Any:
         """Call the model: a tuple is its arguments, a dict its keywords. `.logits` is unwrapped.
 
@@ -114,14 +125,17 @@ class Stream:
 
     def forward(self, batch: Batch) -> tuple[Tensor, Any]:
         """The losses, of shape (N,), and the outputs that they were computed from."""
-        inputs, keywords = batch.inputs, {}
-        if (positions := packed_positions(batch)) is not None:
-            if hasattr(getattr(self.model, "config", None), "use_cache"):
-                inputs = {**inputs, "use_cache": False}  # with a cache, each document sees those before it
-            if "position_ids" in signature(self.loss).parameters:
-                keywords = {"position_ids": positions}
+        inputs = batch.inputs
+        if packed_positions(batch) is not None and hasattr(getattr(self.model, "config", None), "use_cache"):
+            inputs = {**inputs, "use_cache": False}  # with a cache, each document sees those before it
         outputs = self.outputs(inputs, batch.targets)
-        return one_per_example(self.loss(outputs, batch.targets, **keywords), len(batch.rows)), outputs
+        return self.losses(outputs, batch), outputs
+
+    def losses(self, outputs: Any, batch: Batch) -> Tensor:
+        keywords, positions = {}, packed_positions(batch)
+        if positions is not None and "position_ids" in signature(self.loss).parameters:
+            keywords = {"position_ids": positions}
+        return one_per_example(self.loss(outputs, batch.targets, **keywords), len(batch.rows))
 
     @contextmanager
     def measuring(self) -> Iterator[None]:

@@ -11,9 +11,11 @@ import exgrad
 from exgrad.checks import describe, require_count, require_finite_rows
 from exgrad.data import Batch, Data, Group, Loss, Stream
 from exgrad.data.layers import Layer, chosen_parameters
+from exgrad.data.logits import with_logits
 from exgrad.errors import ExgradError
 from exgrad.factors import eigenbasis, fisher_factors
 from exgrad.store.origin import Origin
+from exgrad.store.probe import Probe
 
 Fisher = Literal["auto", "exact", "sampled", "empirical"]
 Bases = dict[str, tuple[Tensor | None, ...] | None]
@@ -27,7 +29,8 @@ class EKFAC:
 
     U and V are the eigenvectors of K-FAC's factors, and Λ is F's own diagonal in that basis. A parameter without
     factors (a bias, a norm layer, a tied weight) keeps its basis, and so gets F's diagonal; so does a side longer than
-    `max_dim`. Pass the result as `curvature=` to use it for several calls.
+    `max_dim`. A model that returns probabilities or their logarithms has the Fisher that it would have with logits.
+    Pass the result as `curvature=` to use it for several calls with the same model and loss.
 
     Args:
         fisher: "exact" is the Gauss-Newton matrix, "sampled" estimates it from `samples` random columns for each
@@ -73,6 +76,7 @@ class EKFAC:
             self._origin, self._examples = Origin.of(stream.model, parameters), stream.size
             self.bases = dict.fromkeys(parameters) if max_dim == 0 else _bases(source, max_dim)
             self.eigenvalues = _diagonal(source, self.bases)
+            self._probe = Probe.of(stream, parameters)
 
     def __repr__(self) -> str:
         factored = sum(pair is not None for pair in self.bases.values())
@@ -101,6 +105,7 @@ class _FisherRows:
             raise ExgradError(
                 f"The model returned {describe(outputs)}, but the Fisher needs its outputs as one tensor. {otherwise}"
             )
+        losses, outputs = with_logits(losses, outputs, lambda given: self.stream.losses(given, batch))
         width = outputs.numel() / len(losses)
         is_small = width <= _MOST_EXACT_OUTPUTS and width * self.stream.size <= _MOST_EXACT_COLUMNS
         samples = None if self._fisher == "exact" or (self._fisher == "auto" and is_small) else self._samples

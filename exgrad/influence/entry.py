@@ -157,7 +157,15 @@ def _searching(
         curvature, damping, normalize = options.curvature, options.damping, bool(options.normalize)
         if isinstance(train, GradientStore):
             blocks = sketched_blocks(
-                train, asked, parameters, curvature is not None, damping, normalize, ranks, options.progress
+                train,
+                asked,
+                parameters,
+                options.query_loss is None,
+                curvature is not None,
+                damping,
+                normalize,
+                ranks,
+                options.progress,
             )
             yield _Search((asked.size, len(train)), train.norms.dtype, ranks, blocks)
             return
@@ -171,14 +179,16 @@ def _searching(
 
 
 def _parameters(model: nn.Module, train: Data | GradientStore, options: _Options) -> dict[str, Tensor]:
-    if isinstance(train, GradientStore):
-        origin, subject = train._about.origin, "The store"
-    elif isinstance(options.curvature, EKFAC):
-        origin, subject = options.curvature._origin, "The EKFAC"
-    else:
+    made = train if isinstance(train, GradientStore) else options.curvature
+    if not isinstance(made, GradientStore | EKFAC):
         return chosen_parameters(model, options.layers)
-    origin.require(model, options.layers, subject)
-    return origin.parameters_of(model, subject)
+    subject = "The store" if made is train else "The EKFAC"
+    made._origin.require(model, options.layers, subject)
+    parameters = made._origin.parameters_of(model, subject)
+    if made._probe is not None:
+        uses_loss = made is not train or options.loss is not None or options.query_loss is None
+        made._probe.require(model, parameters, options.loss, uses_loss, subject)
+    return parameters
 
 
 def _check(options: _Options, train: object, queries: object) -> None:
@@ -198,7 +208,7 @@ def _check(options: _Options, train: object, queries: object) -> None:
     if damping is not None and not (isinstance(damping, Real) and 0 < float(damping) < math.inf):
         raise ExgradError(
             f"damping={damping!r} cannot be used: a Fisher is singular without it. Pass a positive number, or leave "
-            "it out for a tenth of the mean eigenvalue."
+            "it out for the default, which follows the Fisher's trace."
         )
     if isinstance(queries, GradientStore):
         raise ExgradError(

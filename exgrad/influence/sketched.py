@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-import exgrad
 from exgrad.checks import require_finite_rows
 from exgrad.data import Ranks, Stream, progress_bar
 from exgrad.errors import ExgradError
 from exgrad.influence.blocks import Block, default_damping, over_norms
 from exgrad.store import GradientStore
-from exgrad.store.rows import sketch
+from exgrad.store.rows import Columns, losses_differ, measure, rounding_of
 
 _SCORES_AT_ONCE = 2**22
 
@@ -20,6 +20,7 @@ def sketched_blocks(
     store: GradientStore,
     queries: Stream,
     parameters: Mapping[str, Tensor],
+    has_its_loss: bool,
     with_curvature: bool,
     damping: float | None,
     normalize: bool,
@@ -27,7 +28,7 @@ def sketched_blocks(
     progress: bool,
 ) -> Iterator[Block]:
     """One pass over the store, whose blocks the ranks take in turn."""
-    vectors, dtype = _sketches(queries, parameters, store).double(), store.norms.dtype
+    vectors, dtype = _sketches(queries, parameters, store, has_its_loss).double(), store.norms.dtype
     factor = _cholesky(store, damping) if with_curvature else None
     vectors = _whitened(vectors, factor)
     if normalize:
@@ -49,16 +50,35 @@ def sketched_blocks(
             advance(len(rows))
 
 
-def _sketches(queries: Stream, parameters: Mapping[str, Tensor], store: GradientStore) -> Tensor:
+def _sketches(
+    queries: Stream, parameters: Mapping[str, Tensor], store: GradientStore, has_its_loss: bool
+) -> Tensor:
     rows, found = [], []
     for batch in queries:
-        gradients = exgrad.gradients(queries.forward(batch)[0], parameters)
-        found.append(sketch(gradients, store._about).cpu())
+        losses, outputs = queries.forward(batch)
+        rounding = rounding_of([losses, outputs])
+        del outputs
+        columns = measure(batch, losses, parameters, store._about)
+        if has_its_loss and store._probe is None:
+            _require_stored_losses(columns, store, rounding)
+        found.append(torch.from_numpy(columns["sketches"]))
         rows.append(batch.rows)
-        del gradients
     sketches = queries.gather(rows, found)
     require_finite_rows(sketches.isfinite().all(1), "queries' gradients")
     return sketches
+
+
+def _require_stored_losses(queries: Columns, store: GradientStore, rounding: float) -> None:
+    """A store without a probe can only be checked by the queries that are among its examples."""
+    _, ours, theirs = np.intersect1d(queries["digests"], store._digests, return_indices=True)
+    by_chance = len(queries["digests"]) * len(store) / 2**32
+    differing = losses_differ(torch.from_numpy(queries["losses"][ours]), store.losses[theirs], rounding)
+    if differing.sum() > 1e5 * by_chance:
+        raise ExgradError(
+            "The store was made with another forward pass or another loss: a query is its row "
+            f"{theirs[differing.numpy()][0]}, but has another loss than is stored. Pass the model and the loss that it "
+            "was made with, or make a new one."
+        )
 
 
 def _cholesky(store: GradientStore, damping: float | None) -> Tensor:

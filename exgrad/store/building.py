@@ -1,11 +1,10 @@
-"""The one pass that fills a store, in memory or in a folder that may hold part of it already.
+"""The pass that fills a store, in memory or in a folder that may hold part of it already.
 
 The ranks take one batch each and then exchange their rows. Rank 0 alone writes, since network file systems do not keep
 several writers of one file apart.
 """
 
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice, repeat
 from pathlib import Path
 
 import numpy as np
@@ -15,121 +14,131 @@ from torch import Tensor
 
 from exgrad.checks import require_finite_rows, require_memory
 from exgrad.data import Batch, Stream
+from exgrad.data.batch import leaves
 from exgrad.errors import ExgradError
 from exgrad.store.folder import Folder, read_index
 from exgrad.store.origin import difference
-from exgrad.store.rows import Columns, Description, classes_of, digests_of, measure
+from exgrad.store.probe import Probe
+from exgrad.store.rows import Columns, Description, gradients_differ, losses_differ, measure, rounding_of
 
-Piece = tuple[NDArray[np.int64], Columns]
+Parameters = Mapping[str, Tensor]
 
 
-def build_in_memory(stream: Stream, parameters: Mapping[str, Tensor], about: Description) -> Columns:
+def build_in_memory(stream: Stream, parameters: Parameters, about: Description) -> Columns:
     size = about.size * about.sketch_dim * np.dtype(about.dtype).itemsize
     require_memory(size, torch.device("cpu"), "The store", "Pass a folder, or a smaller sketch_dim.")
     store = {name: np.empty(*layout) for name, layout in about.columns().items()}
-    pieces = (
-        (batch.rows.numpy(), measure(batch, stream.forward(batch)[0], parameters, about)) for batch in stream
-    )
-    for rows, columns in _of_all_ranks(stream, pieces):
+    for rows, columns in _rows(stream, parameters, about, np.ones(about.size, bool)):
         for name, values in columns.items():
             store[name][rows] = values
     return store
 
 
-def build_in_folder(
-    stream: Stream, parameters: Mapping[str, Tensor], about: Description, path: Path
-) -> Folder:
-    folder, writes = Folder(path, about), stream.ranks.rank == 0
-    earlier, complete = stream.ranks.gather_objects(_prepare(folder) if writes else ({}, False))[0]
-    for rows, columns in _of_all_ranks(stream, _missing(stream, parameters, folder, earlier)):
+def build_in_folder(stream: Stream, parameters: Parameters, about: Description, path: Path) -> Description:
+    """Returns the description as it is stored."""
+    writes = stream.ranks.rank == 0
+    prepared = _prepare(path, about) if writes else (about, {}, False)
+    about, earlier, is_finished = stream.ranks.gather_objects(prepared)[0]
+    folder, whole = Folder(path, about), earlier["whole"]
+    if whole.any():  # first of all, so that nothing is written into another store
+        _require_same_rows(stream, parameters, folder, earlier)
+    for rows, columns in () if whole.all() else _rows(stream, parameters, about, ~whole):
         if writes:
             folder.write(rows, columns)
-    if writes and not (complete and earlier["whole"].all()):
-        folder.finish()
+    if not (is_finished and whole.all()):
+        probe = Probe.of(stream, parameters)
+        if writes:
+            folder.finish(probe)
     stream.ranks.gather_objects(None)  # the others wait until the files are whole
-    return folder
+    return about
 
 
-def _of_all_ranks(stream: Stream, pieces: Iterator[Piece | None]) -> Iterator[Piece]:
-    """One more round than there are batches, in which the stream ends and makes its last checks."""
-    rounds = max(stream.ranks.gather_objects(len(stream))) + 1
-    for mine in islice(chain(pieces, repeat(None)), rounds):
-        for rows, columns in filter(None, stream.ranks.gather_objects(mine)):
-            finite = np.isfinite(columns["sketches"]).all(1) & np.isfinite(
-                columns["norms"] + columns["losses"]
-            )
-            require_finite_rows(torch.from_numpy(finite), "losses or gradients", torch.from_numpy(rows))
-            yield rows, columns
+def _rounds(stream: Stream, wanted: NDArray[np.bool_]) -> Iterator[tuple[Batch, Tensor, float] | None]:
+    """Each batch that has a wanted row, with its losses and their rounding, until no rank has one left.
 
-
-def _prepare(folder: Folder) -> tuple[Columns, bool]:
-    """What an earlier build left: which rows are whole, what they were made from, and whether it ended."""
-    if (found := read_index(folder.path)) is None:
-        folder.create()
-    elif found[0] != folder.about:
-        raise _another_store(folder.path, _first_difference(found[0], folder.about))
-    folder.replace_broken_files()
-    whole = np.zeros(folder.about.size, bool) if found is None else folder.whole_rows()
-    earlier = {name: folder.read(name) for name in ("digests", "losses", "classes")}
-    return earlier | {"whole": whole}, found is not None and found[1]
-
-
-def _missing(
-    stream: Stream, parameters: Mapping[str, Tensor], folder: Folder, earlier: Columns
-) -> Iterator[Piece | None]:
-    """For each batch its rows, or None if the folder has them.
-
-    Stored rows are known by their hashes. Their losses decide where those differ, as under other padding, and in one
-    batch, since the loss function may be another.
+    A rank that has run out gets None. Under FSDP2 it must go through the passes too, and gets a batch with no rows.
     """
-    loss_is_checked = False
-    for batch in stream:
-        rows, digests = batch.rows.numpy(), digests_of(batch)
-        whole = earlier["whole"][rows]
-        if loss_is_checked and whole.all() and (digests == earlier["digests"][rows]).all():
+    batches = (batch for batch in stream if wanted[batch.rows.numpy()].any())
+    filler = stream.any_batch(1) if stream.is_sharded else None
+    while any(stream.ranks.gather_objects((own := next(batches, None)) is not None)):
+        if (batch := own or filler) is None:
             yield None
             continue
         losses, outputs = stream.forward(batch)
-        if whole.any():
-            _require_same_examples(batch, losses, outputs, earlier, folder.path)
-            loss_is_checked = True
+        rounding = rounding_of([losses, *leaves(outputs)])
         del outputs  # a language model's logits are as large as all else together
-        piece = (
-            None
-            if whole.all()
-            else (rows, measure(batch, losses, parameters, folder.about) | {"digests": digests})
-        )
+        if stream.is_sharded:
+            stream.ranks.gather_objects(None)  # one whose loss has failed takes no backward pass
+        yield batch if own else batch._replace(rows=batch.rows[:0]), losses, rounding
         del losses  # and with them the graph, before the next is built
-        yield piece
 
 
-def _require_same_examples(
-    batch: Batch, losses: Tensor, outputs: object, earlier: Columns, path: Path
-) -> None:
-    rows = batch.rows.numpy()
-    rounding = max(
-        torch.finfo(t.dtype).eps for t in (losses, outputs) if isinstance(t, Tensor) and t.is_floating_point()
-    )
-    tolerance, stored = max(1e-3, 8 * rounding), earlier["losses"][rows]
-    scale = np.abs(stored[earlier["whole"][rows]]).mean()
-    same = np.isclose(losses.detach().cpu().double().numpy(), stored, rtol=tolerance, atol=tolerance * scale)
-    differs = earlier["whole"][rows] & ~(same & (classes_of(batch).numpy() == earlier["classes"][rows]))
-    if differs.any():
-        raise _another_store(
-            path,
-            f"other data or another loss: row {rows[differs][0]} does not give what is stored for it (random "
-            "transforms repeat only under the same chunk_size and number of ranks)",
+def _rows(
+    stream: Stream, parameters: Parameters, about: Description, wanted: NDArray[np.bool_]
+) -> Iterator[tuple[NDArray[np.int64], Columns]]:
+    """Those of all ranks."""
+    for turn in _rounds(stream, wanted):
+        mine = None if turn is None else (turn[0].rows.numpy(), measure(*turn[:2], parameters, about))
+        del turn
+        for rows, columns in filter(None, stream.ranks.gather_objects(mine)):
+            if len(rows):
+                finite = np.isfinite(columns["sketches"]).all(1) & np.isfinite(
+                    columns["norms"] + columns["losses"]
+                )
+                require_finite_rows(torch.from_numpy(finite), "losses or gradients", torch.from_numpy(rows))
+                yield rows, columns
+
+
+def _prepare(path: Path, about: Description) -> tuple[Description, Columns, bool]:
+    """What an earlier build left: its description, which rows are whole and what they hold, and whether it ended."""
+    index = read_index(path)
+    if index is not None and (found := _first_difference(index.about, about)):
+        raise _another_store(path, found)
+    folder = Folder(path, about if index is None else index.about)
+    if index is None:
+        folder.create()
+    folder.replace_broken_files()
+    whole = np.zeros(about.size, bool) if index is None else folder.whole_rows()
+    earlier = {name: folder.read(name) for name in ("norms", "losses", "classes")}
+    is_finished = index is not None and index.is_complete and not folder.broken_file(index)
+    return folder.about, earlier | {"whole": whole}, is_finished
+
+
+def _require_same_rows(stream: Stream, parameters: Parameters, folder: Folder, earlier: Columns) -> None:
+    """By every row's loss, since another loss or model may differ in only a few, and by one batch's gradients."""
+    for number, turn in enumerate(_rounds(stream, earlier["whole"])):
+        if turn is None:
+            continue
+        batch, losses, rounding = turn
+        found = measure(batch, losses, parameters if number == 0 else None, folder.about)
+        del turn, losses
+        whole = earlier["whole"][batch.rows.numpy()]
+        if not whole.any():
+            continue
+        rows = batch.rows.numpy()[whole]
+        new, old = (
+            {name: torch.from_numpy(columns[name][at]) for name in found.keys() & earlier.keys()}
+            for columns, at in ((found, whole), (earlier, rows))
         )
+        differs = losses_differ(new["losses"], old["losses"], rounding) | (new["classes"] != old["classes"])
+        if differs.any() or (number == 0 and gradients_differ(new["norms"], old["norms"], rounding)):
+            raise _another_store(
+                folder.path,
+                f"other data, another loss or another forward pass: row {rows[differs.int().argmax()]} does not give "
+                "what is stored for it (random transforms repeat only under the same chunk_size and number of ranks)",
+            )
 
 
-def _first_difference(stored: Description, wanted: Description) -> str:
+def _first_difference(stored: Description, wanted: Description) -> str | None:
     if stored.origin.weights != wanted.origin.weights:
         return "other weights than this model has"
-    if stored.origin.parameters != wanted.origin.parameters:
-        return f"other layers: {difference(stored.origin.parameters, wanted.origin.parameters)}"
+    if found := difference(stored.origin.parameters, wanted.origin.parameters):
+        return f"other layers: {found}"
     if stored.size != wanted.size:
         return f"other data: {stored.size} examples, not {wanted.size}"
-    return f"another map: sketch_dim={stored.sketch_dim} and seed={stored.seed}"
+    if (stored.sketch_dim, stored.seed) != (wanted.sketch_dim, wanted.seed):
+        return f"another map: sketch_dim={stored.sketch_dim} and seed={stored.seed}"
+    return None
 
 
 def _another_store(path: Path, difference: str) -> ExgradError:

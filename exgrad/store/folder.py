@@ -1,4 +1,4 @@
-"""A store's files: store.json, and a .npy file for each column.
+"""A store's files: store.json, a .npy file for each column, and probe.pt.
 
 Every row has a checksum, which covers its place and the store's description too. So the rows that are whole can be told
 after any kind of interruption or damage, whatever order the writes reached the disk in.
@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +21,19 @@ from exgrad.atomic import replacing
 from exgrad.checks import describe, describe_bytes, require_format_version
 from exgrad.errors import ExgradError
 from exgrad.store.origin import Origin
+from exgrad.store.probe import Probe
 from exgrad.store.rows import Columns, Description, hash_rows
 
 FORMAT_VERSION = 1
 BLOCK_BYTES = 2**24
-_INDEX = "store.json"
+_INDEX, _PROBE = "store.json", "probe.pt"
 _WRITTEN = 2**32  # added to each checksum, so that the zeros of a new file never pass for one
+
+
+class Index(NamedTuple):
+    about: Description
+    is_complete: bool
+    probe: int | None  # the checksum of that file, if the store has one
 
 
 def folder_path(folder: Any) -> Path:
@@ -38,8 +45,8 @@ def folder_path(folder: Any) -> Path:
     return Path(folder).expanduser().absolute()
 
 
-def read_index(path: Path) -> tuple[Description, bool] | None:
-    """What the folder's store is and whether its build ended, or None if it holds none."""
+def read_index(path: Path) -> Index | None:
+    """None if the folder holds no store."""
     with _reporting(path):
         if not (path / _INDEX).exists():
             return None
@@ -59,7 +66,7 @@ def read_index(path: Path) -> tuple[Description, bool] | None:
         origin = Origin(index["weights"], index["parameters"])
         about = Description._make([*(index[name] for name in Description._fields[:-1]), origin])
         if index["format_version"] == FORMAT_VERSION and index["checksum"] == _checksum(about):
-            return about, index["complete"] is True
+            return Index(about, index["complete"] is True, index.get("probe"))
     except KeyError as error:
         raise damaged from error
     raise damaged
@@ -70,21 +77,21 @@ class Folder:
 
     def __init__(self, path: Path, about: Description) -> None:
         self.path, self.about = path, about
-        self._columns = about.columns() | dict.fromkeys(
-            ("digests", "checksums"), ((about.size,), np.dtype("<i8"))
-        )
+        self._columns = about.columns() | {"checksums": ((about.size,), np.dtype("<i8"))}
 
     def create(self) -> None:
         """Begin a store. The index comes first, so that a later build knows the other files as its own."""
         with _reporting(self.path):
-            if taken := [self._file(name).name for name in self._columns if self._file(name).exists()]:
+            if taken := [
+                file.name for file in (*map(self._file, self._columns), self.path / _PROBE) if file.exists()
+            ]:
                 raise ExgradError(
                     f"{self.path} holds {taken[0]} but no {_INDEX}, so that file belongs to something else or "
                     "to a damaged store, and building would overwrite it. Choose an empty folder."
                 )
             self.path.mkdir(parents=True, exist_ok=True)
             self._require_room(list(self._columns))
-            self._write_index(complete=False)
+            self._write_index(complete=False, probe=None)
 
     def replace_broken_files(self) -> None:
         with _reporting(self.path):
@@ -104,8 +111,13 @@ class Folder:
         fits = (array.shape, array.dtype) == self._columns[name] and array.flags.c_contiguous
         return array if fits and array.offset == self._offset(name) else None
 
-    def broken_file(self) -> str | None:
+    def broken_file(self, index: Index) -> str | None:
+        if index.probe is not None and zlib.crc32(self._probe_file()) != index.probe:
+            return _PROBE
         return next((self._file(name).name for name in self._columns if self.mapped(name) is None), None)
+
+    def probe(self) -> Probe:
+        return Probe.loaded(self._probe_file())
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         (size, *row), dtype = self._columns[name]
@@ -134,21 +146,33 @@ class Folder:
                         file.seek(offset + row * values[:1].nbytes)
                         file.write(run.data)
 
-    def finish(self) -> None:
+    def finish(self, probe: Probe | None) -> None:
         with _reporting(self.path):
             for name in self._columns:
                 with self._file(name).open("r+b") as file:
                     os.fsync(file.fileno())
-            self._write_index(complete=True)
+            if saved := probe and probe.saved():
+                with replacing(self.path / _PROBE) as (draft,):
+                    draft.write_bytes(saved)
+            self._write_index(complete=True, probe=zlib.crc32(saved) if saved else None)
+
+    def _probe_file(self) -> bytes:
+        with _reporting(self.path):
+            return (self.path / _PROBE).read_bytes() if (self.path / _PROBE).exists() else b""
 
     def _checksums(self, rows: NDArray[np.int64], columns: Columns) -> NDArray[np.int64]:
         small = [rows, *(columns[name] for name in ("norms", "losses", "classes", "digests"))]
         joined = np.concatenate([np.ascontiguousarray(values[:, None]).view(np.uint8) for values in small], 1)
         return hash_rows([joined, columns["sketches"]], len(rows), _checksum(self.about)) + _WRITTEN
 
-    def _write_index(self, complete: bool) -> None:
+    def _write_index(self, complete: bool, probe: int | None) -> None:
         fields = {name: value for name, value in self.about._asdict().items() if name != "origin"}
-        index = {"format_version": FORMAT_VERSION, "complete": complete, "checksum": _checksum(self.about)}
+        index = {
+            "format_version": FORMAT_VERSION,
+            "complete": complete,
+            "checksum": _checksum(self.about),
+            "probe": probe,
+        }
         with replacing(self.path / _INDEX) as (draft,):
             draft.write_text(json.dumps(index | fields | self.about.origin._asdict(), indent=1), "utf-8")
 

@@ -18,6 +18,7 @@ from exgrad.errors import ExgradError
 from exgrad.store.building import build_in_folder, build_in_memory
 from exgrad.store.folder import BLOCK_BYTES, Folder, folder_path, read_index
 from exgrad.store.origin import Origin
+from exgrad.store.probe import Probe
 from exgrad.store.rows import Columns, Description
 
 _BUILD_AGAIN = "Call GradientStore.build again with the same arguments, which computes only what is missing."
@@ -40,18 +41,17 @@ class GradientStore:
 
     def __init__(self, folder: str | os.PathLike[str], *, verify: bool = True) -> None:
         path = folder_path(folder)
-        if (found := read_index(path)) is None:
+        if (index := read_index(path)) is None:
             raise ExgradError(
                 f"{path} holds no gradient store: it has no store.json. Check the path, which all ranks must share, "
                 "or make one with GradientStore.build(model, data, folder)."
             )
-        about, complete = found
-        if not complete:
+        if not index.is_complete:
             raise ExgradError(
                 f"The store in {path} is incomplete: its build stopped or is still running. {_BUILD_AGAIN}"
             )
-        files = Folder(path, about)
-        if broken := files.broken_file():
+        files = Folder(path, index.about)
+        if broken := files.broken_file(index):
             raise ExgradError(
                 f"The store in {path} is damaged: {broken} is missing, unreadable, cut short or "
                 f"replaced. {_BUILD_AGAIN}"
@@ -61,8 +61,9 @@ class GradientStore:
                 f"The store in {path} is damaged: {len(rows)} of its rows, first row {rows[0]}, changed after they "
                 f"were written. {_BUILD_AGAIN}"
             )
-        columns = {name: files.read(name) for name in ("norms", "losses", "classes")}
-        self._adopt(about, columns | {"sketches": np.load(path / "sketches.npy", "r")}, path)
+        columns = {name: files.read(name) for name in ("norms", "losses", "classes", "digests")}
+        columns["sketches"] = np.load(path / "sketches.npy", "r")
+        self._adopt(index.about, columns, None if index.probe is None else files.probe(), path)
 
     @classmethod
     def build(
@@ -81,8 +82,8 @@ class GradientStore:
     ) -> Self:
         """Measure `data` in one pass, and keep the result in memory or in `folder`.
 
-        If `folder` holds an unfinished or damaged store of the same model, data and map, only the missing rows are
-        computed. Any other store there is refused and left as it is.
+        If `folder` holds an unfinished or damaged store of the same model, loss, data and map, only the missing rows
+        get a backward pass. Any other store there is refused and left as it is.
 
         Args:
             sketch_dim: numbers per example. With at most that many parameter entries, gradients are kept whole.
@@ -120,9 +121,11 @@ class GradientStore:
             about = everyone[0][0]
             if path is None:
                 store = cls.__new__(cls)
-                store._adopt(about, build_in_memory(stream, parameters, about), None)
+                store._adopt(
+                    about, build_in_memory(stream, parameters, about), Probe.of(stream, parameters), None
+                )
                 return store
-            build_in_folder(stream, parameters, about, path)
+            about = build_in_folder(stream, parameters, about, path)
             store = cls(path, verify=False)
             if store._about != about:
                 raise ExgradError(
@@ -130,12 +133,13 @@ class GradientStore:
                 )
             return store
 
-    def _adopt(self, about: Description, columns: Columns, folder: Path | None) -> None:
+    def _adopt(self, about: Description, columns: Columns, probe: Probe | None, folder: Path | None) -> None:
         self.folder = folder
         self.sketches: NDArray[Any] = columns["sketches"]
         self.sketches.setflags(write=False)
         self.norms, self.losses = torch.from_numpy(columns["norms"]), torch.from_numpy(columns["losses"])
-        self._about, self._classes = about, torch.from_numpy(columns["classes"])
+        self._about, self._origin, self._probe = about, about.origin, probe
+        self._classes, self._digests = torch.from_numpy(columns["classes"]), columns["digests"]
 
     def __len__(self) -> int:
         return self._about.size

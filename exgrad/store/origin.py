@@ -30,29 +30,34 @@ class Origin(NamedTuple):
                 "or cast since, and gradients at different weights cannot be compared. Load the weights that it "
                 "was made with, or make a new one."
             )
-        if layers is not None and (chosen := list(chosen_parameters(model, layers))) != self.parameters:
+        if layers is not None and (found := difference(self.parameters, chosen_parameters(model, layers))):
             raise ExgradError(
-                f"{subject} was made for other layers: {difference(self.parameters, chosen)}. "
-                "Leave layers= out, or make a new one for these."
+                f"{subject} was made for other layers: {found}. Leave layers= out, or make a new one for these."
             )
 
     def parameters_of(self, model: nn.Module, subject: str) -> dict[str, Tensor]:
-        trainable = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
-        if missing := [name for name in self.parameters if name not in trainable]:
+        trainable = {_plain(name): (name, p) for name, p in model.named_parameters() if p.requires_grad}
+        if missing := [name for name in self.parameters if _plain(name) not in trainable]:
             raise ExgradError(
                 f"{subject} was made for other layers: it takes gradients by {missing[0]!r}, which is frozen or "
                 "has another name in this model. Call requires_grad_() on it, or make a new one."
             )
-        return {name: trainable[name] for name in self.parameters}
+        return dict(trainable[_plain(name)] for name in self.parameters)
 
 
-def difference(stored: list[str], chosen: list[str]) -> str:
-    name = min(set(stored) ^ set(chosen), default=None)
-    if name is None:
-        return "its parameters come in another order"
-    return f"it {'covers' if name in stored else 'leaves out'} {name!r}"
+def difference(stored: Iterable[str], chosen: Iterable[str]) -> str | None:
+    old, new = list(map(_plain, stored)), list(map(_plain, chosen))
+    if (name := min(set(old) ^ set(new), default=None)) is None:
+        return None if old == new else "its parameters come in another order"
+    return f"it {'covers' if name in old else 'leaves out'} {name!r}"
+
+
+def _plain(name: str) -> str:
+    """Without what the wrappers for compiling and for checkpointing add."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 def _hash(model: nn.Module) -> str:
     # Without the names, which wrappers such as torch.compile change.
-    return fingerprint(value for value in model.state_dict().values() if isinstance(value, Tensor)).hex()
+    tensors = (value for value in model.state_dict().values() if isinstance(value, Tensor))
+    return fingerprint(t.full_tensor() if hasattr(t, "full_tensor") else t for t in tensors).hex()

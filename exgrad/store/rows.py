@@ -1,7 +1,7 @@
 """What a store holds of each example, and how that is computed."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-import exgrad
 from exgrad.data import Batch
 from exgrad.data.batch import leaves
 from exgrad.data.sources import fingerprint
 from exgrad.store.origin import Origin
+from exgrad.store.sketches import sketches_and_norms
 
 Columns: TypeAlias = dict[str, NDArray[Any]]  # each with one row per example
 NO_CLASS = -1
@@ -33,31 +33,52 @@ class Description(NamedTuple):
     def columns(self) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
         """The shape and type of each."""
         real, whole = np.dtype(self.dtype).newbyteorder("<"), np.dtype("<i8")
-        vectors = {"norms": real, "losses": real, "classes": whole}
+        vectors = {"norms": real, "losses": real, "classes": whole, "digests": whole}
         return {
             "sketches": ((self.size, self.sketch_dim), real),
             **{name: ((self.size,), dtype) for name, dtype in vectors.items()},
         }
 
 
-def sketch(gradients: exgrad.Gradients, about: Description) -> Tensor:
-    """The store's map. Gradients that fit are kept whole, and padded with zeros."""
-    if (spare := about.sketch_dim - about.entries) < 0:
-        return gradients.sketch(about.sketch_dim, seed=about.seed, kind="kronecker")
-    flat = gradients.flat()
-    return F.pad(flat.to(torch.promote_types(flat.dtype, torch.float32)), (0, spare))
-
-
-def measure(batch: Batch, losses: Tensor, parameters: Mapping[str, Tensor], about: Description) -> Columns:
-    gradients = exgrad.gradients(losses, parameters)
-    found = {
-        "sketches": sketch(gradients, about),
-        "norms": gradients.norms(),
-        "losses": losses,
-    }
+def measure(
+    batch: Batch, losses: Tensor, parameters: Mapping[str, Tensor] | None, about: Description
+) -> Columns:
+    """Without `parameters`, only the columns that need no gradients."""
+    found = {"losses": losses}
+    if parameters is not None:
+        sketches, found["norms"] = sketches_and_norms(
+            losses, parameters, about.sketch_dim, about.seed, "kronecker"
+        )
+        found["sketches"] = F.pad(sketches, (0, about.sketch_dim - sketches.shape[1]))
     dtype = getattr(torch, about.dtype)
     columns = {name: values.detach().cpu().to(dtype).numpy() for name, values in found.items()}
-    return columns | {"classes": classes_of(batch).numpy()}
+    return (
+        columns | {"classes": classes_of(batch).numpy(), "digests": digests_of(batch)}
+        if len(batch.rows)
+        else {}
+    )
+
+
+def rounding_of(results: Iterable[Any]) -> float:
+    """The relative error of one operation of those that gave these tensors. A GPU may multiply float32 in TF32."""
+    tensors = [one for one in results if isinstance(one, Tensor) and one.is_floating_point()]
+    return max(
+        2**-10 if t.dtype == torch.float32 and t.is_cuda else torch.finfo(t.dtype).eps for t in tensors
+    )
+
+
+def losses_differ(new: Tensor, stored: Tensor, rounding: float) -> Tensor:
+    """For each example. A small loss is the square of a small error, or the logarithm of nearly 1."""
+    sizes = stored.double().abs()
+    allowed = max(1e-3, 8 * rounding) * (sizes + (sizes * sizes.mean()).sqrt()) + 8 * rounding * sizes.mean()
+    return ~((new.double() - stored.double()).abs() <= allowed + min(8 * rounding, 1e-6))
+
+
+def gradients_differ(new: Tensor, stored: Tensor, rounding: float) -> bool:
+    """Rounding moves them by more than it does losses, since it can switch a ReLU."""
+    return (
+        not (new.double() - stored.double()).norm() <= max(0.02, 3 * rounding**0.5) * stored.double().norm()
+    )
 
 
 def classes_of(batch: Batch) -> Tensor:

@@ -115,9 +115,72 @@ def test_the_other_fishers(mlp):
         with counting(model) as sizes:
             found = scores(model, train, queries, curvature=curvature, damping=0.1)
         assert_close(found, formula(asked, matrix, flat, 0.1))
-        assert sum(sizes) == 35
+        assert sum(sizes) == 30 + 5 + 8  # with the probe
     sampled = EKFAC(model, train, fisher="sampled", samples=300, max_dim=0, chunk_size=8)
     oracle.assert_close(sampled.eigenvalues, diagonal.eigenvalues, 0.05)
+
+
+class Then(nn.Module):
+    def __init__(self, model, link):
+        super().__init__()
+        self.model, self.link = model, link
+
+    def forward(self, x):
+        return self.link(self.model(x))
+
+
+def binary(outputs, targets):
+    return F.binary_cross_entropy(outputs, (targets > 0).to(outputs), reduction="none")
+
+
+def binary_of_logits(outputs, targets):
+    return F.binary_cross_entropy_with_logits(outputs[:, 0], (targets > 0).double(), reduction="none")
+
+
+def written_out(p, targets):
+    return -torch.where(targets > 0, p, 1 - p).log()
+
+
+def negative_log_likelihood(outputs, targets):
+    return F.nll_loss(outputs, targets, reduction="none")
+
+
+def brier(outputs, targets):
+    return squared_error(outputs, F.one_hot(targets, 3))
+
+
+LINKS = {
+    "sigmoid": (lambda z: z.sigmoid()[:, 0], binary, binary_of_logits),
+    "sigmoid in place": (lambda z: z[:, 0].clone().sigmoid_(), written_out, binary_of_logits),
+    "sigmoid written out": (lambda z: 1 / (1 + (-z[:, 0]).exp()), binary, binary_of_logits),
+    "softmax": (nn.Softmax(1), lambda p, y: negative_log_likelihood(p.log(), y), cross_entropy),
+    "softmax, gathered": (nn.Softmax(1), lambda p, y: -p.gather(1, y[:, None]).log(), cross_entropy),
+    "log-softmax": (nn.LogSoftmax(1), negative_log_likelihood, cross_entropy),
+    "log of a softmax": (lambda z: z.softmax(1).log(), negative_log_likelihood, cross_entropy),
+    "log-softmax and cross-entropy": (nn.LogSoftmax(1), cross_entropy, cross_entropy),
+}
+
+
+@pytest.mark.parametrize(("link", "loss", "loss_of_logits"), LINKS.values(), ids=LINKS)
+def test_probabilities_give_the_influence_that_logits_do(mlp, link, loss, loss_of_logits):
+    model, train, queries, *_ = mlp
+    expected = scores(model, train, queries, loss=loss_of_logits)
+    assert_close(scores(Then(model, link), train, queries, loss=loss), expected)
+
+
+def test_saturated_probabilities_have_a_fisher():
+    model, inputs = nn.Linear(1, 1, bias=False), torch.tensor([[-200.0], [-1.0], [0.5], [30.0]])
+    nn.init.ones_(model.weight)
+    train, p = (inputs, torch.tensor([[0], [1], [1], [0]])), inputs.sigmoid()
+    found = EKFAC(Then(model, torch.sigmoid), train, loss=binary).eigenvalues["model.weight"]
+    assert_close(found[0], (p * (1 - p) * inputs**2).mean(0))
+
+
+@pytest.mark.parametrize("link", [nn.Sigmoid(), nn.Softmax(1), nn.LogSoftmax(1)], ids=str)
+def test_a_squared_error_keeps_its_outputs(mlp, link):
+    model, train = Then(mlp[0], link), mlp[1]
+    found = EKFAC(model, train, loss=brier, max_dim=0).eigenvalues
+    assert_close(oracle.flatten(found, 0), dense(model, train, brier)[1].diag())
 
 
 def test_a_loss_that_is_not_convex_gets_no_negative_eigenvalues():

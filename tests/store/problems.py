@@ -33,6 +33,19 @@ def counting(model, stop_after=None):
         yield sizes
 
 
+@contextmanager
+def counting_backward(model):
+    """Yields a list with the size of each batch whose outputs a backward pass goes through."""
+    sizes = []
+
+    def watch(module, arguments, outputs):
+        seen = []
+        outputs.register_hook(lambda _: None if seen else seen.append(sizes.append(len(outputs))))
+
+    with model.register_forward_hook(watch):
+        yield sizes
+
+
 def half_build(model, data, folder, batches=3, **options):
     with counting(model, batches), pytest.raises(KeyboardInterrupt):
         GradientStore.build(model, data, folder, **OPTIONS | options)

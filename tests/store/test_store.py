@@ -18,7 +18,16 @@ from exgrad import ExgradError, influence
 from exgrad.cluster import cluster_gradients
 from exgrad.store import GradientStore
 from tests.cluster.problems import loop_gradients
-from tests.store.problems import OPTIONS, contents, counting, edit_index, files, half_build, problem
+from tests.store.problems import (
+    OPTIONS,
+    contents,
+    counting,
+    counting_backward,
+    edit_index,
+    files,
+    half_build,
+    problem,
+)
 
 COLUMNS = ["sketches", "norms", "losses", "classes", "digests", "checksums"]
 
@@ -53,7 +62,7 @@ def test_a_folder_holds_plain_files_with_the_same_numbers(built, tmp_path):
     loader = DataLoader(TensorDataset(*data), batch_size=3)
     with counting(model) as sizes:
         assert_close(contents(GradientStore.build(model, loader, sketch_dim=16)), expected)
-    assert sum(sizes) == 40 and model.training
+    assert sum(sizes) == 40 + 2 * 3 and model.training
     store = GradientStore(str(tmp_path))
     assert_close(contents(store), expected)
     assert isinstance(store.sketches, np.memmap) and not store.sketches.flags.writeable
@@ -77,9 +86,11 @@ def test_a_stopped_build_does_not_open_and_resumes(tmp_path, chunk_size):
     for verify in (True, False):
         with pytest.raises(ExgradError, match="incomplete"):
             GradientStore(tmp_path, verify=verify)
-    with counting(model) as sizes:
+    with counting_backward(model) as sizes:
         store = GradientStore.build(model, data, tmp_path, sketch_dim=16, chunk_size=chunk_size)
-    assert sum(sizes) == {8: 8 + 16, 5: 5 + 20}[chunk_size]  # one batch checks the loss
+    assert (
+        sum(sizes[:-2]) == {8: 8 + 16, 5: 5 + 20}[chunk_size]
+    )  # one batch is checked, and two are the probe
     assert_close(contents(GradientStore(tmp_path)), contents(GradientStore.build(model, data, **OPTIONS)))
     assert store.folder == tmp_path
 
@@ -152,6 +163,25 @@ def test_calling_a_half_built_store_complete_does_not_make_it_so(tmp_path):
         GradientStore(tmp_path)
 
 
+class StraightThrough(nn.Module):
+    """The values of tanh, with another gradient."""
+
+    def forward(self, x):
+        return x + (x.tanh() - x).detach()
+
+
+def with_activation(model, activation):
+    return nn.Sequential(*model[:2], activation, model[3])
+
+
+def with_one_row_doubled(its_outputs):
+    def loss(outputs, targets):
+        factors = 1 + torch.isclose(outputs, its_outputs).all(1)
+        return factors * F.cross_entropy(outputs, targets, reduction="none")
+
+    return loss
+
+
 @pytest.mark.parametrize("finished", [False, True])
 def test_a_folder_is_not_mixed_with_anything_else(tmp_path, finished):
     model, (inputs, targets) = problem()
@@ -173,6 +203,9 @@ def test_a_folder_is_not_mixed_with_anything_else(tmp_path, finished):
         ({"data": (changed, targets)}, "row 20"),
         ({"data": (inputs, relabelled)}, "row 20"),
         ({"loss": lambda *both: 2 * F.cross_entropy(*both, reduction="none")}, "another loss"),
+        ({"loss": with_one_row_doubled(model.eval()(inputs[20:21]))}, "row 20"),
+        ({"model": with_activation(model, nn.ReLU())}, "another forward pass"),
+        ({"model": with_activation(model, StraightThrough())}, "another forward pass"),
     ]:
         with pytest.raises(ExgradError, match=message):
             GradientStore.build(
@@ -209,9 +242,9 @@ def test_a_row_that_is_not_finite_is_named_and_can_be_mended(tmp_path):
     broken[35] = torch.nan
     with pytest.raises(ExgradError, match=r"rows \[35\]"):
         GradientStore.build(model, (broken, targets), tmp_path, **OPTIONS)
-    with counting(model) as sizes:
+    with counting_backward(model) as sizes:
         GradientStore.build(model, (inputs, targets), tmp_path, **OPTIONS)
-    assert sum(sizes) == 16
+    assert sum(sizes[:-2]) == 16
 
 
 def test_a_folder_keeps_the_sketches_out_of_memory(tmp_path):
@@ -230,7 +263,7 @@ def test_clustering_a_store_is_clustering_its_gradients():
     with counting(model) as sizes:
         found = cluster_gradients(model, store, n_clusters=6, within_class=True)
     expected = cluster_gradients(model, data, n_clusters=6, within_class=True)
-    assert sizes == [] and found.labels.equal(expected.labels)
+    assert sizes == [8] and found.labels.equal(expected.labels)
     assert_close(found.variances, expected.variances)
     short = cluster_gradients(model, store, n_clusters=6, sketch_dim=10).features
     assert short.shape == (40, 10)
@@ -250,6 +283,48 @@ def test_the_tools_refuse_another_models_store():
         cluster_gradients(model, store, on="inputs")
 
 
+def test_the_tools_refuse_another_forward_pass_and_another_loss(built, tmp_path):
+    model, data, _ = built
+    queries, curvature = problem(3, seed=1)[1], influence.EKFAC(model, data)
+    weighted = nn.CrossEntropyLoss(torch.tensor([1.0, 1.0, 5.0]).double(), reduction="none")
+    scaled = nn.Sequential(*model)
+    scaled.register_forward_pre_hook(lambda _, given: 1.01 * given[0])
+    for train, options in [(GradientStore(tmp_path), {}), (data, {"curvature": curvature})]:
+        influence.scores(nn.Sequential(*model), train, queries, query_loss=weighted, **options)
+        for other in (scaled, *(with_activation(model, new) for new in (nn.GELU(), StraightThrough()))):
+            with pytest.raises(ExgradError, match="another forward pass"):
+                influence.scores(other, train, queries, **options)
+        with pytest.raises(ExgradError, match="another loss"):
+            influence.scores(model, train, queries, loss=weighted, **options)
+    for other, loss in [(scaled, None), (model, weighted)]:
+        with pytest.raises(ExgradError, match="made with another"):
+            cluster_gradients(other, GradientStore(tmp_path), loss=loss)
+
+
+@pytest.mark.parametrize("chunk_size", [1, 8])
+def test_the_probe_holds_no_example(tmp_path, chunk_size):
+    model, data = problem()
+    GradientStore.build(model, data, tmp_path, sketch_dim=4, chunk_size=chunk_size)
+    assert torch.cdist(torch.load(tmp_path / "probe.pt")["inputs"], data[0]).min() > 0.01
+
+
+@pytest.mark.parametrize("damage", ["flipped", "cut", "emptied", "deleted"])
+def test_a_damaged_probe_is_found_and_mended(built, tmp_path, damage):
+    before = files(tmp_path)
+    DAMAGE[damage](tmp_path / "probe.pt")
+    with pytest.raises(ExgradError, match=r"probe\.pt"):
+        GradientStore(tmp_path)
+    GradientStore.build(*built[:2], tmp_path, **OPTIONS)
+    assert files(tmp_path) == before
+
+
+def test_a_model_that_is_random_in_eval_mode_is_not_taken_for_another():
+    model, data = problem()
+    model.register_forward_hook(lambda _, given, outputs: outputs + torch.randn_like(outputs))
+    store = GradientStore.build(model, data, **OPTIONS)
+    assert influence.scores(model, store, problem(3, seed=1)[1]).shape == (3, 40)
+
+
 def stored_problem():
     """Numbers that no random generator decides."""
     model = nn.Linear(4, 3)
@@ -264,3 +339,14 @@ def test_format_1_opens_and_its_map_is_still_ours(tmp_path):
     assert_close(contents(GradientStore(folder)), contents(GradientStore.build(model, data, sketch_dim=6)))
     GradientStore.build(model, data, folder, sketch_dim=6)
     assert files(folder) == before
+
+
+def test_a_store_without_a_probe_is_checked_by_its_own_examples(tmp_path):
+    model, data = stored_problem()
+    folder = shutil.copytree(Path(__file__).parent / "store-v1", tmp_path / "store")
+    influence.scores(model, GradientStore(folder), data)
+    model.register_forward_hook(lambda _, given, outputs: 2 * outputs)
+    with pytest.raises(ExgradError, match="another forward pass"):
+        influence.scores(model, GradientStore(folder), data)
+    with pytest.raises(ExgradError, match="another forward pass"):
+        GradientStore.build(model, data, folder, sketch_dim=6)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from exgrad import gradients
 from exgrad.data import Batch, Stream
+from exgrad.data.layers import chosen_parameters
 from exgrad.errors import ExgradError
 from exgrad.mislabel.signals.inputs import InputProbe
 from exgrad.mislabel.signals.tasks import UNLABELLED, Task
+from exgrad.store.sketches import sketches_and_norms
 
 
 class Checkpoint(NamedTuple):
@@ -69,12 +70,8 @@ def _measure_batch(
     _require_finite(logits, "output", batch)
     _require_finite(losses, "loss", batch)
 
-    g = gradients(losses, stream.model)
-    size = sum(parameter.numel() for parameter in stream.model.parameters() if parameter.requires_grad)
-    norms = g.norms()
-    sketches = (
-        g.flat() if size <= resolution.sketch_dim else g.sketch(resolution.sketch_dim, seed=resolution.seed)
-    )
+    parameters = chosen_parameters(stream.model, None)
+    sketches, norms = sketches_and_norms(losses, parameters, resolution.sketch_dim, resolution.seed)
     logit_slopes, counts = probe.gradients(support, resolution.max_features)
     loss_slopes = logit_slopes if support is losses else probe.gradients(losses, resolution.max_features)[0]
     for values in (norms, logit_slopes, loss_slopes):
