@@ -64,12 +64,20 @@ class Capture:
 
     def division(self, at_this_point: bool = False) -> Division:
         if at_this_point not in self._divisions:
-            device = self.targets[0].device
-            ownership = Ownership(
-                self.graph, self._root_owners, self.count, self.mixing, at_this_point, device
-            )
+            ownership = self._ownership(at_this_point).finish()
             self._divisions[at_this_point] = Division(self.graph, ownership, self.count)
         return self._divisions[at_this_point]
+
+    def divide_in_a_pass(self, seeds: Seeds) -> None:
+        """For a sharded model whose ``division`` raises ``NotGathered``. The pass only makes FSDP2 gather each unit."""
+        topology, ownership = self.graph.topology, self._ownership(at_this_point=True)
+        stops = Stops(topology, set(range(len(topology))) - parameter_views(topology))
+        visit(self.graph, seeds, stops, lambda vertex, _: ownership.carry_through(vertex))
+        self._divisions[True] = Division(self.graph, ownership.finish(), self.count)
+
+    def _ownership(self, at_this_point: bool) -> Ownership:
+        device = self.targets[0].device
+        return Ownership(self.graph, self._root_owners, self.count, self.mixing, at_this_point, device)
 
     @property
     def states(self) -> Mapping[Link, State]:
@@ -165,7 +173,9 @@ class Capture:
         can_wait: bool,
     ) -> Listener:
         reading = Reading(self.graph, self.count, options, findings)
-        reader = UseReader(reading, division, self.mixing != "exact", partial(_nested, self.count, options))
+        reader = UseReader(
+            reading, division, self.mixing != "exact", partial(_nested, self.count, self.mixing, options)
+        )
         # A user's backward may overwrite the gradient that it gets, with a kernel that leaves no trace.
         copy_below = inf if has_users_function(self.graph) else copy_below
         return Listener(reader, division.boundary, consume, copy_below, can_wait)
@@ -239,11 +249,12 @@ def _deltas_by_column(graph: Graph, seeds: Seeds, boundary: Boundary) -> list[tu
 
 def _nested(
     count: int,
+    mixing: Mixing,
     options: Options,
     roots: Sequence[Tensor],
     owners: Sequence[Owners],
     seeds: Sequence[Tensor],
     targets: Sequence[Tensor],
 ) -> tuple[Sequence[EinsumSum | None], Container[int]]:
-    captured = Capture(roots, owners, count, targets).run(seeds, options._replace(strict=False))
+    captured = Capture(roots, owners, count, targets, mixing).run(seeds, options._replace(strict=False))
     return captured.gradients, captured.slow

@@ -17,13 +17,14 @@ from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import LEAF, SavedTensors
 from exgrad.ops import OPS
 from exgrad.ownership.owners import ONE_EACH
-from exgrad.ownership.structure import parameter_views
+from exgrad.ownership.structure import NotGathered, parameter_views
 
 _BATCH_NORM = f"BatchNorm in training mode mixes the examples. {slow.BATCH_NORM.remedy}."
 ACROSS_EXAMPLES = (
     "each loss depends on other examples too, as a contrastive loss or a mean over the batch does. Compute each loss "
     "from its own example alone; if an example has several, such as its tokens', sum them into one."
 )
+_SHARES = "a share holds parts of other examples' gradients wherever they mix. Pass mixing='exact'."
 _UNTESTED = (
     "the examples may be mixed by a part of the model that wrt leaves out. Pass all trainable parameters as wrt, with "
     "mixing='exact', so that exgrad can test that, and select() those that you want."
@@ -36,11 +37,15 @@ def how_examples_mix(capture: Capture, wrt: object) -> str | None:
         return None
     if has_batch_statistics(capture.graph) or _has_frozen_batch_statistics(wrt):
         return _BATCH_NORM
+    if capture.mixing == "shares":
+        return _SHARES
     try:
         whole = _by_all_parameters(capture)
+        division = whole.division(at_this_point=True)
+    except NotGathered:
+        return _UNTESTED
     except ExgradError as error:
         return f"a part of the model that wrt leaves out cannot be read. {error}"
-    division = whole.division(at_this_point=True)
     if _contrasts_with_constants(capture.graph, capture.count):
         return ACROSS_EXAMPLES
     if division.needs_probe:  # only the capture's own is taken

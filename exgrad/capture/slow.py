@@ -49,8 +49,10 @@ class Findings:
 BATCH_NORM = SlowReason(
     "BatchNorm in training mode mixes examples after it", "Call model.eval(), or use GroupNorm", mixes=True
 )
-UNCLAIMED_ROWS = BATCH_NORM._replace(
-    cause="BatchNorm in training mode gives a gradient to rows that no loss claims"
+UNCLAIMED_ROWS = SlowReason(
+    "BatchNorm in training mode or attention gives a gradient to rows that no loss claims",
+    "Give every row a loss, which may be zero",
+    mixes=True,
 )
 DATA_PARALLEL = SlowReason(
     "nn.DataParallel copies them to each device", "Use DistributedDataParallel, or call model.module"

@@ -42,7 +42,9 @@ def gradients(
         create_graph: make the results differentiable.
         strict: raise where a pass per example would be needed, instead of warning.
         mixing: with ``"split"``, a batch norm in training mode gives each example its own rows' share of the
-            summed gradient. That is fast and adds up to the sum, but it is not g_i.
+            summed gradient. That is fast and adds up to the sum, but it is not g_i. ``"shares"`` does the same
+            wherever examples mix and keep their places, as tokens do in attention: row i is then Σ δ_i x_iᵀ over the
+            layers, with δ from ``losses.sum()``. Where examples do not mix, both give the g_i.
         max_bytes: a cap on the scratch memory of each quantity.
 
     >>> weight = torch.tensor([1.0, -1.0], requires_grad=True)

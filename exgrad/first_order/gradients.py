@@ -24,6 +24,7 @@ from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
 from exgrad.first_order.base import GradientsBase, evaluate, quantity
 from exgrad.first_order.bases import changed_basis, checked_bases
+from exgrad.first_order.groups import checked_groups, grouped
 from exgrad.first_order.kronecker import factor_moments, factor_scales
 from exgrad.first_order.parameter import ParameterGradients, guard_together, squares_of, sum_and_squares
 from exgrad.first_order.sketch import KINDS, projections
@@ -115,6 +116,23 @@ class Gradients(GradientsBase):
             for g, squares in zip(self._parameters, squares_of(self._parameters), strict=True)
         ]
         return type(self)(self._layout, clipped, self._count, self._max_bytes, self._provenance)
+
+    @eager
+    def group(self, index: Any, size: int | None = None) -> Gradients:
+        """The gradients whose row k is the sum of the rows with ``index == k``. They stay factored.
+
+        Use it to sum by user, domain or document. ``size`` is the number of groups, by default the largest index + 1.
+
+        >>> import exgrad
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> losses = torch.tensor([[3.0, 0.0], [1.0, 0.0], [0.0, 4.0]]) @ weight
+        >>> exgrad.gradients(losses, weight).group([0, 1, 0]).norms()
+        tensor([5., 1.])
+        """
+        self._require_unchanged()
+        groups, size = checked_groups(index, self._count, size)
+        bundles = [g.with_array(grouped(g.array, groups, size, g.leaf.working)) for g in self._bundles]
+        return type(self)(self._layout, bundles, size, self._max_bytes, self._provenance)
 
     @quantity(_themselves)
     def stack(self, out: Tree = None) -> Tree:

@@ -36,11 +36,17 @@ class Recomputation:
     __del__ = _release
 
 
+def may_be_checkpointed(saved: Any) -> bool:
+    return not hasattr(saved, "unpack_hook") or (
+        saved.unpack_hook is not None and type(saved.data) is _Holder
+    )
+
+
 def peeking(saved: Sequence[Any], own: Recomputation | None = None) -> AbstractContextManager[None]:
     """Within it, unpacking these tensors leaves them for the pass that is running, whose node has yet to do so."""
     if saved and not hasattr(saved[0], "unpack_hook"):  # the oldest releases do not show how a tensor is held
         return recomputing_once((own or Recomputation()).group_for(None))
-    held = [one for one in saved if one.unpack_hook is not None and type(one.data) is _Holder]
+    held = list(filter(may_be_checkpointed, saved))
     return _peeking(held, own or Recomputation()) if held else nullcontext()
 
 

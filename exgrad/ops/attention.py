@@ -23,7 +23,9 @@ ATTENTION = [
 
 
 def _batch_or_head_axis(given: NodeInput, axis: int) -> int | Unowned:
-    return axis if given.output == 0 and axis < 2 and len(given.shape) == 4 else UNKNOWN
+    """And for the queries, their own."""
+    kept = 3 if given.slot == 0 else 2
+    return axis if given.output == 0 and axis < kept and len(given.shape) == 4 else UNKNOWN
 
 
 def _dropout_mask(node: Node, key: Tensor) -> Tensor:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property, lru_cache, partial
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache, partial, reduce
 from math import prod
-from typing import Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 import torch
 
+from exgrad.graph.checkpoints import may_be_checkpointed
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import LEAF, Node, SavedTensors, Shape
 from exgrad.graph.topology import Link, Topology
@@ -17,16 +18,22 @@ from exgrad.ops.base import MIXED, OPS, SHARED, UNKNOWN, NodeInput, Op, Table, U
 from exgrad.ops.tables import NOBODY, collapse, reshaped, summed_to
 from exgrad.ownership.node_probe import NodeProbe, is_linear
 from exgrad.ownership.owners import Owners, as_table, joined, locate, simplest
+from exgrad.ownership.rows_in_place import by_position, earliest, through_self_attention
 
 State: TypeAlias = Owners | Unowned
-Mixing: TypeAlias = Literal["exact", "split"]
+Mixing: TypeAlias = Literal["exact", "split", "shares"]
+
+
+class NotGathered(Exception):
+    """A sharded model's owners depend on tensors that can be had only while a backward pass is at their node."""
 
 
 class Ownership:
-    """``states`` has the owners of every tensor that a gradient reaches, or why there are none.
+    """``states`` gets the owners of every tensor that a gradient reaches, or why there are none.
 
-    With ``split``, batch statistics do not count as mixing. With ``at_this_point``, what holds for the derivative at
-    this one point will do, and so any node may be probed, and not only a linear one.
+    With ``"split"``, batch statistics do not count as mixing, and with ``"shares"`` no node does that leaves its rows
+    in place. With ``at_this_point``, what holds for the derivative at this one point will do, and so any node may be
+    probed, and not only a linear one.
     """
 
     def __init__(
@@ -38,12 +45,8 @@ class Ownership:
         at_this_point: bool,
         device: torch.device,
     ) -> None:
-        self._graph, self._count, self._split, self._at_this_point = (
-            graph,
-            count,
-            mixing != "exact",
-            at_this_point,
-        )
+        self._graph, self._count, self._at_this_point = graph, count, at_this_point
+        self._split, self._shares = mixing != "exact", mixing == "shares"
         self._device, self._saved = device, SavedTensors()
         self._parameters = parameter_views(graph.topology)
         self._probe: tuple[Link, NodeProbe] | None = None  # the latest, which serves all of its node's inputs
@@ -53,15 +56,29 @@ class Ownership:
         for root, owners in zip(graph.topology.roots, roots, strict=True):
             if root is not None:
                 self._add(root, 1 if count == 1 else owners, root.vertex)
-        self._walk()
+        self._is_in_pass = False
+        self._left = dict.fromkeys(graph.topology.downwards)
+
+    def carry_through(self, vertex: int) -> None:
+        """Ahead of ``finish``, as a backward pass reaches the vertex."""
+        links = [link for link in self._graph.topology.outputs[vertex] if link in self._left]
+        self._is_in_pass = True
+        self._walk(links)
+        self._saved.forget()
+        for link in links:
+            del self._left[link]
+
+    def finish(self) -> Self:
+        self._walk(self._left)
         for link in list(self._unsimplified):
             self._simplify(link)
         del self._saved, self._probe  # they hold activations
+        return self
 
-    def _walk(self) -> None:
+    def _walk(self, links: Iterable[Link]) -> None:
         nodes, inputs = self._graph.nodes, self._graph.topology.inputs
         states, count = self.states, self._count
-        for start in self._graph.topology.downwards:
+        for start in links:
             if start in self._unsimplified:
                 self._simplify(start)
             (vertex, output), state = start, states[start]
@@ -106,16 +123,25 @@ class Ownership:
             return table
         if 0 in shape or 0 in given.output_shape or table.max() == NOBODY:
             return np.full([1] * len(shape), NOBODY)
+        read = partial(self._read, node)
+        if self._shares or self._at_this_point:
+            reader = None if self._shares else self._read
+            if (kept := through_self_attention(self._graph, start.vertex, given, table, reader)) is not None:
+                return kept
         found: Table | Unowned = reshaped(table, given.output_shape, shape) if op.reshapes else UNKNOWN
         if op.owner_map and (shape or op.view):
-            found = op.owner_map(given, table, partial(self._saved.read, node))
+            found = op.owner_map(given, table, read)
         found = _axis_by_axis(op, given, table) if found is UNKNOWN else found
-        if found is SHARED and self._is_cheap_to_share(link):
+        has_places = isinstance(found, Unowned) and self._has_places(link)
+        kept = by_position(given, table, self._graph.nodes[link.vertex]) if has_places else None
+        if found is SHARED and kept is None and self._is_cheap_to_share(link):
             return SHARED
         if isinstance(found, Unowned) and (self._at_this_point or is_linear(node)):
             found = self._probed(start, table, slot, shape)
-            if found is SHARED and self._is_cheap_to_share(link):
-                return SHARED
+        if isinstance(found, Unowned) and kept is not None:
+            found = kept
+        if found is SHARED and self._is_cheap_to_share(link):
+            return SHARED
         # Where gradients happen to be zero, the whole graph's probe may yet find owners.
         if isinstance(found, Unowned):
             if otherwise is UNKNOWN:
@@ -128,14 +154,31 @@ class Ownership:
     def _probed(self, start: Link, table: Table, slot: int, shape: Shape) -> Table | Unowned:
         if self._probe is None or self._probe[0] != start:
             node = self._graph.nodes[start.vertex]
+            self._require_gathered(bool(node.packed()))
             self._probe = start, NodeProbe(node, {start.output: table}, self._count, self._device)
         found = self._probe[1].owners(slot, shape)
         return found if isinstance(found, Unowned) else summed_to(found, shape)
 
+    def _read(self, node: Node, name: str) -> Any:
+        self._require_gathered(any(map(may_be_checkpointed, node.packed(name))))
+        return self._saved.read(node, name)
+
+    def _require_gathered(self, may_need_weights: bool) -> None:
+        if may_need_weights and self._graph.is_sharded and not self._is_in_pass:
+            raise NotGathered
+
     def _add(self, link: Link, state: State, user: int) -> None:
         earlier = self.states.setdefault(link, state)
         if earlier is not state and not (type(earlier) is type(state) is int and earlier == state):
-            self.states[link] = found = _both(earlier, state, self._graph.shape(link), self._count)
+            found = _both(earlier, state, self._graph.shape(link), self._count)
+            if isinstance(found, Unowned) and self._has_places(link):
+                tables = [
+                    as_table(one, self._graph.shape(link), self._count)
+                    for one in (earlier, state)
+                    if not isinstance(one, Unowned)
+                ]
+                found = reduce(earliest, tables) if tables else found
+            self.states[link] = found
             if found is UNKNOWN and earlier is not UNKNOWN and state is not UNKNOWN:
                 self.obstacles[user] = None
         if isinstance(self.states[link], np.ndarray):
@@ -146,6 +189,10 @@ class Ownership:
         self._unsimplified.remove(link)
         if isinstance(table := self.states[link], np.ndarray):
             self.states[link] = simplest(table, self._graph.shape(link), self._count)
+
+    def _has_places(self, link: Link) -> bool:
+        """Whether shares go by the rows of this tensor, which they do for an activation."""
+        return self._shares and link.vertex not in self._parameters and bool(data_rows(self._graph, link))
 
     def _is_cheap_to_share(self, link: Link) -> bool:
         """Whether carrying each example's gradient down from here beats probing the whole graph for owners."""

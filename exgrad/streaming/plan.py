@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from exgrad.capture import Options, slow
+from exgrad.capture import Capture, Options, slow
 from exgrad.capture.listener import Consumer, Listener
 from exgrad.capture.mixing import how_examples_mix
 from exgrad.capture.slow import Findings
 from exgrad.einsum.cost import prices_on
 from exgrad.einsum.sums import EinsumSum
-from exgrad.first_order.arguments import capture_of, report_slow
+from exgrad.first_order.arguments import report_slow
 from exgrad.first_order.entry import provenance_of
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Layout, Wrt
 from exgrad.graph.nodes import LEAF, edge_of
-from exgrad.ownership.structure import Mixing
+from exgrad.ownership.structure import NotGathered
 from exgrad.streaming import running_pass
 from exgrad.streaming.shards import Shards
 
@@ -34,18 +35,16 @@ class StreamPlan:
         self,
         losses: Tensor,
         layout: Layout,
-        tensors: list[Tensor],
+        capture: Capture,
         shards: Shards | None,
-        mixing: Mixing,
         options: Options,
         wrt: Wrt,
     ) -> None:
-        self.layout, self.shards, self.options = layout, shards, options
-        self.losses = losses
-        self.count, self.root, self.ones = len(losses), edge_of(losses), torch.ones_like(losses)
-        self.capture = capture = capture_of(losses, tensors, mixing, is_sharded=shards is not None)
-        if shards and capture.division(at_this_point=True).needs_probe:
-            raise slow.no_probe(capture.graph, capture.division(at_this_point=True).ownership.obstacles)
+        self.losses, self.root, self.count = losses, edge_of(losses), len(losses)
+        self.layout, self.capture, self.shards, self.options = layout, capture, shards, options
+        self.ones = torch.ones_like(losses)
+        if shards:
+            self._divide_on_all_ranks(shards)
         self.division = capture.settled_division(capture.seeded([self.ones]), options)
         findings = self.findings()
         if shards and findings.needs_loop:
@@ -57,6 +56,17 @@ class StreamPlan:
         # Parameters wait until their factors are worth the launches of a part. Waiting δs have to be copied.
         self.part_bytes: float = 2 * prices_on(losses.device).call_bytes
         self._has_float16 = any(node.dtype() == torch.float16 for node in capture.graph.nodes)
+
+    def _divide_on_all_ranks(self, shards: Shards) -> None:
+        """Every pass makes the ranks communicate, so all must take the same."""
+        needs_pass = True
+        with suppress(NotGathered):
+            self.capture.division(at_this_point=True)
+            needs_pass = False
+        if any(shards.of_all_ranks(needs_pass)):
+            self.capture.divide_in_a_pass(self.capture.seeded([self.ones]))
+        if (division := self.capture.division(at_this_point=True)).needs_probe:
+            raise slow.no_probe(self.capture.graph, division.ownership.obstacles)
 
     def findings(self) -> Findings:
         return self.capture.findings(self.division)

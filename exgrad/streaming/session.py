@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakMethod
@@ -12,7 +13,7 @@ from torch import Tensor
 from exgrad.capture import Options
 from exgrad.einsum.cost import working_dtype
 from exgrad.errors import ExgradError
-from exgrad.first_order.arguments import check_losses, check_options, is_empty
+from exgrad.first_order.arguments import capture_of, check_losses, check_options, is_empty
 from exgrad.first_order.trees import Layout, Wrt, layout_of, named_tensors
 from exgrad.graph.calls import no_side_effects
 from exgrad.ownership.structure import Mixing
@@ -32,21 +33,16 @@ class Session:
         options = Options(strict=strict, max_bytes=check_options(mixing, max_bytes))
         layout, tensors, shards = _resolved(wrt, widened)
         self.plan: StreamPlan | None = None
-        count, refusal = 0, None
-        try:
+        together = shards.refusing_together if shards else nullcontext
+        with together():
             count = 0 if is_empty(losses) else check_losses(losses)
-            if count or shards:  # a rank without examples still has to meet the others at each unit
-                self.plan = StreamPlan(losses, layout, tensors, shards, mixing, options, wrt)
-        except ExgradError as error:
-            if shards is None:
-                raise
-            refusal = str(error)
-        counts, refusals = (
-            zip(*shards.of_all_ranks((count, refusal)), strict=True) if shards else ([count], [])
-        )
-        if any(refusals):
-            raise ExgradError(next(filter(None, refusals)))
-        self.folds = Folds(layout, shards, count, sum(counts), options.max_bytes)
+            # A rank without examples still has to meet the others at each unit.
+            capture = capture_of(losses, tensors, mixing, bool(shards)) if count or shards else None
+        if capture is not None:
+            with together():
+                self.plan = StreamPlan(losses, layout, capture, shards, options, wrt)
+        total_count = sum(shards.of_all_ranks(count)) if shards else count
+        self.folds = Folds(layout, shards, count, total_count, options.max_bytes)
         self.unused = self.plan.unused if self.plan else []
         self.is_done = self.is_in_block = self.has_other_terms = False
         self.seed: Tensor | None = None

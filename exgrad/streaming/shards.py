@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -78,6 +79,17 @@ class Shards:
             dist.all_gather_object(lists, values, group)
             values = [one for theirs in lists for one in theirs]
         return values
+
+    @contextmanager
+    def refusing_together(self) -> Iterator[None]:
+        """A refusal within it, on any rank, is raised on all."""
+        refusal = None
+        try:
+            yield
+        except ExgradError as error:
+            refusal = str(error)
+        if refusal := next(filter(None, self.of_all_ranks(refusal)), None):
+            raise ExgradError(refusal)
 
     def scattered_sum(self, position: int, own: Tensor) -> Tensor:
         """The sum of all ranks' tensors, sharded as that parameter is."""
