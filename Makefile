@@ -24,7 +24,7 @@ torches:
 
 # In the Python that is already there, since a machine with a GPU may be unable to download.
 gpu-check:
-	$(PYTHON) -m experiments.device_check $(ARGS)
+	$(PYTHON) -m tests.device_check $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -8,7 +8,6 @@ from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import nn
 
 from benchmarks import families
@@ -155,7 +154,7 @@ class LanguageModel(nn.Module):
 
 
 def next_token_loss(logits, targets):
-    losses = cross_entropy(rearrange(logits, "n t word -> (n t) word"), targets.flatten())
+    losses = cross_entropy(logits.flatten(0, 1), targets.flatten())
     return losses.view_as(targets).mean(1)
 
 

@@ -22,6 +22,10 @@ CHANGED = (
     "A tensor of the forward pass (an input, an activation or a parameter) was changed in place afterwards, "
     "so the result would be wrong. Call exgrad before the change, change a clone, or run the forward pass again."
 )
+NO_DERIVATIVE = (
+    "PyTorch has no derivative of {0}, which this result needs. Write that operation in primitive ones, or take the "
+    "empirical Fisher from exgrad.gradients, which needs first derivatives only."
+)
 _mark_as_changed = eager(torch.autograd.graph.increment_version)
 _EXPLANATIONS = {
     r"backward through the graph a second time|already been freed": FREED,
@@ -37,10 +41,7 @@ _EXPLANATIONS = {
     r"does not currently support double backward": (
         "The losses come from torch.compile, whose graph has no second derivative. Use the uncompiled model."
     ),
-    r"derivative for '?([\w:]+)'? is not implemented": (
-        "PyTorch has no derivative of {0}, which this result needs. Write that operation in primitive ones, or "
-        "take the empirical Fisher from exgrad.gradients, which needs first derivatives only."
-    ),
+    r"derivative for '?([\w:]+)'? is not implemented": NO_DERIVATIVE,
 }
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from exgrad.errors import ExgradError
+from exgrad.graph.freshness import NO_DERIVATIVE
 from exgrad.graph.nodes import Node, Reader, SavedTensors
 from exgrad.ops.base import UNKNOWN, LocalHessian, NodeInput, Unfused, Unowned, define, piecewise_linear
 
@@ -58,6 +60,12 @@ def _unfused_logcumsumexp(node: Node, read: Reader) -> Unfused:
     return Unfused([read("self")], forward)
 
 
+def _refuse_saved_gradient(node: Node, read: Reader) -> None:
+    """The kernel saves its gradient, which torch then takes for a constant. Its second derivative would be zero."""
+    raise ExgradError(NO_DERIVATIVE.format("_ctc_loss_backward"))
+
+
+define("CudnnCtcLoss MiopenCtcLoss", unfuse=_refuse_saved_gradient)
 define("Logcumsumexp", unfuse=_unfused_logcumsumexp)
 define("Softmax SafeSoftmax SoftmaxBackwardData LogSoftmaxBackwardData", axis_map=off_the_axis)
 define("LogSoftmax", axis_map=off_the_axis, local_hessian=_log_softmax_hessian)

@@ -17,6 +17,7 @@ from exgrad.graph.nodes import Grads
 from exgrad.ops.base import Table
 
 RELU, TANH, LSTM, GRU = range(4)  # as cuDNN and MIOpen number them
+_GATES = 1, 1, 4, 3
 _MODULES: list[Any] = [partial(nn.RNN, nonlinearity="relu"), nn.RNN, nn.LSTM, nn.GRU]
 # Of one direction: the input's, the state's, their biases, and a projection.
 Weights: TypeAlias = Sequence[Tensor]
@@ -50,7 +51,13 @@ class Stack(NamedTuple):
         starts = iter(self.weight_slots[:: self._each])
         for layer in range(self.layers):
             weights: list[Weights] = [arguments[next(starts) :][: self._each] for _ in self.directions]
-            yield weights, [state[layer] for state in states]
+            yield [self._shaped(own, states[-1].shape[-1]) for own in weights], [s[layer] for s in states]
+
+    def _shaped(self, weights: Weights, width: int) -> Weights:
+        """Under autocast, cuDNN gets copies of the weights that are each one column."""
+        gates = _GATES[self.mode] * width
+        shapes = [(gates, -1)] * 2 + [(gates,)] * (len(weights) // 4 * 2) + [(-1, width)]
+        return [weight.reshape(shape) for weight, shape in zip(weights, shapes, strict=False)]
 
     def sequence_of_row(self) -> Table:
         return np.concatenate([np.arange(size) for size in self.sizes])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from experiments.device_check.calls import CALLS, compare
+from tests.device_check.calls import CALLS, compare
 
 
 @pytest.mark.parametrize("name", CALLS)

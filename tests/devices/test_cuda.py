@@ -12,10 +12,13 @@ from torch.nn.modules._functions import SyncBatchNorm
 from torch.nn.parallel._functions import Broadcast
 
 import exgrad
+from benchmarks import workloads
+from benchmarks.peers import agreement
 from exgrad import sharpness
-from experiments.device_check.zoo import compare
 from tests import oracle
 from tests.core.checks import count_passes
+from tests.device_check import speed
+from tests.device_check.zoo import compare
 from tests.simulated.memory import hardware
 from tests.zoo import CASES
 
@@ -103,6 +106,49 @@ def test_an_rnn_in_eval_mode_is_refused_with_a_remedy_that_works(device):
     with pytest.raises(exgrad.ExgradError, match=r"Call train\(\) on"):
         exgrad.gradients(model.eval()(x)[0].sum((0, 2)), model)
     assert_as_the_loop(model.train()(x)[0].sum((0, 2)), model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (nn.LSTM, {}),
+        (nn.LSTM, {"proj_size": 2, "bias": False}),
+        (nn.GRU, {"num_layers": 2, "bidirectional": True}),
+        (nn.RNN, {"bias": False}),
+    ],
+)
+def test_recurrences_under_autocast(kind, options, device):
+    rnn, x = kind(3, 4, **options).to(device), torch.randn(5, 4, 3).to(device)
+    direction = {name: torch.randn(p.shape).to(device) for name, p in rnn.named_parameters()}
+    with torch.autocast(device.type, torch.float16):
+        outputs = rnn(x)[0]
+    assert outputs.dtype == torch.float16
+    losses, full = (own.float().square().sum((0, 2)) for own in (outputs, rnn(x)[0]))
+    oracle.assert_close(exgrad.grad(losses, rnn, strict=True), oracle.loop(losses, rnn), 1e-2)
+    oracle.assert_close(*(exgrad.hessians(own, rnn).matvec(direction) for own in (losses, full)), 2e-2)
+
+
+def test_cudnns_ctc_loss_has_no_second_derivative_either(device):
+    layer, targets = nn.Linear(3, 4).to(device), torch.tensor([1, 2, 3, 1, 2, 2], dtype=torch.int32)
+    logits = layer(torch.randn(5, 3, 3).to(device))
+    losses = F.ctc_loss(logits.log_softmax(2), targets, [5] * 3, [2] * 3, reduction="none")
+    assert "CudnnCtcLoss" in losses.grad_fn.name()
+    assert_as_the_loop(losses, layer)
+    direction = {name: torch.ones_like(p) for name, p in layer.named_parameters()}
+    for matrices in (
+        lambda: exgrad.hessians(losses, layer),
+        lambda: exgrad.gauss_newton(losses, logits, layer),
+    ):
+        for read in (lambda h: h.trace(), lambda h: h.matvec(direction), lambda h: h.mean().eigenvalues()):
+            with pytest.raises(exgrad.ExgradError, match=r"ctc_loss.*exgrad\.gradients"):
+                read(matrices())
+
+
+def test_the_speed_part_of_the_check_agrees_under_tf32(device):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(32, 10))
+    work = workloads.classifier(model, 4, 3, 6, 6).to(device)
+    with mock.patch.object(agreement, "TOLERANCE", 1e-5):  # so that this small model's rounding would show
+        assert speed.compare("norms", work)["exgrad"]["status"] == "ok"
 
 
 def test_check_allows_for_tf32(device):

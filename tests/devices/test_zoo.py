@@ -2,7 +2,7 @@
 
 import pytest
 
-from experiments.device_check.zoo import compare
+from tests.device_check.zoo import compare
 from tests.simulated import SPARSE_CASES
 from tests.zoo import CASES
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from tests.simulated import attention  # noqa: F401  (importing registers the kernels)
 from tests.simulated.dispatch import aten, chooser, in_primitives, kernel, pull_back
@@ -33,14 +34,32 @@ def _rnn_backward(inputs, weights, each, flat, hidden, cell, output, *rest, libr
     return *gradients[:3], gradients[3:]
 
 
+def _as_matrices(weights, each, mode, width):
+    """cuDNN reads the weights' memory, whatever their shapes."""
+    gates = (1, 1, 4, 3)[mode] * width
+    shapes = ([(gates, -1)] * 2 + [(gates,)] * 2 * (each >= 4) + [(-1, width)])[:each]
+    return [weight.view(shapes[at % each]) for at, weight in enumerate(weights)]
+
+
 @kernel("_cudnn_rnn")
 def _(inputs, weights, each, flat, hidden, cell, mode, width, projected_width, *settings):
-    return _rnn(inputs, weights, each, hidden, cell, mode, width, *settings)
+    return _rnn(inputs, _as_matrices(weights, each, mode, width), each, hidden, cell, mode, width, *settings)
 
 
 @kernel("_cudnn_rnn_backward")
-def _(*arguments):
-    return _rnn_backward(*arguments[:12], *arguments[13:], library="cudnn")  # without the projected width
+def _(inputs, weights, each, *rest):
+    matrices = _as_matrices(weights, each, *rest[7:9])
+    # Without the projected width.
+    *others, by_weights = _rnn_backward(inputs, matrices, each, *rest[:9], *rest[10:], library="cudnn")
+    return *others, [gradient.view_as(weight) for gradient, weight in zip(by_weights, weights, strict=True)]
+
+
+def _cudnn_rnn(inputs, weights, each, hidden, cell, *settings):
+    """Autocast copies each weight into a column of float16, whichever type it was asked for."""
+    if torch.is_autocast_enabled("sim"):
+        inputs, hidden, cell = (None if part is None else part.half() for part in (inputs, hidden, cell))
+        weights = [inputs.new_empty(weight.numel(), 1).copy_(weight.view(-1, 1)) for weight in weights]
+    return aten._cudnn_rnn(inputs, weights, each, None, hidden, cell, *settings)
 
 
 def _choose_rnn(mode, operation, *arguments):
@@ -59,15 +78,32 @@ def _choose_rnn(mode, operation, *arguments):
     if hardware.is_rocm:
         results = aten.miopen_rnn(inputs, weights, each, hidden, cell, mode, width, *settings)
     else:
-        results = aten._cudnn_rnn(
-            inputs, weights, each, None, hidden, cell, mode, width, projected_width, *settings
-        )
+        results = _cudnn_rnn(inputs, weights, each, hidden, cell, mode, width, projected_width, *settings)
     return results[: 3 if mode == LSTM else 2]
 
 
 for _mode, _name in enumerate(MODES):
     for _overload in ("input", "data"):
         chooser(f"{_name}.{_overload}")(partial(_choose_rnn, _mode, getattr(getattr(aten, _name), _overload)))
+
+
+@kernel("_cudnn_ctc_loss")
+def _(steps, targets, lengths, target_lengths, blank, deterministic, zero_infinity):
+    """It returns its gradient too, for the node to save."""
+
+    def losses(steps):
+        return [F.ctc_loss(steps, targets, lengths, target_lengths, blank, "none", zero_infinity)]
+
+    return *losses(steps.detach()), *pull_back(losses, [steps], [1])
+
+
+@chooser("ctc_loss.IntList")
+def _(steps, targets, lengths, target_lengths, blank=0, reduction=1, zero_infinity=False):
+    """cuDNN takes targets in int32, one after another."""
+    arguments = steps, targets, lengths, target_lengths, blank
+    if torch.backends.cudnn.enabled and targets.dtype == torch.int32 and targets.ndim == 1 and reduction == 0:
+        return aten._cudnn_ctc_loss(*arguments, True, zero_infinity)[0]
+    return in_primitives(aten.ctc_loss.IntList, *arguments, reduction, zero_infinity)
 
 
 kernel("miopen_batch_norm")(torch.native_batch_norm)

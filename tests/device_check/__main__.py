@@ -5,24 +5,15 @@ rows beside torch.func and any other peer that is installed. It downloads nothin
 """
 
 import argparse
+import importlib.util
 import platform
 import sys
 import time
 import warnings
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
-
-from benchmarks import workloads
-from benchmarks.peers import render, results
-from benchmarks.peers.measure import measure
-from benchmarks.peers.races import COMPILED, FIRST_ORDER, RACES
-from experiments.device_check import calls, zoo
-from tests.simulated import FLAVOURS, SPARSE_CASES, device_named
-from tests.zoo import CASES
-
+NEEDED = "torch", "numpy", "opt_einsum"  # without any other package, only the checks that use it are left out
 SECONDS = {"Public calls": 90, "Models": 300, "Speed": 480}  # no further item of a part starts after this
 
 
@@ -36,6 +27,7 @@ def checked(title, checks, deadline):
         try:
             findings += [f"- `{name}`: {remark}" for remark in check() or ()]
         except ModuleNotFoundError as error:
+            done -= 1
             findings.append(f"- `{name}`: skipped, since {error.name} is not installed")
         except Exception as error:
             wrong += 1
@@ -45,30 +37,25 @@ def checked(title, checks, deadline):
     return [f"## {title}\n", f"{done} of {len(checks)} ran, and {wrong} failed.\n", *findings, ""], wrong
 
 
-def timed(device, deadline, names):
-    rows = []
-    for quantity in FIRST_ORDER:
-        race = RACES[quantity]
-        eager = {name: contender for name, contender in race.contenders.items() if name not in COMPILED}
-        for name in names:
-            if time.monotonic() > deadline:
-                rows.append([quantity, name, "out of time", ""])
-                continue
-            races = {quantity: replace(race, contenders=eager)}
-            ((_, records),) = measure(workloads.build(name, device), races, budget=0.3, rounds=3)
-            found = {key: render.passes(r) for key, r in records.items() if r["status"] != "missing"}
-            del found["plain"]
-            rows.append([quantity, name, found.pop("exgrad"), ", ".join(map(" ".join, found.items()))])
-    return rows
-
-
 def main():
-    parser = argparse.ArgumentParser(prog="python -m experiments.device_check", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.device_check", description=__doc__)
     parser.add_argument(
-        "--device", help=f"a torch device or one of {[*FLAVOURS]}; by default the accelerator"
+        "--device", help="a torch device, simulated-cuda or simulated-mps; by default the accelerator"
     )
     parser.add_argument("--report", type=Path, default=Path("gpu-check.md"))
     options, start = parser.parse_args(), time.monotonic()
+    if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
+        parser.error(
+            f"exgrad cannot run without {' and '.join(missing)}. Install with pip, or copy onto PYTHONPATH."
+        )
+
+    import torch
+
+    from benchmarks.peers import results
+    from tests.device_check import calls, zoo
+    from tests.simulated import FLAVOURS, SPARSE_CASES, device_named
+    from tests.zoo import CASES
+
     if options.device is None and not torch.accelerator.is_available():
         parser.error("torch finds no accelerator here. Pass --device cpu, or a simulated one.")
     device = device_named(options.device) if options.device else torch.accelerator.current_accelerator()
@@ -86,16 +73,13 @@ def main():
         found, wrong = checked(title, checks, start + SECONDS[title])
         lines, failures = lines + found, failures + wrong
         options.report.write_text("\n".join(lines), encoding="utf-8")  # in case the device crashes later
-    rows = timed(device, start + SECONDS["Speed"], ["tiny-mlp"] if is_simulated else workloads.MAIN)
-    failures += sum(row[2] in ("raises", "disagrees") for row in rows)
-    lines.append("## Speed\n")
-    if is_simulated:
-        lines.append("The timing code ran, but a simulation says nothing about speed.")
-    else:
-        lines += [
-            "In plain forward and backward passes.\n",
-            render.table(["quantity", "workload", "exgrad", "peers"], rows),
-        ]
+    try:
+        from tests.device_check import speed
+
+        found, wrong = speed.report(device, start + SECONDS["Speed"], is_simulated)
+    except ModuleNotFoundError as error:
+        found, wrong = [f"Skipped, since {error.name} is not installed."], 0
+    lines, failures = [*lines, "## Speed\n", *found], failures + wrong
     options.report.write_text(report := "\n".join(lines) + "\n", encoding="utf-8")
     print(f"{report}\nWritten to {options.report}, after {time.monotonic() - start:.0f} s.")
     return int(failures > 0)

@@ -1,4 +1,7 @@
-"""Every public call, as a function of the device. Each returns tensors that should not depend on it."""
+"""Every public call, as a function of the device. Each returns tensors that should not depend on it.
+
+The research modules are reached only within the calls, since they need packages that a machine may lack.
+"""
 
 from functools import partial
 
@@ -8,10 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import exgrad
-from exgrad import cluster, influence, optim, sharpness
-from exgrad.mislabel import MislabelDetector, Tracker
-from exgrad.store import GradientStore
-from experiments.device_check.zoo import without_tf32
+from tests.device_check.zoo import without_tf32
 
 SIZE = 24
 
@@ -58,6 +58,18 @@ def gradients(model, data):
     ]
 
 
+def stream(model, data):
+    losses = forward(model, data)[0]
+    with exgrad.stream(losses, model) as g:
+        asked = g.norms(), g.mean(), g.variance(), g.gram(), g.sketch(8), g.clip(0.1).sum()
+        losses.mean().backward()
+    return [handle.result() for handle in asked]
+
+
+def directional(model, data):
+    return exgrad.directional(forward(model, data)[1], model, weights(model))
+
+
 def input_gradients(model, data):
     x = data[0].to(model[0].weight.device).requires_grad_()
     return exgrad.input_gradients(forward(model, (x, data[1]))[0], x)
@@ -76,15 +88,16 @@ def curvature(model, data, kind):
 
 def sequence_losses(model, data):
     logits = forward(model, data)[1].view(4, -1, 3)
-    return exgrad.losses.causal_lm(logits, data[1].view(4, -1).to(logits.device))
+    labels, positions = data[1].view(4, -1).to(logits.device), torch.arange(SIZE // 4) % 4
+    return [exgrad.losses.causal_lm(logits, labels, position_ids=given) for given in (None, positions)]
 
 
 def lazy_einsum(model, data):
     return exgrad.einsum.lazy("ni,nj->ij", model[0].weight.detach(), model[3].weight.detach()).norm()
 
 
-def two_steps(model, data, build):
-    optimizer = build(model.parameters())
+def two_steps(model, data, kind, options):
+    optimizer = getattr(exgrad.optim, kind)(model.parameters(), **options)
     optimizer.backward(*forward(model, data))
     optimizer.step()
     optimizer.load_state_dict(optimizer.state_dict())
@@ -95,14 +108,14 @@ def two_steps(model, data, build):
 
 
 def least_squares(model, data, rows):
-    optimizer = optim.LevenbergMarquardt(model[-1].parameters())
+    optimizer = exgrad.optim.LevenbergMarquardt(model[-1].parameters())
     return [optimizer.step(lambda: forward(model, data)[1][:rows] - 1), weights(model)]
 
 
 def monitor(model, data):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     watcher, (losses, _) = (
-        sharpness.Monitor(model, sharpness_every=1, optimizer=optimizer),
+        exgrad.sharpness.Monitor(model, sharpness_every=1, optimizer=optimizer),
         forward(model, data),
     )
     readings = watcher.observe(losses)
@@ -111,13 +124,13 @@ def monitor(model, data):
 
 
 def sampling(model, data):
-    clustering = cluster.cluster_gradients(model, data, labels=data[1])
-    sampler = cluster.StratifiedSampler(cluster.cluster_gradients(model, data, n_clusters=3), 6)
-    return [clustering.variances, cluster.gradient_variance(model, data, sampler).uniform]
+    clustering = exgrad.cluster.cluster_gradients(model, data, labels=data[1])
+    sampler = exgrad.cluster.StratifiedSampler(exgrad.cluster.cluster_gradients(model, data, n_clusters=3), 6)
+    return [clustering.variances, exgrad.cluster.gradient_variance(model, data, sampler).uniform]
 
 
 def online_sampling(model, data):
-    sampler = cluster.OnlineSampler(SIZE, 4)
+    sampler = exgrad.cluster.OnlineSampler(SIZE, 4)
     for _ in range(2):
         for batch, rows, _ in sampler.loader(data):
             sampler.observe(rows, *forward(model, batch))
@@ -125,12 +138,12 @@ def online_sampling(model, data):
 
 
 def store(model, data):
-    found = GradientStore.build(model, data, sketch_dim=16)
-    return [torch.tensor(found.sketches), found.norms, influence.scores(model, found, data)]
+    found = exgrad.store.GradientStore.build(model, data, sketch_dim=16)
+    return [torch.tensor(found.sketches), found.norms, exgrad.influence.scores(model, found, data)]
 
 
 def tracker(model, data):
-    tracked = Tracker(model, data, neighbours=3)
+    tracked = exgrad.mislabel.Tracker(model, data, neighbours=3)
     tracked.record()
     tracked.record()
     return torch.tensor(tracked.signals()[["aum", "self_influence"]].to_numpy())
@@ -141,39 +154,44 @@ def detector(model, data):
     labels = torch.arange(60) % 2
     inputs = 4 * labels[:, None] + torch.randn(60, 4) / 2
     labels[7] = 0
-    found = MislabelDetector(0, device=str(model[0].weight.device), checkpoints=2).fit(
+    found = exgrad.mislabel.MislabelDetector(0, device=str(model[0].weight.device), checkpoints=2).fit(
         inputs.numpy(), labels.numpy()
     )
     return int(found.scores_.argmax())
 
 
 OPTIMIZERS = {
-    "ExactAdaGrad": optim.ExactAdaGrad,
-    "ExactAdam": optim.ExactAdam,
-    "ExactAdam, variance": partial(optim.ExactAdam, statistic="variance"),
-    "FullMatrixAdaGrad": optim.FullMatrixAdaGrad,
-    "FullMatrixAdaGrad, window": partial(optim.FullMatrixAdaGrad, window=64),
-    "ExactShampoo": partial(optim.ExactShampoo, eps=1e-3),
-    "NaturalGradient": partial(optim.NaturalGradient, adapt_damping=True),
-    "NaturalGradient, improved": partial(optim.NaturalGradient, fisher="improved"),
-    "KFAC": optim.KFAC,
+    "ExactAdaGrad": ("ExactAdaGrad", {}),
+    "ExactAdam": ("ExactAdam", {}),
+    "ExactAdam, variance": ("ExactAdam", {"statistic": "variance"}),
+    "FullMatrixAdaGrad": ("FullMatrixAdaGrad", {}),
+    "FullMatrixAdaGrad, window": ("FullMatrixAdaGrad", {"window": 64}),
+    "ExactShampoo": ("ExactShampoo", {"eps": 1e-3}),
+    "NaturalGradient": ("NaturalGradient", {"adapt_damping": True}),
+    "NaturalGradient, improved": ("NaturalGradient", {"fisher": "improved"}),
+    "KFAC": ("KFAC", {}),
 }
 CALLS = {
     **{f.__name__: f for f in (gradients, input_gradients, sequence_losses, lazy_einsum, monitor, sampling)},
-    **{f.__name__: f for f in (online_sampling, store, tracker, detector)},
+    **{f.__name__: f for f in (stream, directional, online_sampling, store, tracker, detector)},
     **{kind: partial(curvature, kind=kind) for kind in ("hessians", "gauss_newton")},
-    **{name: partial(two_steps, build=build) for name, build in OPTIMIZERS.items()},
+    **{name: partial(two_steps, kind=kind, options=options) for name, (kind, options) in OPTIMIZERS.items()},
     **{f"LevenbergMarquardt, {rows} rows": partial(least_squares, rows=rows) for rows in (3, SIZE)},
-    "compare_forms": lambda m, d: optim.compare_forms(forward(m, d)[0], m).gaps["shampoo"]["0.weight"].ratio,
-    "top_eigenvalue": sharpness.top_eigenvalue,
-    "non_uniformity": sharpness.non_uniformity,
-    "stability": lambda m, d: sharpness.stability(m, d, lr=0.1, batch_size=4, rtol=1e-2).sharpness,
-    "hessian_trace": lambda m, d: sharpness.hessian_trace(m, d).value,
-    "spectral_density": lambda m, d: sharpness.spectral_density(m, d, steps=4, probes=2).nodes,
-    "worst_case_rise": partial(sharpness.worst_case_rise, radius=0.05),
-    "gradient_noise_scale": partial(sharpness.gradient_noise_scale, unbiased=False),
-    "coreset": lambda m, d: cluster.coreset([m], d, 6),
-    "influence": lambda m, d: [influence.scores(m, d, d), influence.top(m, d, d, k=2, curvature=None)[0]],
+    "compare_forms": lambda m, d: (
+        exgrad.optim.compare_forms(forward(m, d)[0], m).gaps["shampoo"]["0.weight"].ratio
+    ),
+    "top_eigenvalue": lambda m, d: exgrad.sharpness.top_eigenvalue(m, d),
+    "non_uniformity": lambda m, d: exgrad.sharpness.non_uniformity(m, d),
+    "stability": lambda m, d: exgrad.sharpness.stability(m, d, lr=0.1, batch_size=4, rtol=1e-2).sharpness,
+    "hessian_trace": lambda m, d: exgrad.sharpness.hessian_trace(m, d).value,
+    "spectral_density": lambda m, d: exgrad.sharpness.spectral_density(m, d, steps=4, probes=2).nodes,
+    "worst_case_rise": lambda m, d: exgrad.sharpness.worst_case_rise(m, d, radius=0.05),
+    "gradient_noise_scale": partial(exgrad.sharpness.gradient_noise_scale, unbiased=False),
+    "coreset": lambda m, d: exgrad.cluster.coreset([m], d, 6),
+    "influence": lambda m, d: [
+        exgrad.influence.scores(m, d, d),
+        exgrad.influence.top(m, d, d, k=2, curvature=None)[0],
+    ],
 }
 
 
