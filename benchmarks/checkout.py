@@ -44,6 +44,10 @@ def contenders_in(checkout):
         sys.modules.update(current)
 
 
+def is_ours(contender):
+    return getattr(contender, "func", contender).__module__ == ours.__name__
+
+
 def bound_to(module, contender):
     if isinstance(contender, partial):
         return partial(bound_to(module, contender.func), **contender.keywords)
@@ -107,7 +111,7 @@ def rows(other, options):
         if any(fnmatchcase(name, pattern) for pattern in options.workload):
             work = workloads.build(name, CPU)
             for quantity, race in RACES.items():
-                if name in race.workloads and ":" not in quantity:
+                if name in race.workloads and is_ours(race.contenders["exgrad"]) and ":" not in quantity:
                     yield name, quantity, fixed_shapes(work, race.contenders["exgrad"], other, options)
 
 

@@ -43,6 +43,7 @@ class Boundary:
         users = Counter(chain.from_iterable(self.inputs.values()))
         self.user_counts = {vertex: users[vertex] for vertex in self.inputs}
         self.sources = [vertex for vertex in self.inputs if not users[vertex]]
+        self.aliased = {vertex for vertex in self.uses if _shares_delta(topology, vertex)}
         self.shared_roots = [root for root in topology.roots if root and root.vertex in self.shared]
         self.computed_tables = [
             (vertex, link)
@@ -136,6 +137,18 @@ def _shared(topology: Topology, unowned: frozenset[int], targets: list[int]) -> 
             stack += [consumer for consumer in topology.consumers[vertex] if consumer in unowned]
             stack += [link.vertex for _, link in topology.inputs[vertex]]
     return shared
+
+
+def _shares_delta(topology: Topology, vertex: int) -> bool:
+    """Whether its δ is likely to be another tensor's too, since a sum hands one δ to all its inputs."""
+    op_type = topology.op_types[vertex]
+    if op_type in ("Add", "Sub") or OPS[op_type].view:
+        return True
+    while len(topology.consumers[vertex]) == 1:
+        (vertex,) = topology.consumers[vertex]
+        if not OPS[topology.op_types[vertex]].view:
+            return topology.op_types[vertex] in ("Add", "Sub")
+    return not topology.consumers[vertex]  # the seed may be the user's
 
 
 def _first_uses(topology: Topology) -> set[int]:

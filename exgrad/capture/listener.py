@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from math import inf
 from typing import TypeAlias
 
 from torch import Tensor
@@ -36,7 +37,8 @@ class Listener:
     """Give it each use's δ before that node runs, and then call ``finish``. Zero gradients are left out.
 
     Args:
-        copy_below: the size in bytes under which it copies a δ, since a later hook may write into the original.
+        copy_below: the size in bytes under which it copies a δ that autograd goes on to use, since a later hook
+            may write into that. At infinity it copies every δ.
         can_wait: the graph outlives the pass, so the loops can all be taken together at the end.
     """
 
@@ -59,10 +61,8 @@ class Listener:
         if self._is_busy:  # this is a pass that the reading itself has started
             return
         self._is_busy = True
-        if self._copy_below:
-            deltas = tuple(
-                [d.clone() if d is not None and d.nbytes < self._copy_below else d for d in deltas]
-            )
+        if self._copy_below == inf or vertex in self._boundary.aliased:
+            deltas = tuple([d if d is None or d.nbytes >= self._copy_below else d.clone() for d in deltas])
         flows, unread = self._reader.read(vertex, deltas)
         self._add(flows)
         if unread is None:

@@ -89,7 +89,8 @@ def _shares_the_batch(capture: Capture) -> bool:
     A table of positions may have as many rows by chance, but it is broadcast, and so leads to a larger tensor.
     """
     graph, count, boundary = capture.graph, capture.count, capture.division(at_this_point=True).boundary
-    for vertex in boundary.shared - parameter_views(graph.topology) | boundary.uses.keys():
+    computed = boundary.shared - parameter_views(graph.topology)
+    for vertex in computed | boundary.uses.keys() if computed else ():
         result = graph.nodes[vertex].shapes[0]
         for _, link in boundary.uses.get(vertex, graph.topology.inputs[vertex]):
             rows = graph.shape(link)

@@ -19,6 +19,7 @@ from exgrad.first_order.arguments import report_slow
 from exgrad.first_order.entry import provenance_of
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Layout, Wrt
+from exgrad.graph.checkpoints import may_be_checkpointed
 from exgrad.graph.nodes import LEAF, edge_of
 from exgrad.ownership.structure import NotGathered
 from exgrad.streaming import running_pass
@@ -27,6 +28,7 @@ from exgrad.streaming.shards import Shards
 _LOSS_SCALES = 2.0**16, 2.0**8  # to try in float16, for the mean loss
 # How much smaller than the largest an example's weight may be, before dividing by it would cost digits.
 _WIDEST_SPREAD, _WIDEST_SPREAD_IN_FLOAT16 = 2.0**24, 2.0**8
+_PART = 1 / 32  # of the bytes of all the graph's tensors
 _LEAST_SEED, _MOST_SEED = 2.0**-40, 2.0**40
 
 
@@ -53,8 +55,7 @@ class StreamPlan:
             report_slow(findings.slow, layout, strict=True, can_split=True)
         self._provenance = provenance_of(layout, capture, findings, how_examples_mix(capture, wrt))
         self.unused = self._provenance.unused
-        # Parameters wait until their factors are worth the launches of a part. Waiting δs have to be copied.
-        self.part_bytes: float = 2 * prices_on(losses.device).call_bytes
+        self.part_bytes: float = self._part_bytes()
         self._has_float16 = any(node.dtype() == torch.float16 for node in capture.graph.nodes)
 
     def _divide_on_all_ranks(self, shards: Shards) -> None:
@@ -67,6 +68,15 @@ class StreamPlan:
             self.capture.divide_in_a_pass(self.capture.seeded([self.ones]))
         if (division := self.capture.division(at_this_point=True)).needs_probe:
             raise slow.no_probe(self.capture.graph, division.ownership.obstacles)
+
+    def _part_bytes(self) -> int:
+        """How many bytes of factors to gather before reducing them, since each part has an overhead.
+
+        Checkpoints leave little room for that. Without them, the pass frees far more than we hold.
+        """
+        graph, least = self.capture.graph, 2 * prices_on(self.losses.device).call_bytes
+        saved = [one for vertex in self.division.boundary.uses for one in graph.nodes[vertex].packed()]
+        return least if any(map(may_be_checkpointed, saved)) else max(least, int(4 * graph.entries() * _PART))
 
     def findings(self) -> Findings:
         return self.capture.findings(self.division)

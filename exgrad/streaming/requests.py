@@ -28,7 +28,7 @@ class Request:
     total: Any
     finish: Callable[[Any], Any] = lambda total: total
     is_late: bool = False  # it needs the total of another request, and so a second pass
-    sum_divisor: int | None = None  # if it is Σ g_i over this number, which the user's pass may form anyway
+    sum_divisor: int = 0  # unless zero, it is Σ g_i over this number, which the user's pass may form anyway
 
     def take(self, part: Gradients) -> None:
         self.total = self.fold(self.total, self.compute(part))

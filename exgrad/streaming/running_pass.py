@@ -32,7 +32,7 @@ def keeps_graph() -> bool:
 
 def runs(node: Any) -> bool:
     try:
-        return torch._C._will_engine_execute_node(node)
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # torch will not say so of a leaf within autograd.grad, which runs none
         return False
 

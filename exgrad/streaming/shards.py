@@ -25,7 +25,8 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def _managed() -> dict[int, tuple[Any, Any]]:
     """FSDP2's record of each parameter, and its unit, by the identity of each tensor that stands for it."""
-    found, states = {}, sys.modules.get("torch.distributed._composable_state")
+    found: dict[int, tuple[Any, Any]] = {}
+    states = sys.modules.get("torch.distributed._composable_state")
     for reference in list(states._module_state_mapping.values()) if states else ():
         state = reference()
         units = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]

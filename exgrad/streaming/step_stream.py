@@ -15,7 +15,7 @@ from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Wrt
 from exgrad.ownership.structure import Mixing
 from exgrad.streaming.requests import Handle, Request, Statistics, merged
-from exgrad.streaming.session import Session
+from exgrad.streaming.state import StreamState
 from exgrad.streaming.stream import Stream
 
 
@@ -25,46 +25,46 @@ class StepStream(Stream):
     def __init__(
         self, losses: Tensor, wrt: Wrt, *, mixing: Mixing = "exact", max_bytes: float = DEFAULT_MAX_BYTES
     ) -> None:
-        super().__init__(Session(losses, wrt, mixing, False, max_bytes, widened=True))
+        super().__init__(StreamState(losses, wrt, mixing, False, max_bytes, widened=True))
         self.total_count = self._folds.total_count  # the examples of all ranks, under FSDP2
         self.is_sharded = self._folds.shards is not None
-        self.unused_parameters = self._session.unused
+        self.unused_parameters = self._state.unused
 
     def open(self, on_done: Callable[[], None] | None = None) -> None:
         """Wait for the user's pass. As that ends, the results are ready, and ``on_done`` is called.
 
         An empty batch that is not sharded waits for nothing, and is ready at ``close``.
         """
-        self._session.open(on_done)
+        self._state.open(on_done)
 
     def close(self) -> None:
         """Take a pass of our own, if no other has come."""
-        self._session.close()
+        self._state.close()
 
     def cancel(self) -> None:
-        self._session.cancel()
+        self._state.cancel()
 
     @property
     def is_done(self) -> bool:
-        return self._session.is_done
+        return self._state.is_done
 
     @property
     def seed(self) -> Tensor | None:
         """The gradient with which the user's pass reached the losses."""
-        return self._session.seed
+        return self._state.seed
 
     @property
     def has_other_terms(self) -> bool:
         """Whether the user's pass reached a parameter other than through the losses."""
-        return self._session.has_other_terms
+        return self._state.has_other_terms
 
     def means(self, statistics: Statistics) -> Handle:
         """Trees of means over the examples, by statistic. ``statistics`` gets some parameters at a time, by name."""
-        return self._session.add(Request(self._folds.averaged(statistics), merged, {}))
+        return self._state.add(Request(self._folds.averaged(statistics), merged, {}))
 
     def each(self, compute: Callable[[Gradients], Any]) -> Handle:
         """A list of what ``compute`` makes of this rank's gradients by some parameters at a time."""
-        return self._session.add(Request(lambda part: [compute(part)], iadd, []))
+        return self._state.add(Request(lambda part: [compute(part)], iadd, []))
 
     def kept(self) -> Handle:
         """The whole ``Gradients``, which holds every layer's factors."""
@@ -73,6 +73,6 @@ class StepStream(Stream):
                 "This needs the gradients by all parameters at once, which no rank of a model sharded by FSDP2 can "
                 "hold. Use a method that works entry by entry, such as ExactAdam, or whole parameters."
             )
-        if self._session.plan is not None:
-            self._session.plan.part_bytes = inf
-        return self._session.add(Request(lambda part: part, lambda _, part: part, None))
+        if self._state.plan is not None:
+            self._state.plan.part_bytes = inf
+        return self._state.add(Request(lambda part: part, lambda _, part: part, None))

@@ -13,7 +13,7 @@ from exgrad.first_order.gradients import Gradients, clipping_scales
 from exgrad.first_order.trees import Tree, Wrt
 from exgrad.ownership.structure import Mixing
 from exgrad.streaming.requests import Handle, Request, Statistics, Trees
-from exgrad.streaming.session import Session
+from exgrad.streaming.state import StreamState
 
 _MOMENTS = "mean", "square"
 
@@ -47,7 +47,7 @@ def stream(
     >>> norms.result(), weight.grad
     (tensor([5., 2.]), tensor([1.5000, 3.0000]))
     """
-    return Stream(Session(losses, wrt, mixing, strict, max_bytes))
+    return Stream(StreamState(losses, wrt, mixing, strict, max_bytes))
 
 
 class Stream:
@@ -56,76 +56,74 @@ class Stream:
     It returns a handle, whose ``result()`` is ready after the block.
     """
 
-    def __init__(self, session: Session) -> None:
-        self._session, self._folds = session, session.folds
+    def __init__(self, state: StreamState) -> None:
+        self._state, self._folds = state, state.folds
 
     def __len__(self) -> int:
         return self._folds.count
 
     def __enter__(self) -> Self:
-        self._session.open()
-        self._session.is_in_block = True
+        self._state.open()
+        self._state.is_in_block = True
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._session.is_in_block = False
+        self._state.is_in_block = False
         if kind is not None:
-            return self._session.cancel()
-        self._session.close()
-        self._session.require_results()
+            return self._state.cancel()
+        self._state.close()
+        self._state.require_results()
 
     def norms(self, per_parameter: bool = False) -> Handle:
         """The 2-norms ``(N,)``, or a tree of each parameter's."""
         if per_parameter:
-            return self._session.add(
-                self._folds.trees(lambda part: {"norms": part.norms(per_parameter=True)})
-            )
-        return self._session.add(self._folds.squared_norms())
+            return self._state.add(self._folds.trees(lambda part: {"norms": part.norms(per_parameter=True)}))
+        return self._state.add(self._folds.squared_norms())
 
     def sum(self, weights: Any = None) -> Handle:
         """The tree Σ w_i g_i, with all weights 1 by default."""
         self._folds.blank([min(self._folds.layout.leaves, key=lambda leaf: leaf.size)]).sum(weights)
         request = self._folds.trees(self._folds.summed(lambda part: {"sum": part.sum(weights)}))
-        request.sum_divisor = 1 if weights is None else None
-        return self._session.add(request)
+        request.sum_divisor = 1 if weights is None else 0
+        return self._state.add(request)
 
     def mean(self) -> Handle:
         """The tree of the mean gradient."""
         request = self._means(lambda part: {"mean": part.mean()})
         request.sum_divisor = len(self)
-        return self._session.add(request)
+        return self._state.add(request)
 
     def second_moment(self) -> Handle:
         """The tree of the mean of g_i², entry by entry."""
-        return self._session.add(self._means(lambda part: {"square": part.second_moment()}))
+        return self._state.add(self._means(lambda part: {"square": part.second_moment()}))
 
     def moments(self) -> Handle:
         """``mean()`` and ``second_moment()``, as a pair."""
-        return self._session.add(self._means(lambda part: dict(zip(_MOMENTS, part.moments(), strict=True))))
+        return self._state.add(self._means(lambda part: dict(zip(_MOMENTS, part.moments(), strict=True))))
 
     def variance(self) -> Handle:
         """The tree of the mean of (g_i − mean g)², entry by entry."""
         if self._folds.shards is None:
-            return self._session.add(self._means(lambda part: {"variance": part.variance()}))
-        return self._session.add(self._folds.trees(partial(_variance, self._folds.averaged(_wide_moments))))
+            return self._state.add(self._means(lambda part: {"variance": part.variance()}))
+        return self._state.add(self._folds.trees(partial(_variance, self._folds.averaged(_wide_moments))))
 
     def gram(self, other: Gradients | None = None) -> Handle:
         """``(N, M)`` inner products with the gradients in ``other``, or with these."""
-        return self._session.add(self._folds.added(partial(Gradients.gram, other=other)))
+        return self._state.add(self._folds.added(partial(Gradients.gram, other=other)))
 
     def dot(self, v: Tree) -> Handle:
         """``(N,)`` inner products with the tree ``v``, which under FSDP2 may be sharded."""
-        return self._session.add(self._folds.added(Gradients.dot, v))
+        return self._state.add(self._folds.added(Gradients.dot, v))
 
     def dots(self, vectors: Tree) -> Handle:
         """``(N, M)`` inner products with M trees, given as one tree of ``(M, *shape)``."""
-        return self._session.add(self._folds.added(Gradients.dots, vectors))
+        return self._state.add(self._folds.added(Gradients.dots, vectors))
 
     def sketch(
         self, dim: int, *, seed: int = 0, kind: Literal["rank_one", "kronecker"] = "rank_one"
     ) -> Handle:
         """An ``(N, dim)`` random projection that keeps inner products in expectation."""
-        return self._session.add(self._folds.added(partial(Gradients.sketch, dim=dim, seed=seed, kind=kind)))
+        return self._state.add(self._folds.added(partial(Gradients.sketch, dim=dim, seed=seed, kind=kind)))
 
     def clip(self, max_norm: float | Tree) -> Clipped:
         """The gradients scaled down to the norm ``max_norm``, of which only the ``sum()`` can be asked.
@@ -133,7 +131,7 @@ class Stream:
         One bound takes two passes, since the norms must be known first. A tree of bounds takes one.
         """
         self._folds.blank().clip(max_norm)
-        return Clipped(self._session, max_norm)
+        return Clipped(self._state, max_norm)
 
     def _means(self, statistics: Statistics) -> Request:
         return self._folds.trees(self._folds.averaged(statistics))
@@ -142,21 +140,21 @@ class Stream:
 class Clipped:
     """Made by :meth:`Stream.clip`."""
 
-    def __init__(self, session: Session, max_norm: float | Tree) -> None:
-        self._session, self._max_norm = session, max_norm
+    def __init__(self, state: StreamState, max_norm: float | Tree) -> None:
+        self._state, self._max_norm = state, max_norm
 
     def sum(self) -> Handle:
         """The tree of the clipped gradients' sum."""
-        folds, max_norm = self._session.folds, self._max_norm
+        folds, max_norm = self._state.folds, self._max_norm
         if isinstance(max_norm, Mapping | list | tuple):
             values = folds.layout.values(max_norm, "max_norm", "number")
             bounds = {leaf.name: bound for leaf, bound in zip(folds.layout.leaves, values, strict=True)}
-            return self._session.add(folds.trees(folds.summed(partial(_clipped_by_parameter, bounds))))
+            return self._state.add(folds.trees(folds.summed(partial(_clipped_by_parameter, bounds))))
         squares = folds.squared_norms()
-        self._session.add(squares)
+        self._state.add(squares)
         request = folds.trees(folds.summed(partial(_clipped_as_a_whole, squares, max_norm)))
         request.is_late = True
-        return self._session.add(request)
+        return self._state.add(request)
 
 
 def _clipped_by_parameter(bounds: Mapping[Any, float], part: Gradients) -> Trees:

@@ -124,8 +124,7 @@ def test_the_remedy_where_only_values_keep_examples_apart(k):
         m[0](k.sequences()).view(1, 1, -1, k.d),
         torch.block_diag(*torch.ones(k.n, k.t, k.t)).bool(),
     )
-    scores = (hidden @ hidden.mT).masked_fill(~mask, -torch.inf)
-    losses = m[1](scores.softmax(3) @ hidden).view(k.n, -1).square().sum(1)
+    losses = m[1](((hidden @ hidden.mT) * mask) @ hidden).view(k.n, -1).square().sum(1)
     with refused("select"):
         clipped(losses, m[1])
     exgrad.gradients(losses, m).select(["1.weight", "1.bias"]).clip(1)

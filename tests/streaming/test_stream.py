@@ -123,6 +123,16 @@ def test_a_hook_on_a_parameter_changes_its_grad_and_not_the_results(run):
     assert not model.table.weight.grad.any()
 
 
+@pytest.mark.parametrize("served", [False, True])
+def test_a_hook_that_writes_into_a_residual_gradient(served):
+    model = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)]).double()
+    hidden = model[0](torch.randn(4, 2, 3).double()).tanh()
+    skipped = hidden * 2
+    skipped.register_hook(lambda delta: delta.mul_(3))  # the very δ of the second layer
+    losses = (skipped + model[1](hidden)).sin().sum((1, 2))
+    check_stream(losses, model, oracle.loop(losses, model), 1e-9, losses.mean().backward if served else None)
+
+
 def test_two_streams_share_one_pass(run):
     model, losses = run
     expected, passes = oracle.loop(losses, model), count_passes(losses)

@@ -19,11 +19,11 @@ from exgrad.graph.calls import no_side_effects
 from exgrad.ownership.structure import Mixing
 from exgrad.streaming.plan import StreamPlan
 from exgrad.streaming.requests import Folds, Handle, Request
-from exgrad.streaming.schedule import Schedule
 from exgrad.streaming.shards import Shards
+from exgrad.streaming.watcher import Watcher
 
 
-class Session:
+class StreamState:
     """With ``widened``, trees have at least single precision."""
 
     @no_side_effects
@@ -47,12 +47,12 @@ class Session:
         self.is_done = self.is_in_block = self.has_other_terms = False
         self.seed: Tensor | None = None
         self._requests: list[Request] = []
-        self._schedule = self.plan and Schedule(self.plan, self._requests, WeakMethod(self._end))
+        self._watcher = self.plan and Watcher(self.plan, self._requests, WeakMethod(self._end))
         self._on_done: Callable[[], None] | None = None
         self._failure: str | None = None
 
     def add(self, request: Request) -> Handle:
-        if self.is_done or (self._schedule and self._schedule.pass_id is not None):
+        if self.is_done or (self._watcher and self._watcher.pass_id is not None):
             raise ExgradError(
                 "The stream's pass has gone by, and its factors with it. Ask for every quantity within the with "
                 "block, before backward()."
@@ -66,16 +66,16 @@ class Session:
                 "This stream has been entered before, and serves once. Call exgrad.stream again."
             )
         self._on_done = on_done
-        if self._schedule:
-            self._schedule.watch()
+        if self._watcher:
+            self._watcher.watch()
 
     def close(self) -> None:
         """Take our own passes, if no other has come."""
         self._on_done = None
         try:
-            if self._schedule and self._schedule.pass_id is None:
-                self._schedule.take_own_passes()
-            elif not self._schedule and not self.is_done:
+            if self._watcher and self._watcher.pass_id is None:
+                self._watcher.take_own_passes()
+            elif not self._watcher and not self.is_done:
                 for request in self._requests:
                     request.take(self.folds.blank(self.folds.layout.leaves))
                 self._end(None)
@@ -102,12 +102,12 @@ class Session:
 
     def _end(self, failure: str | None) -> None:
         """And let go of the graph."""
-        if self._schedule:
-            self._schedule.unhook()
-            self.seed, self.has_other_terms = self._schedule.seed, self._schedule.has_other_terms
+        if self._watcher:
+            self._watcher.unhook()
+            self.seed, self.has_other_terms = self._watcher.seed, self._watcher.has_other_terms
         on_done, self._on_done = self._on_done, None
         self.is_done, self._failure = True, failure
-        self.plan = self._schedule = None
+        self.plan = self._watcher = None
         self._requests = []  # each now lives as long as its handle
         if on_done is not None:
             on_done()

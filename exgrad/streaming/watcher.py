@@ -23,7 +23,7 @@ from exgrad.streaming.plan import StreamPlan, is_uniform
 from exgrad.streaming.requests import Request
 
 
-class Schedule:
+class Watcher:
     """It waits for a pass to enter the graph. ``on_end`` gets the reason why the requests failed, or None.
 
     Python cannot collect a circle that leads through a node, so the hooks hold it weakly, and go when it does.
