@@ -350,6 +350,15 @@ class Gradients(GradientsBase):
         if self._provenance.mixing:
             raise ExgradError(f"clip would bound no example's influence, since {self._provenance.mixing}")
 
+    def _times(self, factors: Mapping[Any, float | Tensor]) -> Gradients:
+        """With the named parameters' parts multiplied by a number, or entry by entry."""
+        scaled = []
+        for g in self._parameters:
+            factor = torch.as_tensor(factors.get(g.leaf.name, 1), dtype=g.leaf.working, device=g.array.device)
+            array = changed_basis(g, (None, None), factor) if factor.ndim else g.array.scaled(factor)
+            scaled.append(g.with_array(array) if g.leaf.name in factors else g)
+        return type(self)(self._layout, scaled, self._count, self._max_bytes, self._provenance)
+
     @property
     def _is_differentiable(self) -> bool:
         return any(g.budget.differentiable for g in self._bundles)

@@ -6,18 +6,19 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from exgrad import Gradients
 from exgrad.data import Group
+from exgrad.optim.base import PerExampleOptimizer
+from exgrad.optim.engine import diagonal
 from exgrad.optim.engine.batch import Batch
 from exgrad.optim.engine.checked import Slot
-from exgrad.optim.engine.options import NON_NEGATIVE
-from exgrad.optim.two_forms import DiagonalOptimizer
+from exgrad.optim.engine.options import FLAG, NON_NEGATIVE
 
 
-class ExactAdaGrad(DiagonalOptimizer):
+class ExactAdaGrad(PerExampleOptimizer):
     """S += Σ g_i²;  θ −= lr · Σ g_i / (√S + eps), over the batch's examples i.
 
-    These are sums, not means, so `lr` keeps its meaning as the batch grows. At batch size 1, or with
-    `per_example=False`, it is `torch.optim.Adagrad`.
+    At batch size 1, or with `per_example=False`, it is `torch.optim.Adagrad`.
 
     >>> weight = torch.zeros(1, requires_grad=True)
     >>> optimizer = ExactAdaGrad([weight], lr=1.0)
@@ -27,7 +28,8 @@ class ExactAdaGrad(DiagonalOptimizer):
     -1.4
     """
 
-    _rules = DiagonalOptimizer._rules | {"eps": NON_NEGATIVE}
+    _rules = PerExampleOptimizer._rules | {"eps": NON_NEGATIVE, "per_example": FLAG}
+    _follows_sum = _is_diagonal = True
 
     def __init__(
         self,
@@ -40,22 +42,18 @@ class ExactAdaGrad(DiagonalOptimizer):
         mixing: str = "exact",
         group: Group = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr,
-            group=group,
-            eps=eps,
-            weight_decay=weight_decay,
-            per_example=per_example,
-            mixing=mixing,
-        )
+        options: dict[str, Any] = {"weight_decay": weight_decay, "per_example": per_example, "mixing": mixing}
+        super().__init__(params, lr, group=group, eps=eps, **options)
+
+    def statistics(self, g: Gradients) -> dict[str, Any]:
+        return {"square": g.second_moment()}
 
     def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        squares = [batch["square"][slot.name] for slot in slots]
+        squares = diagonal.mean_squares(batch, slots)
         sums = [slot.buffer("sum") for slot in slots]
         torch._foreach_add_(sums, squares, alpha=batch.size)
-        roots = self._roots(sums, spent=squares)
-        self._add_eps_(roots, slots)
+        roots = diagonal.roots(sums, spent=squares)
+        diagonal.add_eps_(roots, slots)
         return [torch.div(slot.grad, root, out=root) for slot, root in zip(slots, roots, strict=True)]
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:

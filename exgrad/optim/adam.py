@@ -6,19 +6,21 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from exgrad import Gradients
 from exgrad.data import Group
 from exgrad.errors import ExgradError
+from exgrad.optim.base import PerExampleOptimizer
+from exgrad.optim.engine import diagonal
 from exgrad.optim.engine.batch import Batch
 from exgrad.optim.engine.checked import Slot
-from exgrad.optim.engine.options import BETAS, NON_NEGATIVE, one_of
-from exgrad.optim.two_forms import DiagonalOptimizer
+from exgrad.optim.engine.options import BETAS, FLAG, NON_NEGATIVE, one_of
 
 # The mean square bounds the mean. These two can be zero beside a large mean, or even estimated below zero,
 # so an entry's step is limited to so many times lr.
 _LONGEST_STEP = {"squared_mean": 3.0, "variance": 100.0}
 
 
-class ExactAdam(DiagonalOptimizer):
+class ExactAdam(PerExampleOptimizer):
     """m ← β₁m + (1−β₁) mean g_i;  v ← β₂v + (1−β₂) statistic;  θ −= lr · m̂ / (√v̂ + eps).
 
     The hats are Adam's bias corrections. `statistic` is "mean_square" (mean g_i²), or the unbiased estimate of
@@ -34,13 +36,14 @@ class ExactAdam(DiagonalOptimizer):
     -0.8
     """
 
-    _rules = DiagonalOptimizer._rules | {
+    _rules = PerExampleOptimizer._rules | {
         "betas": BETAS,
         "eps": NON_NEGATIVE,
+        "per_example": FLAG,
         "statistic": one_of("mean_square", *_LONGEST_STEP),
     }
     _added_options: ClassVar[dict[str, Any]] = {"statistic": "mean_square"}
-    _follows_sum = False
+    _is_diagonal = True
 
     def __init__(
         self,
@@ -58,29 +61,8 @@ class ExactAdam(DiagonalOptimizer):
         options: dict[str, Any] = {"weight_decay": weight_decay, "per_example": per_example, "mixing": mixing}
         super().__init__(params, lr, group=group, betas=betas, eps=eps, statistic=statistic, **options)
 
-    def _needs_unclipped(self) -> bool:
-        return super()._needs_unclipped() or self._split_statistic() is not None
-
-    def _split_statistic(self) -> str | None:
-        """A statistic in use that separates the mean from the variance, if any."""
-        return next((g["statistic"] for g in self.param_groups if g["statistic"] in _LONGEST_STEP), None)
-
-    def _check_groups(self) -> None:
-        super()._check_groups()
-        if (statistic := self._split_statistic()) and not self._option("per_example"):
-            raise ExgradError(
-                f"statistic is {statistic!r}, but per_example=False sees only the mean gradient, which does not "
-                "tell signal from noise. Leave out one of the two."
-            )
-
-    def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
-        statistic = self._split_statistic()
-        if statistic and (batch.size < 2 or "unclipped" not in batch.means):
-            cause = "this batch has one" if batch.size < 2 else "it was chosen after backward()"
-            raise ExgradError(
-                f"statistic={statistic!r} is estimated from how a batch's examples differ, but {cause}. "
-                "Call backward() on two or more examples; for a DataLoader, pass drop_last=True."
-            )
+    def statistics(self, g: Gradients) -> dict[str, Any]:
+        return {"square": g.second_moment()}
 
     def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
         steps = [slot.count_step() for slot in slots]
@@ -88,29 +70,43 @@ class ExactAdam(DiagonalOptimizer):
         means = [slot.buffer("exp_avg") for slot in slots]
         squares = [slot.buffer("exp_avg_sq") for slot in slots]
         torch._foreach_lerp_(means, [slot.grad for slot in slots], [1 - beta for beta in first])
-        latest = [_estimate(slot.options["statistic"], batch, slot.name) for slot in slots]
+        mean_squares = diagonal.mean_squares(batch, slots)
+        latest = [_estimate(s, square, batch.size) for s, square in zip(slots, mean_squares, strict=True)]
         torch._foreach_lerp_(squares, latest, [1 - beta for beta in second])
 
         # Only the copy is cut off at zero, so that the running average stays unbiased.
         limits = [_LONGEST_STEP.get(slot.options["statistic"]) for slot in slots]
         squares = [v.clamp(min=0) if limit else v for v, limit in zip(squares, limits, strict=True)]
-        roots = self._roots(squares, spent=latest)
-        torch._foreach_div_(
-            roots, [(1 - beta**step) ** 0.5 for beta, step in zip(second, steps, strict=True)]
-        )
-        self._add_eps_(roots, slots)
-        torch._foreach_mul_(roots, [1 - beta**step for beta, step in zip(first, steps, strict=True)])
+        roots = diagonal.roots(squares, spent=latest)
+        torch._foreach_div_(roots, [(1 - beta**t) ** 0.5 for beta, t in zip(second, steps, strict=True)])
+        diagonal.add_eps_(roots, slots)
+        torch._foreach_mul_(roots, [1 - beta**t for beta, t in zip(first, steps, strict=True)])
         directions = [torch.div(mean, root, out=root) for mean, root in zip(means, roots, strict=True)]
         return [d.clamp_(-limit, limit) if limit else d for d, limit in zip(directions, limits, strict=True)]
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         return {"step": 0, "exp_avg": slot.zeros(), "exp_avg_sq": slot.zeros()}
 
+    def _check_groups(self) -> None:
+        super()._check_groups()
+        if not self._option("per_example"):
+            self._refuse_split("per_example=False sees only the mean gradient. Leave out one of the two")
 
-def _estimate(statistic: str, batch: Batch, name: str) -> Tensor:
-    mean_square: Tensor = batch["square"][name]
+    def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
+        if batch.size < 2:
+            self._refuse_split("this batch has one. Pass two or more; for a DataLoader, drop_last=True")
+
+    def _refuse_split(self, cause: str) -> None:
+        """Raise if a group's statistic separates the mean from the variance."""
+        for statistic in {group["statistic"] for group in self.param_groups} & _LONGEST_STEP.keys():
+            raise ExgradError(
+                f"statistic is {statistic!r}, an estimate from how examples differ, but {cause}."
+            )
+
+
+def _estimate(slot: Slot, mean_square: Tensor, count: int) -> Tensor:
+    statistic = slot.options["statistic"]
     if statistic == "mean_square":
         return mean_square
-    mean = batch["unclipped"][name]
-    variance = torch.addcmul(mean_square, mean, mean, value=-1).mul_(batch.size / (batch.size - 1))
+    variance = torch.addcmul(mean_square, slot.grad, slot.grad, value=-1).mul_(count / (count - 1))
     return variance if statistic == "variance" else mean_square.sub_(variance)

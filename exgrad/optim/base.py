@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from functools import partial
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -14,15 +14,18 @@ from exgrad import Gradients
 from exgrad.data import Group
 from exgrad.eager import eager
 from exgrad.errors import ExgradError
-from exgrad.optim.engine.batch import GRADIENT, Batch, Examples, Tree, used, wide
+from exgrad.optim.engine import diagonal
+from exgrad.optim.engine.batch import Batch, Law, blend
+from exgrad.optim.engine.changes import Factors
 from exgrad.optim.engine.checked import CheckedOptimizer, Slot
 from exgrad.optim.engine.options import MIXING, NON_NEGATIVE, Rule
-from exgrad.optim.engine.pending import Pending, finite_norms
-from exgrad.optim.engine.reduce import reduced
-from exgrad.optim.engine.subclasses import checked_directions, is_ours, require_means
-from exgrad.streaming import running_pass
+from exgrad.optim.engine.passes import CallersPass, Examples, Reading, own_pass
+from exgrad.optim.engine.pending import Pending
+from exgrad.optim.engine.subclasses import checked_directions, is_ours, probe_laws, require_means
+from exgrad.optim.engine.trees import Tree, grads_of, is_sharded, local, peaks, require_finite, wide
 
 Closure = Callable[[], Tensor | tuple[Tensor, Tensor] | None]
+_GRADIENT = ".grad"  # the name under which the mean gradient travels with the statistics
 
 
 class PerExampleOptimizer(CheckedOptimizer):
@@ -46,9 +49,13 @@ class PerExampleOptimizer(CheckedOptimizer):
     """
 
     _rules: ClassVar[dict[str, Rule]] = {"lr": NON_NEGATIVE, "weight_decay": NON_NEGATIVE, "mixing": MIXING}
-    _same_in_all_groups: ClassVar[tuple[str, ...]] = ("mixing",)
+    _same_in_all_groups: ClassVar[tuple[str, ...]] = ("mixing", "per_example")
     # Whether the step follows the sum of the gradients, as in the AdaGrad family, or their mean.
     _follows_sum = False
+    # Whether the one statistic is "square", the second moment, which is taken layer by layer and can be sharded.
+    _is_diagonal = False
+    # How the statistics follow a factor on the gradients. Those of a user's subclass are found by a probe.
+    _laws: Mapping[str, Law] = {}
     _means_checked = False
 
     def __init__(
@@ -63,17 +70,20 @@ class PerExampleOptimizer(CheckedOptimizer):
     ) -> None:
         super().__init__(params, group, lr=lr, weight_decay=weight_decay, mixing=mixing, **options)
         # One object with no default in the class, which a wrapper that subclasses ours, as Lightning's, then shares.
-        self._pending = Pending()
+        self._pending = Pending(self._parameters())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        vars(self).setdefault("_pending", Pending()).drop()
+        if not hasattr(
+            self, "_pending"
+        ):  # in a copy. Loading a state leaves `.grad` alone, and so its statistics.
+            self._pending = Pending(self._parameters())
 
     def statistics(self, g: Gradients) -> Mapping[str, Any]:
         """What the update needs to know of some examples, by name. Results of `g` are dicts by `slot.name`.
 
         Each statistic is a mean over the examples, as such a dict or as one tensor, and is averaged over calls and
-        ranks. A `Gradients` is kept as it is. If `g.mean()` comes as a by-product, return it as "mean_gradient".
+        ranks. A `Gradients` is kept as it is. If `.grad` is clipped, each is scaled as if `g` had been.
         """
         raise NotImplementedError(f"{type(self).__name__} must define statistics(g).")
 
@@ -85,45 +95,49 @@ class PerExampleOptimizer(CheckedOptimizer):
         raise NotImplementedError(f"{type(self).__name__} must define directions(batch, slots).")
 
     @eager
+    def reduce(self, losses: Tensor, outputs: Tensor | None = None) -> Tensor:
+        """`losses.mean()`, for code that calls `backward()` itself. That pass also gathers the statistics.
+
+        It adds to `.grad` what the plain mean would. Several passes add up to one larger batch, in which each
+        example counts as much as it does in `.grad`. Without a pass, nothing happens.
+        """
+        if isinstance(losses, Tensor) and not (losses.requires_grad and torch.is_grad_enabled()):
+            return losses.mean()
+        examples = Examples(losses, outputs, self._trainable(), self._option("mixing"))
+        mean = losses.mean()
+        mean.register_hook(CallersPass(examples, self._request, self._pending))
+        return mean
+
+    @eager
     def backward(self, losses: Tensor, outputs: Tensor | None = None) -> None:
         """Gather the statistics of one loss per example, and leave the mean gradient in `.grad`.
 
         Calls between two steps add up to one larger batch. With `group=`, every rank makes each call.
         """
-        ranks, pending = self._ranks(), self._pending
+        ranks = self._ranks()
         with ranks.together(), self._full_precision():
             parameters = self._trainable()
-            pending.before_backward("backward")
-            batch = self._batch_of(Examples(losses, outputs, parameters))
-            norms = finite_norms(batch.means)
-            if ranks.size > 1:
+            examples = Examples(losses, outputs, parameters, self._option("mixing"))
+            earlier = self._pending.before_pass("backward", parameters)
+            if earlier.refusal:
+                raise ExgradError(earlier.refusal)
+            examples.earlier = earlier.size
+            batch, gradient = own_pass(examples, self._request)
+            require_finite(gradient, batch.means)
+            if self._has_replicas():
                 self._compare_weights(parameters, ranks)
-                batch = batch.joined(ranks, parameters)
-        self._keep_unclipped(batch)
-        was_zero = None if pending.batch or ranks.size > 1 else not any(norms.values())
-        if pending.batch is not None:
-            pending.batch.means[GRADIENT] = {n: g.to(wide(g.dtype)) for n, g in pending.grads().items()}
-            batch = pending.batch + batch
-        gradient = batch.means.pop(GRADIENT)
-        for slot in self._slots():
-            if slot.name in gradient:
-                slot.parameter.grad = _laid_out_like(slot.parameter, gradient[slot.name])
-            elif slot.parameter.requires_grad:
-                slot.parameter.grad = None
-        pending.keep(
-            batch, "backward", {s.name: s.parameter for s in self._slots() if s.name in gradient}, was_zero
-        )
-
-    @eager
-    def reduce(self, losses: Tensor, outputs: Tensor | None = None) -> Tensor:
-        """`losses.mean()`, for code that calls `backward()` itself. That pass also gathers the statistics.
-
-        It adds to `.grad` what the plain mean would, however that is scaled on the way, while the statistics are
-        those of the unscaled losses. Several passes add up to one larger batch. Without one, nothing happens.
-        """
-        if isinstance(losses, Tensor) and not (losses.requires_grad and torch.is_grad_enabled()):
-            return losses.mean()
-        return reduced(Examples(losses, outputs, self._trainable()), self._gather)
+                batch = replace(batch, means=batch.means | {_GRADIENT: gradient}).joined(ranks, parameters)
+                gradient = batch.means.pop(_GRADIENT, {})
+            _require_examples(batch)
+        if earlier.size:
+            gradient = blend(grads_of(parameters), gradient, batch.size / (earlier.size + batch.size))
+        for name, parameter in parameters.items():
+            parameter.grad = _laid_out_like(parameter, gradient[name]) if name in gradient else None
+        self._pending.keep(earlier + batch, "backward", parameters)
+        for name in batch.names:
+            for hook in list((parameters[name]._post_accumulate_grad_hooks or {}).values()):
+                with torch.no_grad():
+                    hook(parameters[name])
 
     @eager
     def step(self, closure: Closure | None = None) -> Tensor | None:  # type: ignore[override]
@@ -131,21 +145,14 @@ class PerExampleOptimizer(CheckedOptimizer):
 
         If it returns None, the step is on the pending batch, and none is taken if there is none.
         """
-        losses, pending = None, self._pending
+        pending = self._pending
         with self._ranks().together():
-            self._refuse_scaler()
-            if closure is not None:
-                calls = pending.calls
-                with torch.enable_grad():
-                    losses, outputs = _losses_and_outputs(closure())
-                    # The closure may have run the backward pass already, as is the habit with torch's optimizers.
-                    if losses is not None and calls == pending.calls:
-                        self.backward(losses, outputs)
+            losses = None if closure is None else self._run(closure)
             # Until the step is taken. A refused one may be tried again, but no new batch adds to its own.
             pending.step_was_refused = True
-            self._check_groups()
-            norms = pending.before_step()
-            if pending.batch is None:
+            parameters = self._trainable()
+            batch = pending.before_step(parameters)
+            if batch is None:
                 if (closure is not None and losses is None) or self._start_blank_if_asked():
                     return None
                 raise ExgradError(
@@ -153,100 +160,97 @@ class PerExampleOptimizer(CheckedOptimizer):
                     "and zero_grad() drop them. Call optimizer.backward(losses) before each step, or give your "
                     "trainer optimizer.reduce(losses) as the loss."
                 )
-            batch = self._completed(pending.batch, norms) if pending.route == "reduce" else pending.batch
+            batch = self._completed(batch, parameters)
             slots = [s for s in self._slots() if s.name in batch.names and s.parameter.grad is not None]
             self._check_step(batch, slots)
         self._update(batch, slots)
-        pending.drop()
+        pending.reset(self._parameters())
         return losses
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._pending.drop()
         super().zero_grad(set_to_none)
+        self._pending.reset({})
 
-    def _measure(self, examples: Examples) -> Batch:
-        """The statistics of these examples, with their mean gradient."""
-        g = examples.gradients(self._option("mixing"))
-        batch = Batch.of(self.statistics(g), g)
-        is_part = self._pending.batch is not None or self._ranks().size > 1
-        if is_part and not self._means_checked and not is_ours(self.statistics):
-            self._means_checked = require_means(self.statistics, g, batch)
-        if GRADIENT not in batch.means:
-            batch.means[GRADIENT] = used(g.mean(), g)
-        return batch
+    def _request(self, examples: Examples) -> Reading:
+        """Before the backward pass, ask for what the statistics need."""
+        if self._is_batch_form():
+            return Batch().scaled
+        if self._is_diagonal and is_ours(self.statistics):
+            return diagonal.request(examples)
+        kept = examples.ask().kept()
+        return lambda hooks: self._measure(kept.result(), hooks, examples)
 
-    def _needs_unclipped(self) -> bool:
-        """Whether the update reads the mean gradient as it was before anything changed `.grad`."""
-        return False
-
-    def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
-        """Raise now, while nothing has changed, if the step cannot be taken."""
-
-    def _as_seen(self, batch: Batch) -> Batch:
-        """The batch that `directions` gets."""
-        return batch
-
-    def _update(self, batch: Batch, slots: list[Slot]) -> None:
+    def _measure(self, g: Gradients, hooks: Factors, examples: Examples) -> Batch:
+        """The statistics of gradients that are at hand all at once."""
+        hooked = Batch.of({"g": g}, g).scaled(hooks)
+        (g,) = hooked["g"]
         with torch.no_grad(), self._full_precision():
-            batch = self._as_seen(batch)
-            directions = checked_directions(self.directions(batch, slots), slots)
-            scale = batch.size if self._follows_sum else 1
-            for options, members in _by_group(slots):
-                parameters, lr = [slots[member].parameter for member in members], float(options["lr"])
-                if options["weight_decay"]:
-                    torch._foreach_mul_(parameters, 1 - lr * options["weight_decay"])
-                torch._foreach_add_(parameters, [directions[member] for member in members], alpha=-lr * scale)
+            batch = Batch.of(self.statistics(g), g)
+            if not is_ours(self.statistics):
+                if not self._means_checked and (examples.earlier or self._has_replicas()):
+                    self._means_checked = require_means(self.statistics, g, batch)
+                if batch.means.keys() - self._laws.keys():
+                    self._laws = probe_laws(self.statistics, g, batch, examples.parameters) | {**self._laws}
+        return replace(batch, laws={**self._laws, **batch.laws}, masked=hooked.masked, refusal=hooked.refusal)
 
-    def _batch_of(self, examples: Examples) -> Batch:
-        if not examples.is_empty:
-            batch = self._measure(examples)
-            batch.names = set(batch.means[GRADIENT])
-            return batch
-        if self._ranks().size == 1:
-            raise ExgradError("The batch is empty, so it has no mean gradient. Pass at least one example.")
-        return Batch(means={GRADIENT: {}})
+    def _run(self, closure: Closure) -> Tensor | None:
+        calls = self._pending.calls
+        with torch.enable_grad():
+            result: Any = closure()
+            losses, outputs = (
+                result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+            )
+            # The closure may have run the backward pass already, as is the habit with torch's optimizers.
+            if losses is not None and calls == self._pending.calls:
+                self.backward(losses, outputs)
+        return losses
 
-    def _keep_unclipped(self, batch: Batch) -> None:
-        if self._needs_unclipped():
-            batch.means["unclipped"] = {name: mean.clone() for name, mean in batch[GRADIENT].items()}
-
-    def _gather(self, examples: Examples) -> Tree:
-        """Within the caller's backward pass. It neither waits for the device nor talks to other ranks."""
-        with torch.no_grad(), self._full_precision():
-            self._pending.before_backward("reduce")
-            batch = self._batch_of(examples)
-            self._keep_unclipped(batch)
-        running_pass.when_finished(partial(self._add_reduced, batch, examples.parameters))
-        return batch.means.pop(GRADIENT)
-
-    def _add_reduced(self, batch: Batch, parameters: Tree) -> None:
-        earlier = self._pending.batch
-        self._pending.keep(batch if earlier is None else earlier + batch, "reduce", parameters)
-
-    def _completed(self, batch: Batch, norms: dict[str, float]) -> Batch:
-        """All ranks' examples, if `.grad`, which has these norms, can be theirs."""
-        ranks = self._ranks()
-        if ranks.size > 1:
-            parameters = self._trainable()
-            self._compare_weights(parameters, ranks)
-            total = math.hypot(*norms.values())
-            if not all(math.isclose(total, theirs, rel_tol=1e-5) for theirs in ranks.gather_objects(total)):
-                raise ExgradError(
-                    ".grad differs between the ranks, whose replicas would drift apart: reduce() leaves the averaging "
-                    "to DistributedDataParallel. Wrap the model in it and run the last pass of a step outside "
-                    "no_sync(), or call optimizer.backward(losses), which averages by itself."
-                )
-            batch = batch.joined(ranks, parameters)
-        if strays := [name for name, norm in norms.items() if norm and name not in batch.names]:
+    def _completed(self, batch: Batch, parameters: Tree) -> Batch:
+        """The statistics of all ranks' examples, whose mean gradient is `.grad`."""
+        ranks, gradient = self._ranks(), grads_of(parameters)
+        was_reduced = self._pending.route == "reduce"
+        require_finite(gradient, batch.means if was_reduced else {})
+        if was_reduced:
+            if self._has_replicas():
+                self._compare_weights(parameters, ranks)
+                batch = joined_as_averaged(batch, ranks, parameters)
+            batch = replace(batch, weight=batch.weight * batch.size / ranks.size)
+        batch = batch.with_weight(1.0)
+        if batch.refusal:
+            raise ExgradError(batch.refusal)
+        _require_examples(batch)
+        strays = peaks({name: grad for name, grad in gradient.items() if name not in batch.names})
+        if any(strays.values()):
             raise ExgradError(
-                f"{strays[0]} has a gradient but no statistics: none of the losses that went through reduce() "
+                f"{max(strays, key=strays.__getitem__)} has a gradient but no statistics: none of the losses "
                 "depends on it. Call zero_grad() before each step, and add any other term to each loss."
             )
         return batch
 
+    def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
+        """Raise now, while nothing has changed, if the step cannot be taken."""
+
+    @torch.no_grad()
+    def _update(self, batch: Batch, slots: list[Slot]) -> None:
+        if self._is_batch_form():
+            batch = replace(batch, size=1)
+        with self._full_precision():
+            directions = checked_directions(self.directions(batch, slots), slots)
+        for group in self.param_groups:
+            members = [at for at, slot in enumerate(slots) if slot.options is group]
+            weights, lr = [local(slots[at].parameter) for at in members], float(group["lr"])
+            if members and group["weight_decay"]:
+                torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
+            if members:
+                rate = lr * batch.size if self._follows_sum else lr
+                torch._foreach_add_(weights, [directions[at] for at in members], alpha=-rate)
+
+    def _parameters(self) -> Tree:
+        return {slot.name: slot.parameter for slot in self._slots()}
+
     def _trainable(self) -> Tree:
         self._check_groups()
-        parameters = {slot.name: slot.parameter for slot in self._slots() if slot.parameter.requires_grad}
+        parameters = {name: p for name, p in self._parameters().items() if p.requires_grad}
         for name, parameter in parameters.items():
             if parameter.dtype == torch.float16:
                 raise ExgradError(
@@ -255,21 +259,24 @@ class PerExampleOptimizer(CheckedOptimizer):
                 )
         return parameters
 
+    def _is_batch_form(self) -> bool:
+        """Whether the method sees the mean gradient as its one example."""
+        return "per_example" in self._rules and not self._option("per_example")
+
+    def _has_replicas(self) -> bool:
+        """Whether each rank has all parameters, and statistics of its own examples."""
+        return self._ranks().size > 1 and not any(map(is_sharded, self._parameters().values()))
+
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """It makes GradScaler hand over its scale, so that `step` can refuse it. After `reduce` there is no need."""
-        return self._pending.route == "backward"
-
-    def _refuse_scaler(self) -> None:
-        if hasattr(self, "grad_scale"):
-            # GradScaler removes these only after a step that succeeds.
-            for name in ("grad_scale", "found_inf"):
-                vars(self).pop(name, None)
+        """GradScaler reads this before it steps."""
+        if self._pending.route == "backward":
             self._pending.step_was_refused = True
             raise ExgradError(
-                "GradScaler cannot follow optimizer.backward(): it unscales .grad but not the statistics. "
+                "GradScaler cannot follow optimizer.backward(), which refuses the overflows that a scaler expects. "
                 "Call scaler.scale(optimizer.reduce(losses)).backward() instead."
             )
+        return False
 
     def _state_dtype(self, key: str, saved: torch.dtype, parameter: Tensor) -> torch.dtype:
         return wide(parameter.dtype) if is_ours(self.directions) else saved
@@ -282,32 +289,40 @@ class PerExampleOptimizer(CheckedOptimizer):
             losses = (
                 torch.stack([slot.parameter.sum().to(slots[0].grad) for slot in slots]).sum().repeat(2) * 0
             )
-        batch = self._batch_of(Examples(losses, None, self._trainable()))
-        self._keep_unclipped(batch)
+        batch, _ = own_pass(Examples(losses, None, self._trainable(), "exact"), self._request)
         weights = [slot.parameter.detach().clone() for slot in slots]
         self._update(batch, slots)
         torch._foreach_copy_([slot.parameter.data for slot in slots], weights)  # a direction may be 0 / 0
 
     def _full_precision(self) -> AbstractContextManager[Any]:
-        devices = (parameter.device.type for group in self.param_groups for parameter in group["params"])
-        return torch.autocast(next(devices, "cpu"), enabled=False)
+        return torch.autocast(self.param_groups[0]["params"][0].device.type, enabled=False)
 
 
-def _by_group(slots: list[Slot]) -> list[tuple[dict[str, Any], list[int]]]:
-    """Each parameter group, with the positions of its members in `slots`."""
-    groups: dict[int, tuple[dict[str, Any], list[int]]] = {}
-    for position, slot in enumerate(slots):
-        groups.setdefault(id(slot.options), (slot.options, []))[1].append(position)
-    return list(groups.values())
+def joined_as_averaged(batch: Batch, ranks: Any, parameters: Tree) -> Batch:
+    """All ranks' examples, after DistributedDataParallel has averaged their `.grad`."""
+    total = math.hypot(*peaks(grads_of(parameters)).values())
+    totals, sizes, weights = zip(*ranks.gather_objects((total, batch.size, batch.weight)), strict=True)
+    if not all(math.isclose(total, theirs, rel_tol=1e-5) for theirs in totals):
+        raise ExgradError(
+            ".grad differs between the ranks, whose replicas would drift apart: reduce() leaves the averaging "
+            "to DistributedDataParallel. Wrap the model in it and run the last pass of a step outside "
+            "no_sync(), or call optimizer.backward(losses), which averages by itself."
+        )
+    weight = sum(size * weight for size, weight in zip(sizes, weights, strict=True)) / max(sum(sizes), 1)
+    return batch.with_weight(weight).joined(ranks, parameters)
 
 
-def _losses_and_outputs(result: Any) -> tuple[Tensor | None, Tensor | None]:
-    if isinstance(result, tuple | list) and len(result) == 2:
-        return result[0], result[1]
-    return result, None
+def _require_examples(batch: Batch) -> None:
+    if not batch.size:
+        raise ExgradError("The batch is empty on every rank, so it has no mean gradient. Skip this step.")
 
 
 def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
-    if (gradient.dtype, gradient.stride()) == (parameter.dtype, parameter.stride()):
+    if not is_sharded(parameter) and (gradient.dtype, gradient.stride()) == (
+        parameter.dtype,
+        parameter.stride(),
+    ):
         return gradient
-    return torch.empty_like(parameter).copy_(gradient)
+    result = torch.empty_like(parameter)
+    local(result).copy_(gradient)
+    return result

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from exgrad import gradients
 from exgrad.checks import as_float64
 from exgrad.errors import ExgradError
-from exgrad.optim.engine.batch import wide
+from exgrad.optim.engine.trees import wide
 from exgrad.optim.shampoo import outer_product
 from exgrad.solvers.dense import as_matrix, eigen
 

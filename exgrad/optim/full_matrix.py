@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,11 @@ from torch.optim.optimizer import ParamsT
 from exgrad import Gradients
 from exgrad.checks import as_float64, require_memory
 from exgrad.data import Group
-from exgrad.optim.engine.batch import Batch, Tree, wide
+from exgrad.optim.base import PerExampleOptimizer
+from exgrad.optim.engine.batch import Batch
 from exgrad.optim.engine.checked import Slot
-from exgrad.optim.engine.options import LIMIT, POSITIVE
+from exgrad.optim.engine.options import FLAG, LIMIT, POSITIVE
+from exgrad.optim.engine.trees import Tree, wide
 from exgrad.optim.linalg.rounding import (
     FLOAT64_EPS,
     is_rounding_error,
@@ -22,13 +25,12 @@ from exgrad.optim.linalg.rounding import (
     share,
     warn_if_inaccurate,
 )
-from exgrad.optim.two_forms import TwoFormOptimizer
 from exgrad.solvers.dense import eigen
 
 _FLOAT64_ENTRIES_AT_ONCE = 2**20
 
 
-class FullMatrixAdaGrad(TwoFormOptimizer):
+class FullMatrixAdaGrad(PerExampleOptimizer):
     """S += Σ g_i g_iᵀ;  θ −= lr · (S^½ + eps·I)⁻¹ Σ g_i, with one P x P matrix over all parameters.
 
     With `window`, S sums only the last so many gradients (examples, or steps if `per_example=False`), and
@@ -42,8 +44,9 @@ class FullMatrixAdaGrad(TwoFormOptimizer):
     [0.2, -1.4]
     """
 
-    _rules = TwoFormOptimizer._rules | {"eps": POSITIVE, "window": LIMIT}
-    _same_in_all_groups = (*TwoFormOptimizer._same_in_all_groups, "eps", "window")
+    _rules = PerExampleOptimizer._rules | {"eps": POSITIVE, "window": LIMIT, "per_example": FLAG}
+    _same_in_all_groups = (*PerExampleOptimizer._same_in_all_groups, "eps", "window")
+    _follows_sum = True
 
     def __init__(
         self,
@@ -64,9 +67,6 @@ class FullMatrixAdaGrad(TwoFormOptimizer):
     def statistics(self, g: Gradients) -> dict[str, Any]:
         return {"rows": g}
 
-    def _statistics_of_one(self, gradient: Tree) -> Batch:
-        return Batch(1, pieces={"rows": [{name: mean[None] for name, mean in gradient.items()}]})
-
     def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
         if self._members() != self._peek_shared_state().get("members"):
             self._require_memory()
@@ -81,8 +81,12 @@ class FullMatrixAdaGrad(TwoFormOptimizer):
     def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
         everyone, indices = self._slots(), self._members()
         members = [everyone[index] for index in indices]
-        rows = torch.cat([_flatten(tree, members) for tree in self._latest(batch["rows"])])
-        gradient = as_float64(_flatten({slot.name: slot.grad[None] for slot in slots}, members)[0])
+        mean = _flatten({slot.name: slot.grad[None] for slot in slots}, members)
+        gradient, rows = as_float64(mean[0]), mean
+        if self._option("per_example"):
+            rows = torch.cat(
+                [_flatten(g.stack(), members) for g in _last(batch["rows"], self._option("window"))]
+            )
         state = self._shared_state()
         state["members"] = indices
         eps, window = self._option("eps"), self._option("window")
@@ -127,22 +131,6 @@ class FullMatrixAdaGrad(TwoFormOptimizer):
         known: list[int] = self._peek_shared_state().get("members", [])
         return known + [s.index for s in self._slots() if s.parameter.requires_grad and s.index not in known]
 
-    def _latest(self, pieces: list[Any]) -> list[Tree]:
-        """The dense gradients of as many of the last examples as the window has room for."""
-        room, trees = self._option("window"), []
-        for piece in reversed(pieces):
-            if isinstance(piece, Gradients):
-                if room is not None:
-                    piece = (
-                        piece if len(piece) <= room else piece[torch.arange(len(piece) - room, len(piece))]
-                    )
-                    room -= len(piece)
-                piece = piece.stack()
-            trees.append(piece)
-            if room == 0:
-                break
-        return trees[::-1]
-
     def _require_memory(self) -> None:
         size, window, first = self._size(), self._option("window"), self._slots()[0].parameter
         # An eigendecomposition holds about four matrices, and moving the window two copies of it.
@@ -152,6 +140,17 @@ class FullMatrixAdaGrad(TwoFormOptimizer):
             needed = 32 * window**2 + 2 * window * size * wide(first.dtype).itemsize
             remedy = "Pass a smaller window=."
         require_memory(needed, first.device, f"Full-matrix AdaGrad on {size:,} parameter entries", remedy)
+
+
+def _last(pieces: list[Gradients], count: int | None) -> list[Gradients]:
+    """The last `count` examples, or all."""
+    surplus = 0 if count is None else sum(map(len, pieces)) - count
+    starts = accumulate(map(len, pieces), initial=0)
+    return [
+        g[max(surplus - start, 0) :]
+        for g, start in zip(pieces, starts, strict=False)
+        if start + len(g) > surplus
+    ]
 
 
 def _flatten(tree: Tree, members: list[Slot]) -> Tensor:

@@ -1,7 +1,7 @@
 """Natural gradient with a Kronecker-factored Fisher (Martens and Grosse, 2015)."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,16 +11,19 @@ from exgrad import Gradients
 from exgrad.data import Group
 from exgrad.errors import warn
 from exgrad.factors import fisher_factors
-from exgrad.optim.engine.batch import GRADIENT, Batch, Examples
+from exgrad.optim.base import PerExampleOptimizer
+from exgrad.optim.engine import fisher as fishers
+from exgrad.optim.engine.batch import Batch
+from exgrad.optim.engine.changes import Factors
 from exgrad.optim.engine.checked import Slot
 from exgrad.optim.engine.options import COUNT, FRACTION, LIMIT, one_of
-from exgrad.optim.fisher import FisherOptimizer
+from exgrad.optim.engine.passes import Examples, Reading
 from exgrad.optim.linalg.kronecker import SIDES, blank_sides, by_side, divide_in_eigenbasis
 from exgrad.optim.linalg.rounding import overall_error, warn_if_inaccurate
 from exgrad.solvers.dense import diagonal
 
 
-class KFAC(FisherOptimizer):
+class KFAC(PerExampleOptimizer):
     """θ −= lr · (L ⊗ R + damping·I)⁻¹ mean g_i, for each parameter.
 
     L and R are running averages, at rate `decay`, of the second moments of a layer's output gradients and
@@ -37,13 +40,18 @@ class KFAC(FisherOptimizer):
     [1.0, 2.0]
     """
 
-    _rules = FisherOptimizer._rules | {
-        "fisher": one_of("exact", "sampled", "empirical"),
-        "decay": FRACTION,
-        "max_dim": LIMIT,
-        "refresh_every": COUNT,
-    }
-    _same_in_all_groups = (*FisherOptimizer._same_in_all_groups, "max_dim")
+    _rules = (
+        PerExampleOptimizer._rules
+        | fishers.RULES
+        | {
+            "fisher": one_of("exact", "sampled", "empirical"),
+            "decay": FRACTION,
+            "max_dim": LIMIT,
+            "refresh_every": COUNT,
+        }
+    )
+    _same_in_all_groups = (*fishers.SAME_IN_ALL_GROUPS, "max_dim")
+    _added_options: ClassVar[dict[str, Any]] = {"mixing": "exact"}
 
     def __init__(
         self,
@@ -73,12 +81,17 @@ class KFAC(FisherOptimizer):
         others = [name for name, pair in pairs.items() if pair is None]
         return by_side(pairs) | {"diagonal": g.select(others).second_moment() if others else {}}
 
-    def _measure(self, examples: Examples) -> Batch:
-        rows, _, gradient = self._rows(examples)
-        means, count = Batch.of(self.statistics(rows), rows).means, len(examples.losses)
-        for mean in (*means["left"].values(), *means["diagonal"].values()):
-            mean.mul_(len(rows) / count)  # an example's rows add up
-        return Batch(count, means | {GRADIENT: gradient})
+    def _request(self, examples: Examples) -> Reading:
+        read_rows = fishers.request_rows(examples, self._slots()[0], self._ranks().rank)
+
+        def read(hooks: Factors) -> Batch:
+            rows, _ = read_rows()
+            batch = Batch.of(self.statistics(rows), rows)
+            for mean in (*batch.means["left"].values(), *batch.means["diagonal"].values()):
+                mean.mul_(len(rows) / len(examples.losses))  # an example's rows add up
+            return batch.scaled(hooks)
+
+        return read
 
     def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
         names = [
@@ -115,13 +128,14 @@ class KFAC(FisherOptimizer):
                 )
             else:
                 spectrum = partial(_damped_product, damping=options["damping"])
-                results.append(divide_in_eigenbasis(slot, state, spectrum))
+                results.append(divide_in_eigenbasis(slot, spectrum, slot.name in batch.masked))
+        fishers.count_step(self._slots()[0])
         warn_if_inaccurate(overall_error(results), "damping")
         return [direction for direction, _ in results]
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         statistics = blank_sides(slot) if slot.parameter.ndim > 1 else {"diagonal": slot.zeros()}
-        return super()._blank_state(slot) | statistics
+        return fishers.blank_state(slot) | statistics
 
 
 def _is_weight(parameter: Tensor) -> bool:

@@ -1,25 +1,27 @@
 """Natural gradient descent, solved exactly."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from exgrad import Gradients
+from exgrad import Gradients, gradients
 from exgrad.checks import as_float64
 from exgrad.data import Group
 from exgrad.errors import ExgradError
+from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.damping import adapted
-from exgrad.optim.engine.batch import GRADIENT, Batch, Examples, Tree
+from exgrad.optim.engine import fisher as fishers
+from exgrad.optim.engine.batch import Batch
+from exgrad.optim.engine.changes import Factors
 from exgrad.optim.engine.checked import Slot
 from exgrad.optim.engine.options import FLAG, one_of
-from exgrad.optim.engine.pending import finite_norms
-from exgrad.optim.fisher import FisherOptimizer
+from exgrad.optim.engine.passes import Examples, Reading
+from exgrad.optim.engine.trees import Tree, require_finite
 from exgrad.optim.linalg.damped_fisher import DampedFisher
 from exgrad.optim.linalg.damped_system import require_room
 from exgrad.optim.linalg.rows import Columns, Rows
-from exgrad.training.step_losses import gradients_under
 
 
 class _Piece(NamedTuple):
@@ -30,7 +32,7 @@ class _Piece(NamedTuple):
     names: list[str]
 
 
-class NaturalGradient(FisherOptimizer):
+class NaturalGradient(PerExampleOptimizer):
     """θ −= lr · (F + damping·I)⁻¹ mean g_i, with F the batch's mean Fisher. A large P is no obstacle.
 
     `fisher` is "exact" (the Gauss-Newton matrix at `outputs`), "sampled" (`samples` draws of it per example)
@@ -49,11 +51,16 @@ class NaturalGradient(FisherOptimizer):
     [1.0, 2.0]
     """
 
-    _rules = FisherOptimizer._rules | {
-        "fisher": one_of("exact", "sampled", "empirical", "improved"),
-        "adapt_damping": FLAG,
-    }
-    _same_in_all_groups = (*FisherOptimizer._same_in_all_groups, "damping", "adapt_damping")
+    _rules = (
+        PerExampleOptimizer._rules
+        | fishers.RULES
+        | {
+            "fisher": one_of("exact", "sampled", "empirical", "improved"),
+            "adapt_damping": FLAG,
+        }
+    )
+    _same_in_all_groups = (*fishers.SAME_IN_ALL_GROUPS, "damping", "adapt_damping")
+    _added_options: ClassVar[dict[str, Any]] = {"mixing": "exact"}
 
     def __init__(
         self,
@@ -78,12 +85,17 @@ class NaturalGradient(FisherOptimizer):
         }
         super().__init__(params, lr, group=group, damping=damping, weight_decay=weight_decay, **options)
 
-    def _measure(self, examples: Examples) -> Batch:
-        rows, numbers, gradient = self._rows(examples)
-        if self._option("fisher") == "improved":
-            numbers = _output_gradient_norms(examples)
-        piece = _Piece(rows, numbers, list(examples.parameters))
-        return Batch(len(examples.losses), {GRADIENT: gradient}, {"rows": [piece]})
+    def _request(self, examples: Examples) -> Reading:
+        self._check_rows(fishers.count_rows(examples, self.param_groups[0]), examples.parameters)
+        roots = _output_gradient_norms(examples) if self._option("fisher") == "improved" else None
+        read_rows = fishers.request_rows(examples, self._slots()[0], self._ranks().rank)
+
+        def read(hooks: Factors) -> Batch:
+            rows, signs = read_rows()
+            piece = _Piece(rows, signs if roots is None else roots, list(examples.parameters))
+            return Batch(pieces={"rows": [piece]}).scaled(hooks)
+
+        return read
 
     def _check_rows(self, count: int, parameters: Tree) -> None:
         remedy = "Use a smaller batch, or fisher='sampled', which has one row per example and not per output."
@@ -99,7 +111,12 @@ class NaturalGradient(FisherOptimizer):
             )
 
     def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        columns, pieces = Columns(self._parameters_of(batch)), [piece.rows for piece in batch["rows"]]
+        columns = Columns(self._parameters_of(batch))
+        # An entry that a mask holds still is no column of the Fisher.
+        masks = dict.fromkeys(batch.masked, 0.0) | {
+            s.name: s.grad != 0 for s in slots if s.name in batch.masked
+        }
+        pieces = [piece.rows._times(masks) if masks else piece.rows for piece in batch["rows"]]
         numbers = torch.cat([piece.numbers.to(columns.device).double() for piece in batch["rows"]])
         gradient = columns.flatten({slot.name: slot.grad for slot in slots})
         ranks, damping = self._ranks(), self._next_damping(slots)
@@ -110,9 +127,10 @@ class NaturalGradient(FisherOptimizer):
             else:
                 flat = DampedFisher(pieces, columns, numbers / batch.size, damping, ranks).solve(gradient)
             direction = columns.unflatten(flat)
-            finite_norms({GRADIENT: direction})
+            require_finite(direction, {})
         for slot in slots:
             slot.count_step()
+        fishers.count_step(self._slots()[0])
         if self._option("adapt_damping"):
             self._remember(slots, direction, damping)
         return [direction[slot.name] for slot in slots]
@@ -140,7 +158,7 @@ class NaturalGradient(FisherOptimizer):
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         adapting = {"last_step": slot.zeros(), "slope": 0.0} if self._option("adapt_damping") else {}
-        return super()._blank_state(slot) | adapting
+        return fishers.blank_state(slot) | adapting
 
 
 def _inner(first: Tensor, second: Tensor) -> float:
@@ -150,7 +168,7 @@ def _inner(first: Tensor, second: Tensor) -> float:
 def _output_gradient_norms(examples: Examples) -> Tensor:
     assert examples.outputs is not None
     try:
-        norms: Tensor = gradients_under(examples.scale, examples.losses, examples.outputs).norms()
+        norms: Tensor = gradients(examples.losses, examples.outputs).norms()
     except ExgradError as error:
         raise ExgradError(
             "The losses cannot be differentiated by outputs, which must come from the same forward pass and "

@@ -10,16 +10,16 @@ from torch.optim.optimizer import ParamsT
 from exgrad import Gradients
 from exgrad.checks import as_float64
 from exgrad.data import Group
-from exgrad.optim.engine.batch import Batch, Tree
+from exgrad.optim.base import PerExampleOptimizer
+from exgrad.optim.engine.batch import Batch, Law
 from exgrad.optim.engine.checked import Slot
-from exgrad.optim.engine.options import COUNT, LIMIT, POSITIVE
+from exgrad.optim.engine.options import COUNT, FLAG, LIMIT, POSITIVE
 from exgrad.optim.linalg.kronecker import SIDES, blank_sides, by_side, divide_in_eigenbasis
 from exgrad.optim.linalg.rounding import overall_error, warn_if_inaccurate
-from exgrad.optim.two_forms import TwoFormOptimizer
 from exgrad.solvers.dense import as_matrix
 
 
-class ExactShampoo(TwoFormOptimizer):
+class ExactShampoo(PerExampleOptimizer):
     """L += Σ G_i G_iᵀ;  R += Σ G_iᵀ G_i;  θ −= lr · (L + eps·I)^−¼ (Σ G_i) (R + eps·I)^−¼.
 
     G_i is a parameter's gradient as a matrix `(shape[0], -1)`, so a bias is one column. A side longer than
@@ -33,8 +33,15 @@ class ExactShampoo(TwoFormOptimizer):
     -1.4
     """
 
-    _rules = TwoFormOptimizer._rules | {"eps": POSITIVE, "max_dim": LIMIT, "refresh_every": COUNT}
-    _same_in_all_groups = (*TwoFormOptimizer._same_in_all_groups, "max_dim")
+    _rules = PerExampleOptimizer._rules | {
+        "eps": POSITIVE,
+        "max_dim": LIMIT,
+        "refresh_every": COUNT,
+        "per_example": FLAG,
+    }
+    _same_in_all_groups = (*PerExampleOptimizer._same_in_all_groups, "max_dim")
+    _follows_sum = True
+    _laws = dict.fromkeys(SIDES, Law(2))
 
     def __init__(
         self,
@@ -57,23 +64,15 @@ class ExactShampoo(TwoFormOptimizer):
     def statistics(self, g: Gradients) -> dict[str, Any]:
         return by_side(g.outer_moments(self._option("max_dim")))
 
-    def _statistics_of_one(self, gradient: Tree) -> Batch:
-        # One gradient's singular values lie far apart, and squaring them in float32 would lose the small ones.
-        outer = partial(outer_product, max_dim=self._option("max_dim"))
-        matrices = {name: as_float64(as_matrix(mean)) for name, mean in gradient.items()}
-        left = {name: outer(matrix) for name, matrix in matrices.items()}
-        right = {name: outer(matrix.T) for name, matrix in matrices.items()}
-        return Batch(1, {"left": left, "right": right})
-
     def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
         results = []
         for slot in slots:
             slot.count_step()
             for side in SIDES:
-                mean = batch[side][slot.name]
+                mean = batch[side][slot.name] if slot.options["per_example"] else _side_of_mean(slot, side)
                 slot.buffer(side, like=mean).add_(mean, alpha=batch.size)
             spectrum = partial(_fourth_roots, eps=slot.options["eps"])
-            results.append(divide_in_eigenbasis(slot, slot.state, spectrum))
+            results.append(divide_in_eigenbasis(slot, spectrum, slot.name in batch.masked))
         warn_if_inaccurate(overall_error(results), "eps")
         return [direction for direction, _ in results]
 
@@ -86,6 +85,12 @@ class ExactShampoo(TwoFormOptimizer):
 
 def outer_product(matrix: Tensor, max_dim: int | None) -> Tensor:
     return matrix @ matrix.T if max_dim is None or len(matrix) <= max_dim else torch.square(matrix).sum(1)
+
+
+def _side_of_mean(slot: Slot, side: str) -> Tensor:
+    # One gradient's singular values lie far apart, and squaring them in float32 would lose the small ones.
+    matrix = as_float64(as_matrix(slot.grad))
+    return outer_product(matrix if side == "left" else matrix.T, slot.options["max_dim"])
 
 
 def _fourth_roots(left: Tensor, right: Tensor, eps: float) -> Tensor:

@@ -1,8 +1,9 @@
-"""Some examples, their statistics, and how those of several calls or ranks join into the statistics of one batch."""
+"""The statistics of some examples: how they follow a change of the gradients, and join over calls and ranks."""
 
 import io
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,41 +13,28 @@ from exgrad import Gradients
 from exgrad.checks import describe
 from exgrad.data import Ranks
 from exgrad.errors import ExgradError
-from exgrad.training.step_losses import gradients_under
+from exgrad.optim.engine.changes import Factors
+from exgrad.optim.engine.trees import Tree, local, wide
 
-Tree = dict[str, Tensor]
-GRADIENT = "mean_gradient"  # the statistic that goes to `.grad`
-_WHOLE = ""  # in place of a parameter's name, for a statistic of all parameters
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The precision of statistics and state: half precision would drop small terms from a long sum."""
-    return torch.promote_types(dtype, torch.float32)
+WHOLE = ""  # in place of a parameter's name, for a statistic of all parameters
 
 
-class Examples(NamedTuple):
-    """What one call of `backward` or `reduce` was given, with the caller's loss scale if float16 needs it."""
+class Law(NamedTuple):
+    """If the gradients are multiplied by c, a statistic is multiplied by |c|^degree, and by c's sign if it is odd."""
 
-    losses: Tensor
-    outputs: Tensor | None
-    parameters: Tree
-    scale: Tensor | None = None
+    degree: float | None  # None if no power of c will do
+    is_odd: bool = False
+    is_entrywise: bool = False  # then c may differ from entry to entry
 
-    @property
-    def is_empty(self) -> bool:
-        return isinstance(self.losses, Tensor) and self.losses.shape[:1] == (0,)
-
-    def gradients(self, mixing: str) -> Gradients:
-        return gradients_under(self.scale, self.losses, self.parameters, mixing=mixing)
-
-    def mean_gradient(self, create_graph: bool = False) -> Tree:
-        """The ordinary gradient of the mean loss, with the checks that `gradients` makes of its input."""
-        losses = self.losses
-        if isinstance(losses, Tensor) and losses.is_floating_point() and losses.shape[1:] in ((), (1,)):
-            with torch.enable_grad():
-                losses = losses.mean().reshape(1) if losses.ndim else losses
-        g = gradients_under(self.scale, losses, self.parameters, create_graph=create_graph)
-        return used(g.sum(), g)
+    def power(self, factor: float | Tensor | None) -> Any:
+        """What the statistic is multiplied by, or None if it cannot follow."""
+        if isinstance(factor, Tensor):
+            return factor**self.degree if self.is_entrywise else None
+        if factor is None:
+            return None
+        if self.degree is None:
+            return 1.0 if math.isclose(factor, 1, rel_tol=1e-5) else None
+        return math.copysign(abs(factor) ** self.degree, factor if self.is_odd else 1)
 
 
 @dataclass
@@ -58,8 +46,15 @@ class Batch:
     means: dict[str, Tree] = field(default_factory=dict)
     # What cannot be averaged, such as factored gradients, in the order of the examples.
     pieces: dict[str, list[Any]] = field(default_factory=dict)
-    # The parameters that some example used.
+    # By statistic. One without a law, such as the Fisher, describes the model and stays as it is.
+    laws: dict[str, Law] = field(default_factory=dict)
+    # The parameters that some example used, and those of which something has set entries to zero.
     names: set[str] = field(default_factory=set)
+    masked: set[str] = field(default_factory=set)
+    # What each example's gradient is multiplied by in `.grad`. The statistics do not hold this factor yet.
+    weight: float = 1.0
+    # Why the statistics do not belong to `.grad`, so that no step can be taken.
+    refusal: str | None = None
 
     @classmethod
     def of(cls, statistics: Any, g: Gradients) -> "Batch":
@@ -71,80 +66,126 @@ class Batch:
             )
         batch = cls(len(g))
         for name, value in statistics.items():
-            tree = {_WHOLE: value} if isinstance(value, Tensor) else value
+            tree = {WHOLE: value} if isinstance(value, Tensor) else value
             if isinstance(value, Gradients):
                 batch.pieces[name] = [value]
+                batch.laws[name] = Law(1, is_odd=True, is_entrywise=True)
             elif isinstance(tree, Mapping) and all(isinstance(mean, Tensor) for mean in tree.values()):
-                batch.means[name] = used(tree, g)
+                batch.means[name] = used(tree, g.unused_parameters)
             else:
                 raise ExgradError(
                     f"The statistic {name!r} is {describe(value)} that cannot be averaged. Return a dict with one "
                     "tensor for each parameter, one tensor, or a Gradients. Pairs go under two names."
                 )
-        # The gradient is scaled and clipped in place, which must leave the other statistics alone.
-        taken = set(map(id, batch.means.get(GRADIENT, {}).values()))
-        for tree in (tree for name, tree in batch.means.items() if name != GRADIENT):
-            tree.update({name: mean.clone() for name, mean in tree.items() if id(mean) in taken})
         return batch
 
     def __getitem__(self, statistic: str) -> Any:
         if statistic in self.pieces:
             return self.pieces[statistic]
-        return self.means[statistic].get(_WHOLE, self.means[statistic])
+        return self.means[statistic].get(WHOLE, self.means[statistic])
+
+    def scaled(self, factors: Factors) -> "Batch":
+        """The statistics that the examples would have had with their gradients multiplied by `factors`."""
+        factors = {name: factor for name, factor in factors.items() if not _is_one(factor)}
+        masked = {name for name, factor in factors.items() if _has_zeros(factor)}
+        batch = replace(self, means=dict(self.means), pieces=dict(self.pieces), masked=self.masked | masked)
+        for statistic, law in self.laws.items() if factors else ():
+            powers = {name: law.power(factor) for name, factor in factors.items()}
+            tree = self.means.get(statistic, {})
+            if WHOLE in tree:
+                alike = {powers.get(name, 1.0) for name in self.names}
+                powers[WHOLE] = alike.pop() if len(alike) == 1 else None
+            if lost := [name for name, power in powers.items() if power is None]:
+                return replace(self, refusal=_cannot_follow(statistic, lost[0], factors.get(lost[0])))
+            if statistic in self.pieces:
+                batch.pieces[statistic] = [g._times(powers) for g in self.pieces[statistic]]
+            else:
+                batch.means[statistic] = {
+                    n: mean * powers[n] if n in powers else mean for n, mean in tree.items()
+                }
+        return batch
+
+    def with_weight(self, weight: float) -> "Batch":
+        """The same terms of `.grad`, with another part of their factor held by the statistics."""
+        if not weight:
+            return self
+        return replace(self.scaled(dict.fromkeys(self.names, self.weight / weight)), weight=weight)
 
     def __add__(self, later: "Batch") -> "Batch":
         """The batch of both sets of examples."""
-        both = Batch(self.size + later.size, names=self.names | later.names)
-        share = later.size / max(both.size, 1)
-        for statistic in self.means | later.means:
-            ours, theirs = self.means.get(statistic, {}), later.means.get(statistic, {})
-            tree = both.means[statistic] = {
-                n: mean * (1 - share) for n, mean in ours.items() if n not in theirs
-            }
-            tree |= {
-                n: ours[n].lerp(mean, share) if n in ours else mean * share for n, mean in theirs.items()
-            }
-        for statistic in self.pieces | later.pieces:
-            both.pieces[statistic] = self.pieces.get(statistic, []) + later.pieces.get(statistic, [])
+        if not (self.size and later.size):
+            return replace(self if self.size else later, refusal=self.refusal or later.refusal)
+        share = later.size / (self.size + later.size)
+        weight = self.weight + share * (later.weight - self.weight)
+        first, second = self.with_weight(weight), later.with_weight(weight)
+        both = Batch(first.size + second.size, laws=first.laws | second.laws, weight=weight)
+        both.names = first.names | second.names
+        both.masked = first.masked | second.masked
+        both.refusal = first.refusal or second.refusal
+        for statistic in first.means | second.means:
+            both.means[statistic] = blend(
+                first.means.get(statistic, {}), second.means.get(statistic, {}), share
+            )
+        for statistic in first.pieces | second.pieces:
+            both.pieces[statistic] = first.pieces.get(statistic, []) + second.pieces.get(statistic, [])
         return both
-
-    def forget(self, name: str) -> None:
-        self.names.discard(name)
-        for tree in self.means.values():
-            tree.pop(name, None)
 
     def joined(self, ranks: Ranks, parameters: Tree) -> "Batch":
         """The batch of every rank's examples, in rank order: one gather and one flat all-reduce."""
-        layout = {
-            (statistic, name): (tuple(mean.shape), mean.dtype)
-            for statistic, tree in self.means.items()
-            for name, mean in tree.items()
+        forms = {
+            (key, name): (t.shape, t.dtype) for key, tree in self.means.items() for name, t in tree.items()
         }
-        packed = {statistic: _packed(pieces) for statistic, pieces in self.pieces.items()}
-        sizes, names, layouts, packs = zip(
-            *ranks.gather_objects((self.size, self.names, layout, packed)), strict=True
-        )
-        joined, first = Batch(sum(sizes), names=set().union(*names)), next(iter(parameters.values()))
-        if not joined.size:
-            raise ExgradError("The batch is empty on every rank, so it has no mean gradient. Skip this step.")
+        packed = {statistic: [_packed(pieces)] for statistic, pieces in self.pieces.items()}
+        gathered = ranks.gather_objects((replace(self, means={}, pieces=packed), forms))
+        joined = sum((outline for outline, _ in gathered), Batch())
+        first = next(iter(parameters.values()))
+        joined.pieces = {key: _unpacked(shares, first.device) for key, shares in joined.pieces.items()}
 
         # A rank lacks the statistics of a parameter that its examples did not use.
-        layout = {key: form for theirs in layouts for key, form in theirs.items()}
-        for (statistic, name), (shape, dtype) in layout.items():
+        forms = {key: form for _, theirs in gathered for key, form in theirs.items()}
+        for (statistic, name), (shape, dtype) in forms.items():
             mean = self.means.get(statistic, {}).get(name)
             mean = parameters.get(name, first).new_zeros(shape, dtype=dtype) if mean is None else mean
             joined.means.setdefault(statistic, {})[name] = mean * (self.size / joined.size)
         ranks.sum_([mean for tree in joined.means.values() for mean in tree.values()])
-
-        for statistic in dict.fromkeys(statistic for pack in packs for statistic in pack):
-            joined.pieces[statistic] = _unpacked([pack.get(statistic, b"") for pack in packs], first.device)
         return joined
 
 
-def used(tree: Any, g: Gradients) -> Tree:
+def used(tree: Any, unused: list[str]) -> Tree:
     """`tree` in the precision of statistics, without the parameters that the losses do not depend on."""
-    unused = set(g.unused_parameters)
-    return {name: value.to(wide(value.dtype)) for name, value in tree.items() if name not in unused}
+    return {name: local(value).to(wide(value.dtype)) for name, value in tree.items() if name not in unused}
+
+
+def blend(first: Tree, second: Tree, share: float) -> Tree:
+    """(1 − share) · first + share · second, where what is absent counts as zero."""
+    tree = {name: mean * (1 - share) for name, mean in first.items() if name not in second}
+    for name, mean in second.items():
+        tree[name] = first[name].to(mean.dtype).lerp(mean, share) if name in first else mean * share
+    return tree
+
+
+def _is_one(factor: float | Tensor | None) -> bool:
+    return isinstance(factor, float) and math.isclose(factor, 1, rel_tol=1e-12)
+
+
+def _has_zeros(factor: float | Tensor | None) -> bool:
+    return not factor.all() if isinstance(factor, Tensor) else factor == 0
+
+
+def _cannot_follow(statistic: str, name: str, factor: float | Tensor | None) -> str:
+    if name == WHOLE:
+        change = "The parameters' gradients were scaled by different factors"
+        remedy = "Clip them all together"
+    elif factor is None:
+        change = f"The gradient of {name} was changed otherwise than by scaling, masking or clipping"
+        remedy = "Add any penalty to each loss, or pass weight_decay="
+    elif isinstance(factor, Tensor):
+        change = f"The gradient of {name} was changed entry by entry after the backward pass"
+        remedy = "Clip by norm, and mask in a hook on the parameter"
+    else:
+        change = f"The gradient of {name} is {factor:.3g} times that of the examples' mean loss"
+        remedy = "Do not clip it, and weight each accumulated loss by its share of the examples"
+    return f"{change}, which the statistic {statistic!r} cannot follow. {remedy}."
 
 
 def gather_pieces(pieces: list[Any], ranks: Ranks, device: torch.device) -> list[Any]:
@@ -154,12 +195,11 @@ def gather_pieces(pieces: list[Any], ranks: Ranks, device: torch.device) -> list
 
 def _packed(pieces: list[Any]) -> bytes:
     file = io.BytesIO()
-    if pieces:
-        torch.save(pieces, file)
+    torch.save(pieces, file)
     return file.getvalue()
 
 
 def _unpacked(shares: list[bytes], device: torch.device) -> list[Any]:
     # A rank reads its own pieces back too, so that all compute on the same bytes and round alike.
-    files = (io.BytesIO(saved) for saved in shares if saved)
+    files = map(io.BytesIO, shares)
     return [piece for file in files for piece in torch.load(file, map_location=device, weights_only=False)]

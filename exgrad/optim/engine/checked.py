@@ -11,8 +11,8 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from exgrad.data import Group, Ranks, require_same_weights
 from exgrad.errors import ExgradError
 from exgrad.optim.engine import checkpoint
-from exgrad.optim.engine.batch import Tree, wide
 from exgrad.optim.engine.options import Rule, read_options, require_same
+from exgrad.optim.engine.trees import Tree, local, wide
 
 
 @dataclass
@@ -34,14 +34,17 @@ class Slot:
     @property
     def grad(self) -> Tensor:
         assert self.parameter.grad is not None
-        return self.parameter.grad.to(wide(self.parameter.dtype))
+        return local(self.parameter.grad).to(wide(self.parameter.dtype))
+
+    def peek(self, name: str, default: Any = None) -> Any:
+        """A part of the state, without starting one."""
+        return self._states.get(self.parameter, {}).get(name, default)
 
     def buffer(self, name: str, like: Tensor | None = None) -> Tensor:
         """A tensor of the state, which starts as zeros, by default of the parameter's shape."""
         if name not in self.state:
-            self.state[name] = torch.zeros_like(self.grad if like is None else like)
-        buffer: Tensor = self.state[name]
-        return buffer
+            self.state[name] = self.zeros() if like is None else torch.zeros_like(like)
+        return local(self.state[name])
 
     def count_step(self) -> int:
         """Count a step of this parameter, and return its number, from 1."""
@@ -119,9 +122,7 @@ class CheckedOptimizer(Optimizer):
     def _start_blank_if_asked(self) -> bool:
         """torch.distributed.checkpoint asks for state to load into by a step with lr=0 on gradients of zero."""
         slots = [slot for slot in self._slots() if slot.parameter.requires_grad]
-        if self.state or any(
-            s.options["lr"] or s.parameter.grad is None or s.parameter.grad.any() for s in slots
-        ):
+        if self.state or any(s.options["lr"] or s.parameter.grad is None or s.grad.any() for s in slots):
             return False
         if slots:
             self._start_blank(slots)

@@ -89,7 +89,7 @@ def read_options(group: dict[str, Any], rules: dict[str, Rule]) -> dict[str, Any
 
 def require_same(groups: list[dict[str, Any]], names: tuple[str, ...]) -> None:
     for name in names:
-        values = [group[name] for group in groups]
+        values = [group.get(name) for group in groups]
         if any(value != values[0] for value in values):
             raise ExgradError(
                 f"{name} differs between the parameter groups ({values}), but it applies to all parameters "

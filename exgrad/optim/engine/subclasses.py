@@ -1,5 +1,6 @@
-"""Checks of what a researcher's own `statistics` and `directions` return."""
+"""What the engine must find out about a researcher's own `statistics` and `directions`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,32 +9,65 @@ from torch import Tensor
 from exgrad import Gradients
 from exgrad.checks import describe
 from exgrad.errors import ExgradError
-from exgrad.optim.engine.batch import Batch
+from exgrad.optim.engine.batch import Batch, Law
 from exgrad.optim.engine.checked import Slot
+from exgrad.optim.engine.trees import Tree, local
+
+Statistics = Callable[[Gradients], Any]
 
 _TOLERANCE = 0.02  # for half precision
+_PROBE = 2.0**10  # a factor that rounds nothing, and is large enough to meet a bound, as that of `g.clip`
 
 
 def is_ours(method: Callable[..., Any]) -> bool:
     return method.__module__.startswith("exgrad.")
 
 
-def require_means(statistics: Callable[[Gradients], Any], g: Gradients, whole: Batch) -> bool:
+def probe_laws(statistics: Statistics, g: Gradients, batch: Batch, parameters: Tree) -> dict[str, Law]:
+    """How each mean of `batch` follows a factor on the gradients. One that is zero or not finite cannot tell."""
+    factors = (-_PROBE, 1 / _PROBE)
+    larger, smaller = (Batch.of(statistics(g._times(dict.fromkeys(parameters, f))), g).means for f in factors)
+    laws = {}
+    for statistic, tree in batch.means.items():
+        if not 0 < _size(tree) < math.inf:
+            continue
+        growth = _size(larger[statistic]) / _size(tree)
+        degree = round(math.log(growth, _PROBE), 2) if 1 <= growth < math.inf else 0.0
+        is_entrywise = degree > 0 and all(
+            n in parameters and t.shape == parameters[n].shape for n, t in tree.items()
+        )
+        laws[statistic] = Law(None)
+        for law in (Law(degree, is_odd, is_entrywise) for is_odd in (False, True)):
+            pairs = zip(factors, (larger, smaller), strict=True)
+            if all(_agree(probed[statistic], tree, law.power(factor)) for factor, probed in pairs):
+                laws[statistic] = law
+    return laws
+
+
+def require_means(statistics: Statistics, g: Gradients, whole: Batch) -> bool:
     """Raise unless the statistics of two parts of `g` average to those of the `whole`. False if `g` cannot tell."""
     if len(g) < 2:
         return False
     first, second = (Batch.of(statistics(part), part) for part in (g[:1], g[1:]))
     for statistic, tree in (first + second).means.items():
-        means = whole.means[statistic]
-        alike = all(mean.shape == means[name].shape for name, mean in tree.items())
-        error = sum(float(mean.dist(means[name])) for name, mean in tree.items()) if alike else float("inf")
-        if error > _TOLERANCE * sum(float(mean.norm()) for mean in means.values()):
+        if not _agree(tree, whole.means[statistic]):
             raise ExgradError(
                 f"The statistic {statistic!r} is not a mean over the examples, so accumulated calls and ranks cannot "
                 "be combined. Return means, such as g.mean() and g.second_moment(), or g itself, and form sums, "
                 "variances and quantiles from them in directions()."
             )
     return True
+
+
+def _size(tree: Tree) -> float:
+    return sum(float(mean.abs().sum()) for mean in tree.values())
+
+
+def _agree(tree: Tree, expected: Tree, factor: float = 1.0) -> bool:
+    if any(mean.shape != expected[name].shape for name, mean in tree.items()):
+        return False
+    error = _size({name: mean / factor - expected[name] for name, mean in tree.items()})
+    return not error > _TOLERANCE * _size(expected)
 
 
 def checked_directions(directions: Any, slots: list[Slot]) -> list[Tensor]:
@@ -43,7 +77,7 @@ def checked_directions(directions: Any, slots: list[Slot]) -> list[Tensor]:
             f"directions() gave {len(found)} tensors for {len(slots)} slots. Return or yield one for each, in order."
         )
     for direction, slot in zip(found, slots, strict=True):
-        if not isinstance(direction, Tensor) or direction.shape != slot.parameter.shape:
+        if not isinstance(direction, Tensor) or direction.shape != local(slot.parameter).shape:
             raise ExgradError(
                 f"directions() gave {describe(direction)} for {slot.name}, which has shape "
                 f"{tuple(slot.parameter.shape)}. Give each slot a tensor of its parameter's shape."

@@ -43,13 +43,13 @@ def blank_sides(slot: Slot, dtype: torch.dtype | None = None) -> dict[str, Any]:
 
 
 def divide_in_eigenbasis(
-    slot: Slot, state: dict[str, Any], spectrum: Callable[[Tensor, Tensor], Tensor]
+    slot: Slot, spectrum: Callable[[Tensor, Tensor], Tensor], is_masked: bool
 ) -> tuple[Tensor, Tensor]:
-    """`.grad`, divided by `spectrum(eigenvalues of state["left"], of state["right"])`, and its error's norm.
+    """`.grad`, divided by `spectrum` of the eigenvalues of the state's two sides, and its error's norm.
 
     Between refreshes the eigenvectors are kept, and the eigenvalues are the sides' diagonals in that basis.
     """
-    left, right = (_decompose(slot, state, name) for name in SIDES)
+    left, right = (_decompose(slot, name) for name in SIDES)
     matrix = as_matrix(slot.grad).to(left.values.device).to(left.values.dtype)
     matrix = matrix if left.vectors is None else left.vectors.T @ matrix
     matrix = matrix if right.vectors is None else matrix @ right.vectors
@@ -65,10 +65,13 @@ def divide_in_eigenbasis(
 
     step = step if left.vectors is None else left.vectors @ step
     step = step if right.vectors is None else step @ right.vectors.T
-    return step.reshape(slot.parameter.shape).to(slot.grad), error
+    step = step.reshape(slot.parameter.shape).to(slot.grad)
+    # The sides mix the entries, which must not move one that a mask holds still.
+    return step * (slot.grad != 0) if is_masked else step, error
 
 
-def _decompose(slot: Slot, state: dict[str, Any], name: str) -> _Eigenbasis:
+def _decompose(slot: Slot, name: str) -> _Eigenbasis:
+    state = slot.state
     side, key, refresh_every = state[name], f"{name}_basis", slot.options["refresh_every"]
     vectors = state.pop(key, None)
     if side.ndim == 1:

@@ -10,7 +10,7 @@ from torch import Tensor
 from exgrad import Gradients
 from exgrad.checks import float64_device
 from exgrad.data import Ranks
-from exgrad.optim.engine.batch import Tree, wide
+from exgrad.optim.engine.trees import Tree, wide
 
 MAX_BYTES = 2**28
 # Forming the rows of a wide matrix multiplies its cost by about a layer's width. This is some seconds of a CPU.

@@ -131,6 +131,7 @@ def test_a_freed_graph(trained):
     model, optimizer = trained
     losses, outputs = forward(model, BATCH)
     losses.mean().backward()
+    model.zero_grad()
     with refused(model, optimizer, "freed"):
         optimizer.backward(losses, outputs)
 

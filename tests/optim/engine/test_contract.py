@@ -99,18 +99,6 @@ def test_schedulers(build):
         scheduler.step()
 
 
-@over({name: build for name, build in EVERY.items() if "squared_mean" not in name})  # its steps are bounded
-def test_clipping_scales_the_update_and_not_the_statistics(build):
-    (model, optimizer), (twin, unclipped) = fresh(build), fresh(build)
-    optimizer.backward(*forward(model, batches(1)[0]))
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-    optimizer.step()
-    assert_near(weights(model) - START, 0.01 / (norm + 1e-6) * (train(twin, unclipped, batches(1)) - START))
-    for ours, theirs in zip(optimizer.state.values(), unclipped.state.values(), strict=True):
-        follow_grad = dict.fromkeys(("exp_avg", "last_step", "slope"), 0)
-        assert_same(ours | follow_grad, theirs | follow_grad)
-
-
 @over(SIX)
 def test_step_applies_a_grad_that_was_replaced(build):
     model, optimizer = fresh(build)

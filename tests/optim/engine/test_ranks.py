@@ -125,6 +125,21 @@ def reduced_with_a_head_on_one_rank(rank):
     return weights(model)
 
 
+def reduced_on_unequal_batches(rank):
+    """DistributedDataParallel averages the ranks' means, so the smaller batch's examples count for more."""
+    model = network()
+    optimizer = build_on(rank, EveryKind, model)
+    if rank is None:
+        shares = torch.tensor([8 / 2 / 3] * 3 + [8 / 2 / 5] * 5, dtype=torch.float64)
+        optimizer.backward(shares * forward(model, DATA[0])[0])
+    else:
+        model = DistributedDataParallel(model)
+        optimizer.reduce(*forward(model, share(DATA[0], 3, rank))).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+    optimizer.step()
+    return weights(model)
+
+
 def reduced_without_averaging(rank):
     model, optimizer = fresh(ExactAdaGrad, group=True)
     optimizer.reduce(*forward(model, share(DATA[0], 4, rank))).backward()
@@ -178,6 +193,7 @@ SCENARIOS = {
         for name in (["ExactAdaGrad"] if options else [*SIX, "ExactAdam-batch", "ExactAdam-variance"])
     },
     "reduced_with_a_head_on_one_rank": reduced_with_a_head_on_one_rank,
+    "reduced_on_unequal_batches": reduced_on_unequal_batches,
     "a subclass": partial(uneven, build=EveryKind),
     **{
         f"least_squares-{size}-{momentum}": partial(least_squares, size=size, momentum=momentum)

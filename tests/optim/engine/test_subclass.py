@@ -46,9 +46,9 @@ def by_hand(data, clip):
             torch.autograd.grad(one, [*model.parameters()], retain_graph=True)
             for one in forward(model, batch)[0]
         ]
-        g = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
+        g = clip * torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
         total, norms = total + g.mean(0).abs(), g.norm(dim=1)
-        direction = clip * g.mean(0) / (total / step + norms.mean() * norms.median() + 0.5)
+        direction = g.mean(0) / (total / step + norms.mean() * norms.median() + 0.5)
         torch.nn.utils.vector_to_parameters(weights(model) - 0.1 * direction, model.parameters())
     return weights(model)
 

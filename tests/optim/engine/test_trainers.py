@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+from exgrad.optim import ExactAdam
 from tests.optim.engine.trainers import (
     CLIP,
     IDS,
@@ -40,6 +41,11 @@ def loader(half):
 def test_hugging_face(expected, tmp_path):
     assert_equal(through_trainer(tmp_path), expected)
     assert_equal(through_trainer(tmp_path, "checkpoint-2"), expected)
+
+
+def test_the_batch_form_is_torch_s_under_the_trainer_s_clipping(tmp_path):
+    ours = through_trainer(tmp_path, build=lambda m: ExactAdam(m.parameters(), eps=1e-4, per_example=False))
+    assert_equal(ours, through_trainer(tmp_path, build=lambda m: torch.optim.Adam(m.parameters(), eps=1e-4)))
 
 
 def trainer_on_a_rank(rank, folder):

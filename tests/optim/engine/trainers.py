@@ -46,14 +46,14 @@ def on_whole_batches():
     return model.state_dict()
 
 
-def through_trainer(folder, resume=None, ranks=1):
+def through_trainer(folder, resume=None, ranks=1, build=optimizer_for):
     from transformers import Trainer, TrainingArguments
 
     class PerExampleTrainer(Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             labels = inputs.pop("labels")
             outputs = model(**inputs)
-            loss = optimizer.reduce(exgrad.losses.causal_lm(outputs.logits, labels))
+            loss = getattr(optimizer, "reduce", torch.mean)(exgrad.losses.causal_lm(outputs.logits, labels))
             return (loss, outputs) if return_outputs else loss
 
         def _get_train_sampler(self, *_):  # the reference needs the order, and transformers 5.0 has no option
@@ -73,7 +73,7 @@ def through_trainer(folder, resume=None, ranks=1):
         ddp_backend="gloo" if ranks > 1 else None,
     )
     model, data = language_model(), [{"input_ids": i, "labels": j} for i, j in zip(IDS, LABELS, strict=True)]
-    optimizer = optimizer_for(model)
+    optimizer = build(model)
     trainer = PerExampleTrainer(
         model, arguments, train_dataset=data, eval_dataset=data[:4], optimizers=(optimizer, None)
     )

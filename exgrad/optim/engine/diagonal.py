@@ -1,0 +1,36 @@
+"""What AdaGrad and Adam share: one second moment for each entry, and its root."""
+
+import torch
+from torch import Tensor
+
+from exgrad.optim.engine.batch import Batch, Law, used
+from exgrad.optim.engine.changes import Factors
+from exgrad.optim.engine.checked import Slot
+from exgrad.optim.engine.passes import Examples, Reading
+
+
+def request(examples: Examples) -> Reading:
+    """The second moment, which the stream takes layer by layer."""
+    squares = examples.ask().second_moment()
+
+    def read(hooks: Factors) -> Batch:
+        means = {"square": used(squares.result(), examples.stream.unused_parameters)}
+        return Batch(means=means, laws={"square": Law(2, is_entrywise=True)}).scaled(hooks)
+
+    return read
+
+
+def mean_squares(batch: Batch, slots: list[Slot]) -> list[Tensor]:
+    """mean g_i², in tensors that may be overwritten. The batch form has the mean gradient as its one example."""
+    return [batch["square"][s.name] if s.options["per_example"] else s.grad.square() for s in slots]
+
+
+def roots(squares: list[Tensor], spent: list[Tensor]) -> list[Tensor]:
+    """The square roots, in the memory of `spent`. On a CPU, zeros slow `sqrt` down fivefold."""
+    return [torch.rsqrt(square, out=out).reciprocal_() for square, out in zip(squares, spent, strict=True)]
+
+
+def add_eps_(roots: list[Tensor], slots: list[Slot]) -> None:
+    # With eps=0, this keeps an entry that never had a gradient from 0/0.
+    floors = [torch.finfo(root.dtype).tiny ** 0.5 for root in roots]
+    torch._foreach_add_(roots, [s.options["eps"] or floor for s, floor in zip(slots, floors, strict=True)])
