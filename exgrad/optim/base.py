@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from exgrad import Gradients
-from exgrad.data import Group
+from exgrad.data import Group, Ranks
 from exgrad.eager import eager
 from exgrad.errors import ExgradError
 from exgrad.optim.engine import diagonal
@@ -175,7 +175,7 @@ class PerExampleOptimizer(CheckedOptimizer):
         """Before the backward pass, ask for what the statistics need."""
         if self._is_batch_form():
             return Batch().scaled
-        if self._is_diagonal and is_ours(self.statistics):
+        if self._is_entrywise():
             return diagonal.request(examples)
         kept = examples.ask().kept()
         return lambda hooks: self._measure(kept.result(), hooks, examples)
@@ -213,8 +213,8 @@ class PerExampleOptimizer(CheckedOptimizer):
         if was_reduced:
             if self._has_replicas():
                 self._compare_weights(parameters, ranks)
-                batch = joined_as_averaged(batch, ranks, parameters)
-            batch = replace(batch, weight=batch.weight * batch.size / ranks.size)
+                batch = _joined_as_averaged(batch, ranks, parameters)
+            batch = replace(batch, weight=batch.weight * batch.size)
         batch = batch.with_weight(1.0)
         if batch.refusal:
             raise ExgradError(batch.refusal)
@@ -259,6 +259,9 @@ class PerExampleOptimizer(CheckedOptimizer):
                 )
         return parameters
 
+    def _is_entrywise(self) -> bool:
+        return self._is_diagonal and is_ours(self.statistics)
+
     def _is_batch_form(self) -> bool:
         """Whether the method sees the mean gradient as its one example."""
         return "per_example" in self._rules and not self._option("per_example")
@@ -298,7 +301,7 @@ class PerExampleOptimizer(CheckedOptimizer):
         return torch.autocast(self.param_groups[0]["params"][0].device.type, enabled=False)
 
 
-def joined_as_averaged(batch: Batch, ranks: Any, parameters: Tree) -> Batch:
+def _joined_as_averaged(batch: Batch, ranks: Ranks, parameters: Tree) -> Batch:
     """All ranks' examples, after DistributedDataParallel has averaged their `.grad`."""
     total = math.hypot(*peaks(grads_of(parameters)).values())
     totals, sizes, weights = zip(*ranks.gather_objects((total, batch.size, batch.weight)), strict=True)
@@ -309,7 +312,7 @@ def joined_as_averaged(batch: Batch, ranks: Any, parameters: Tree) -> Batch:
             "no_sync(), or call optimizer.backward(losses), which averages by itself."
         )
     weight = sum(size * weight for size, weight in zip(sizes, weights, strict=True)) / max(sum(sizes), 1)
-    return batch.with_weight(weight).joined(ranks, parameters)
+    return replace(batch.with_weight(weight).joined(ranks, parameters), weight=weight / ranks.size)
 
 
 def _require_examples(batch: Batch) -> None:

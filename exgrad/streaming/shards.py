@@ -92,6 +92,9 @@ class Shards:
         if refusal := next(filter(None, self.of_all_ranks(refusal)), None):
             raise ExgradError(refusal)
 
+    def gradient_divisor(self) -> float:
+        return float(next(iter(self.units)).gradient_divide_factor or self._mesh.size())
+
     def scattered_sum(self, position: int, own: Tensor) -> Tensor:
         """The sum of all ranks' tensors, sharded as that parameter is."""
         from torch.distributed.tensor import DTensor, Partial

@@ -58,6 +58,15 @@ class StepStream(Stream):
         """Whether the user's pass reached a parameter other than through the losses."""
         return self._state.has_other_terms
 
+    def of_all_ranks(self, value: Any) -> list[Any]:
+        """This value on each rank that holds a shard."""
+        return self._folds.shards.of_all_ranks(value) if self._folds.shards else [value]
+
+    @property
+    def gradient_divisor(self) -> float:
+        """What FSDP2 divides the sum of the ranks' gradients by."""
+        return self._folds.shards.gradient_divisor() if self._folds.shards else 1
+
     def means(self, statistics: Statistics) -> Handle:
         """Trees of means over the examples, by statistic. ``statistics`` gets some parameters at a time, by name."""
         return self._state.add(Request(self._folds.averaged(statistics), merged, {}))

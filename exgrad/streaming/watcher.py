@@ -70,8 +70,9 @@ class Watcher:
         return list(filter(None, rounds))
 
     def _enter(self, deltas: Grads) -> None:
-        is_whole = running_pass.is_whole()
-        if is_whole or not running_pass.keeps_graph():  # any other leaves the graph for a later one
+        leaves = (node.grad_fn for node in self._plan.capture.graph.nodes if node.op_type == LEAF)
+        # Any other pass leaves the graph for a later one, and `.grad` as it is.
+        if running_pass.is_whole() or not running_pass.keeps_graph() or running_pass.accumulates(leaves):
             self.pass_id = running_pass.pass_id()
             self.unhook()
             self._join(deltas, builds_graph=torch.is_grad_enabled())

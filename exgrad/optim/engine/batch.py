@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -151,7 +151,7 @@ class Batch:
         return joined
 
 
-def used(tree: Any, unused: list[str]) -> Tree:
+def used(tree: Any, unused: Collection[str]) -> Tree:
     """`tree` in the precision of statistics, without the parameters that the losses do not depend on."""
     return {name: local(value).to(wide(value.dtype)) for name, value in tree.items() if name not in unused}
 

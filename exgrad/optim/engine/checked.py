@@ -12,7 +12,7 @@ from exgrad.data import Group, Ranks, require_same_weights
 from exgrad.errors import ExgradError
 from exgrad.optim.engine import checkpoint
 from exgrad.optim.engine.options import Rule, read_options, require_same
-from exgrad.optim.engine.trees import Tree, local, wide
+from exgrad.optim.engine.trees import Tree, is_sharded, local, wide
 
 
 @dataclass
@@ -70,7 +70,6 @@ class CheckedOptimizer(Optimizer):
     _weights_compared = False
 
     def __init__(self, params: ParamsT, group: Group, **defaults: Any) -> None:
-        _choose_ranks(group)
         self._group = group
         defaults |= read_options(defaults, self._rules) | checkpoint.signature(self)
         try:
@@ -79,6 +78,7 @@ class CheckedOptimizer(Optimizer):
             raise
         except (TypeError, ValueError) as error:
             raise ExgradError(f"params cannot be optimized: {error}. Pass model.parameters().") from error
+        self._ranks()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -149,7 +149,19 @@ class CheckedOptimizer(Optimizer):
         return self.param_groups[0][name]
 
     def _ranks(self) -> Ranks:
-        return _choose_ranks(self._group)
+        if self._group is not None or not (dist.is_available() and dist.is_initialized()):
+            return Ranks(self._group)
+        first = self.param_groups[0]["params"][0]
+        if is_sharded(first):
+            return Ranks(first.device_mesh.get_group() if first.device_mesh.ndim == 1 else True)
+        if dist.get_world_size() > 1:
+            raise ExgradError(
+                f"This job has {dist.get_world_size()} ranks, but the optimizer was given no group=. Its "
+                "statistics do not go through DistributedDataParallel's averaging, so each replica would "
+                "follow its own examples. Pass group=torch.distributed.group.WORLD to train one model together, "
+                "or group=False to keep this rank on its own."
+            )
+        return Ranks(None)
 
     def _shared_state(self) -> dict[str, Any]:
         """State that belongs to no one parameter is kept with the first, as torch's LBFGS does."""
@@ -177,14 +189,12 @@ class CheckedOptimizer(Optimizer):
         for group in self.param_groups:
             read_options(group, self._rules)
         require_same(self.param_groups, self._same_in_all_groups)
+        if not self._is_entrywise() and any(is_sharded(p) for g in self.param_groups for p in g["params"]):
+            raise ExgradError(
+                f"The parameters are DTensors, sharded as by FSDP2, but {type(self).__name__} needs whole gradients "
+                "on each rank. Use ExactAdam or ExactAdaGrad, or whole parameters under DistributedDataParallel."
+            )
 
-
-def _choose_ranks(group: Group) -> Ranks:
-    if group is None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-        raise ExgradError(
-            f"This job has {dist.get_world_size()} ranks, but the optimizer was given no group=. Its "
-            "statistics do not go through DistributedDataParallel's averaging, so each replica would "
-            "follow its own examples. Pass group=torch.distributed.group.WORLD to train one model together, "
-            "or group=False to keep this rank on its own."
-        )
-    return Ranks(group)
+    def _is_entrywise(self) -> bool:
+        """Whether the method treats each entry on its own, and so can work on shards."""
+        return False

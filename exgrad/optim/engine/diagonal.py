@@ -14,7 +14,7 @@ def request(examples: Examples) -> Reading:
     squares = examples.ask().second_moment()
 
     def read(hooks: Factors) -> Batch:
-        means = {"square": used(squares.result(), examples.stream.unused_parameters)}
+        means = {"square": used(squares.result(), examples.unused)}
         return Batch(means=means, laws={"square": Law(2, is_entrywise=True)}).scaled(hooks)
 
     return read
@@ -22,7 +22,11 @@ def request(examples: Examples) -> Reading:
 
 def mean_squares(batch: Batch, slots: list[Slot]) -> list[Tensor]:
     """mean g_i², in tensors that may be overwritten. The batch form has the mean gradient as its one example."""
-    return [batch["square"][s.name] if s.options["per_example"] else s.grad.square() for s in slots]
+    if "square" not in batch.means:
+        return [slot.grad.square() for slot in slots]
+    return [
+        batch["square"][slot.name].to(slot.parameter.device) for slot in slots
+    ]  # FSDP2 may offload shards
 
 
 def roots(squares: list[Tensor], spent: list[Tensor]) -> list[Tensor]:

@@ -1,5 +1,6 @@
-"""The backward pass in which an optimizer reads some examples' gradients: the caller's, or one of its own."""
+"""The backward pass in which an optimizer reads some examples' gradients: the caller's, or the stream's own."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,65 +14,72 @@ from exgrad.errors import ExgradError
 from exgrad.optim.engine.batch import Batch, used
 from exgrad.optim.engine.changes import Factors, HookWatch
 from exgrad.optim.engine.pending import Pending
-from exgrad.optim.engine.stream import StepStream
 from exgrad.optim.engine.trees import Tree, is_sharded
-from exgrad.training import running_pass
-
-# Gives the statistics once the pass has ended, given what hooks have done to the parameters' gradients.
-Reading = Callable[[Factors], Batch]
+from exgrad.streaming import StepStream, running_pass
 
 _OTHER_TERMS = (
     "The loss had a term beside optimizer.reduce(losses), such as a penalty or a second reduce(). It adds to .grad, "
     "but not to the examples' statistics. Add it to each loss, as in reduce(losses + penalty), and give further "
     "examples a backward pass of their own."
 )
+_UNEVEN_RANKS = (
+    "The ranks scaled optimizer.reduce(losses) by different factors, which statistics that are sharded cannot follow. "
+    "Put weights into the losses, as in reduce(weights * losses)."
+)
 
 
 class Examples:
     """What one call of `backward` or `reduce` was given, and the stream of its gradients."""
 
-    def __init__(self, losses: Tensor, outputs: Tensor | None, parameters: Tree, mixing: Any) -> None:
+    def __init__(self, losses: Tensor, outputs: Any, parameters: Tree, mixing: Any) -> None:
         self.losses, self.outputs, self.parameters = losses, outputs, parameters
         self.stream = StepStream(losses, parameters, mixing=mixing)
+        self.size = self.stream.total_count  # under FSDP2, of all ranks
+        self.unused = set.intersection(*self.stream.of_all_ranks(set(self.stream.unused_parameters)))
         self.is_streamed = False  # whether anything was asked of the stream
         self.earlier = 0  # how many examples the step has already
-        self.names = (
-            parameters.keys() - set(self.stream.unused_parameters) if self.stream.total_count else set()
-        )
-        if len(losses) and not self.names:
+        if self.size and all(
+            name in self.unused or is_sharded(p) != self.stream.is_sharded for name, p in parameters.items()
+        ):
             raise ExgradError(
                 "None of the parameters is in the losses' graph: they came from another model, or were replaced by "
-                "sharded ones. Build the optimizer after fully_shard. FSDP1 and DeepSpeed are not supported."
+                "sharded ones. Build the optimizer right after fully_shard. FSDP1 and DeepSpeed are not supported."
             )
 
     def ask(self) -> StepStream:
         self.is_streamed = True
         return self.stream
 
-    def batch(self, reading: Reading, factors: Factors) -> Batch:
-        return replace(reading(factors), size=self.stream.total_count, names=self.names)
+    def label(self, batch: Batch) -> Batch:
+        return replace(batch, size=self.size, names=self.parameters.keys() - self.unused)
 
 
+# Gives the statistics once the pass has ended, from what hooks have done to the parameters' gradients.
+Reading = Callable[[Factors], Batch]
 Request = Callable[[Examples], Reading]
 
 
 def own_pass(examples: Examples, request: Request) -> tuple[Batch, Tree]:
-    """The statistics and the mean gradient, after the parameters' hooks. The graph is kept, and `.grad` left alone."""
-    if not examples.stream.total_count:
+    """The statistics and the mean gradient, after the parameters' hooks.
+
+    Unlike `backward()`, it keeps the graph, reaches no other tensor, and does not start DistributedDataParallel.
+    """
+    if not examples.size:
         return Batch(), {}
     reading, stream = request(examples), examples.stream
-    if not examples.is_streamed:  # one summed loss needs no rows, however the examples mix
+    if not examples.is_streamed:  # one summed loss takes one pass, however the examples mix
         with torch.enable_grad():
             stream = StepStream(examples.losses.sum()[None], examples.parameters)
     total = stream.sum()
     stream.close()
-    gradient = used(total.result(), stream.unused_parameters)
-    gradient = {name: part.div_(examples.stream.total_count) for name, part in gradient.items()}
-    hooked = {name: p for name, p in examples.parameters.items() if name in gradient and p._backward_hooks}
+    gradient = {
+        name: part.div_(examples.size) for name, part in used(total.result(), examples.unused).items()
+    }
+    hooked = {name: p for name, p in examples.parameters.items() if p._backward_hooks and not is_sharded(p)}
     with HookWatch(hooked) as watch:
-        for name, parameter in hooked.items():
-            (gradient[name],) = torch.autograd.grad(parameter, parameter, gradient[name].to(parameter.dtype))
-    return examples.batch(reading, watch.on_arrival), gradient
+        for name in filter(hooked.__contains__, gradient):
+            (gradient[name],) = torch.autograd.grad(hooked[name], hooked[name], gradient[name])
+    return examples.label(reading(watch.on_arrival)), gradient
 
 
 class CallersPass:
@@ -85,45 +93,59 @@ class CallersPass:
         self._request, self._pending = request, pending
 
     @eager
-    def __call__(self, seed: Tensor) -> None:
+    def __call__(self, seed: Tensor) -> Tensor:
         examples, pending = self._examples, self._pending
-        if examples is None or not _adds_to_grad(examples.parameters):
-            return
+        if examples is None or not _adds_to_grad(examples):
+            return seed
         self._examples = None  # a loss that is kept for a log must not keep the graph
         if pending.running == running_pass.pass_id():
             pending.batch.refusal = _OTHER_TERMS
-            return
+            return seed
         earlier = pending.before_pass("reduce", examples.parameters)
-        # A pass that fails leaves a `.grad` without a batch.
-        pending.reset(examples.parameters)
+        pending.reset(examples.parameters)  # if the pass fails, it leaves a `.grad` without a batch
         pending.running = running_pass.pass_id()
         examples.earlier = earlier.size
-        reading = self._request(examples) if examples.stream.total_count else lambda _: Batch()
-        watch = HookWatch(examples.parameters)
+        reading = self._request(examples) if examples.size else Batch().scaled
+        watch = pending.until_reset.enter_context(HookWatch(examples.parameters))
+        pending.until_reset.callback(examples.stream.cancel)
+        seed, weight = _even_out(seed, examples.stream) if examples.stream.is_sharded else (seed, None)
 
         def finish() -> None:
-            watch.close()
-            batch = earlier + _weighted(examples.batch(reading, watch.on_arrival), examples)
-            batch.refusal = batch.refusal or pending.batch.refusal
-            pending.keep(batch.scaled(watch.on_total), "reduce", examples.parameters)
+            batch = _weighted(examples.label(reading(watch.on_arrival)), examples.stream, weight)
+            batch.refusal = pending.batch.refusal or batch.refusal
+            pending.keep((earlier + batch).scaled(watch.on_total), "reduce", examples.parameters)
 
-        if examples.is_streamed:
-            examples.stream.open(finish)
-        else:
-            running_pass.when_finished(finish)
+        (examples.stream.open if examples.is_streamed else running_pass.when_finished)(finish)
+        return seed
 
 
-def _adds_to_grad(parameters: Tree) -> bool:
-    if any(map(is_sharded, parameters.values())):
+def _adds_to_grad(examples: Examples) -> bool:
+    if examples.stream.is_sharded:
         return running_pass.is_whole()
-    return running_pass.accumulates(get_gradient_edge(parameter).node for parameter in parameters.values())
+    return running_pass.accumulates(get_gradient_edge(p).node for p in examples.parameters.values())
 
 
-def _weighted(batch: Batch, examples: Examples) -> Batch:
+def _even_out(seed: Tensor, stream: StepStream) -> tuple[Tensor, float]:
+    """FSDP2 averages the ranks' means. This seed makes that the mean over all examples, which then have this weight.
+
+    A rank's own seed must be that of all, or in proportion to its examples already. Otherwise the weight is NaN.
+    """
+    seeds = stream.of_all_ranks(float(seed))
+    each = sum(seeds) / max(stream.total_count, 1)
+    fits = len(set(seeds)) == 1 or math.isclose(float(seed), each * len(stream), rel_tol=1e-5)
+    if not all(stream.of_all_ranks(fits)):
+        return seed, math.nan
+    return seed.new_tensor(each * len(stream)), each / stream.gradient_divisor
+
+
+def _weighted(batch: Batch, stream: StepStream, weight: float | None) -> Batch:
     """With the weight that the caller's pass gave each example."""
     if not batch.laws:
         return batch
-    least, most = torch.stack(examples.stream.seed.aminmax()).tolist()
-    if least != most or examples.stream.has_other_terms:
+    seeds = {None} if stream.seed is None else set(stream.seed.tolist())
+    if len(stream) and (stream.has_other_terms or len(seeds) > 1 or None in seeds):
         return replace(batch, refusal=_OTHER_TERMS)
-    return replace(batch, weight=most).with_weight(abs(most))
+    weight = seeds.pop() if weight is None else weight
+    if math.isnan(weight):
+        return replace(batch, refusal=_UNEVEN_RANKS)
+    return replace(batch, weight=weight).with_weight(abs(weight))

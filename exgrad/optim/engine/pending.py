@@ -1,5 +1,6 @@
 """The batch between its backward passes and its step. Its statistics follow what is done to `.grad` meanwhile."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -27,13 +28,12 @@ class Pending:
     def __init__(self, parameters: Tree) -> None:
         self.calls = 0  # in all
         self.running: int | None = None  # the last of the caller's passes that came through `reduce`
-        self._hooks: list[Any] = []
+        self.until_reset = ExitStack()
         self.reset(parameters)
 
     def reset(self, parameters: Tree) -> None:
         """Start a new batch. What `.grad` holds now is left over, and `backward` may replace it."""
-        while self._hooks:
-            self._hooks.pop()[1].remove()
+        self.until_reset.close()
         self.batch = Batch()
         self.route: Route | None = None
         self.step_was_refused = False
@@ -48,8 +48,9 @@ class Pending:
         self.calls += 1
         self._copy = {name: grad.clone() for name, grad in grads_of(parameters).items()}
         # The hooks sit on autograd's accumulators, which live only as long as we hold them.
-        nodes = [get_gradient_edge(p).node for p in parameters.values() if not is_sharded(p)]
-        self._hooks = [(node, node.register_hook(self._note_ordinary_pass)) for node in nodes]
+        for node in [get_gradient_edge(p).node for p in parameters.values() if not is_sharded(p)]:
+            hook = node.register_hook(self._note_ordinary_pass)
+            self.until_reset.callback(lambda hook, _: hook.remove(), hook, node)
 
     def before_pass(self, route: Route, parameters: Tree) -> Batch:
         """The batch that the next examples add to."""

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
@@ -146,13 +145,6 @@ def reduced_without_averaging(rank):
     optimizer.step()
 
 
-def reduced_under_fsdp(optimizer_first):
-    model, optimizer = fresh(ExactAdaGrad, group=True)
-    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-    optimizer = optimizer if optimizer_first else ExactAdaGrad(model.parameters(), group=True)
-    optimizer.reduce(*forward(model, DATA[0]))
-
-
 def least_squares(rank, size, **options):
     """With 3 residuals per example and 53 parameter entries, sizes 8 and 24 lie on the two sides."""
     model = network()
@@ -276,7 +268,6 @@ def everything(rank):
         "different": error_of(train, different, build_on(rank, ExactAdaGrad, different), DATA),
         "sharded": error_of(sharded),
         "not averaged": error_of(reduced_without_averaging, rank),
-        "fsdp": [error_of(reduced_under_fsdp, first) for first in (False, True)],
         "all empty": error_of(train, model, together, [part(DATA[0], slice(0))]),
     }
 
@@ -328,10 +319,9 @@ def test_a_sharded_parameter_is_refused(results):
     )
 
 
-def test_reduce_refuses_gradients_that_are_not_averaged_or_are_sharded(results):
+def test_reduce_refuses_gradients_that_are_not_averaged(results):
     for result in results:
         assert "leaves the averaging to DistributedDataParallel" in result["not averaged"]
-        assert all(message.startswith("ExgradError") and "FSDP" in message for message in result["fsdp"])
 
 
 def test_group_false_keeps_a_rank_on_its_own(results):

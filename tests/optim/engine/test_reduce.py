@@ -92,7 +92,9 @@ def test_no_trace_without_a_pass_that_accumulates(when):
 
     if when == "before":
         evaluate()
-    optimizer.reduce(*forward(model, BATCH)).backward(inputs=list(model.parameters()))
+    optimizer.reduce(*forward(model, BATCH)).backward(
+        inputs=list(model.parameters()), retain_graph=when == "before"
+    )
     if when == "between":
         evaluate()
     optimizer.step()
@@ -220,7 +222,7 @@ def test_bad_use():
     model, optimizer = fresh(ExactAdaGrad)
     with pytest.raises(ExgradError, match="reduction='none'"):
         optimizer.reduce(forward(model, BATCH)[0].mean())
-    with pytest.raises(ExgradError, match="FSDP and DeepSpeed"):
+    with pytest.raises(ExgradError, match="another model"):
         optimizer.reduce(*forward(copy.deepcopy(model), BATCH))
     optimizer.reduce(*forward(model, BATCH)).backward()
     with pytest.raises(ExgradError, match="keep to one"):
