@@ -44,7 +44,9 @@ def may_be_checkpointed(saved: Any) -> bool:
 
 def peeking(saved: Sequence[Any], own: Recomputation | None = None) -> AbstractContextManager[None]:
     """Within it, unpacking these tensors leaves them for the pass that is running, whose node has yet to do so."""
-    if saved and not hasattr(saved[0], "unpack_hook"):  # the oldest releases do not show how a tensor is held
+    if not saved:  # a node may hide them, as that of an in-place change to a view does
+        return recomputing_once()
+    if not hasattr(saved[0], "unpack_hook"):  # the oldest releases do not show how a tensor is held
         return recomputing_once((own or Recomputation()).group_for(None))
     held = list(filter(may_be_checkpointed, saved))
     return _peeking(held, own or Recomputation()) if held else nullcontext()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import iadd
+from functools import partial
+from operator import add
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -74,11 +75,11 @@ class Folds:
             names = [positions[leaf.name] for leaf in part._layout.leaves]
             return quantity(whole, *[self._gathered(tree, names) for tree in trees])
 
-        return Request(compute, iadd, quantity(self.blank(), *trees))
+        return Request(compute, add, quantity(self.blank(), *trees))
 
     def squared_norms(self) -> Request:
         zeros = self.blank().norms()
-        return Request(lambda part: part.norms().square().to(zeros.device), iadd, zeros, Tensor.sqrt)
+        return Request(lambda part: part.norms().square().to(zeros.device), add, zeros, Tensor.sqrt)
 
     def trees(self, statistics: Statistics) -> Request:
         """For a quantity that treats each parameter on its own. The result is a tree, or a tuple of several."""
@@ -93,7 +94,7 @@ class Folds:
 
     def summed(self, statistics: Statistics) -> Statistics:
         """Sums over this rank's examples, as those over all ranks' examples."""
-        return statistics if self.shards is None else lambda part: self._scattered(statistics(part), 1)
+        return statistics if self.shards is None else partial(self._scattered, statistics, 1)
 
     def averaged(self, statistics: Statistics) -> Statistics:
         """Means over this rank's examples, as those over all ranks' examples."""
@@ -102,22 +103,32 @@ class Folds:
                 "A mean over the examples was asked for, and the batch is empty. Skip this batch, or divide sum() "
                 "by the expected batch size."
             )
+        weight = self.count / self.total_count
 
         def of_all_ranks(part: Gradients) -> Trees:
-            own = statistics(part if self.count else self.blank(part._layout.leaves, count=1))
-            return self._scattered(own, self.count / self.total_count)
+            return self._scattered(
+                statistics, weight, part if self.count else self.blank(part._layout.leaves, 1)
+            )
 
         return statistics if self.shards is None else of_all_ranks
 
-    def _scattered(self, trees: Trees, weight: float) -> Trees:
+    def _scattered(self, statistics: Statistics, weight: float, part: Gradients) -> Trees:
         assert self.shards is not None
+        refusal = None
+        try:
+            trees = statistics(part)
+        except ExgradError as error:  # the other ranks may not have refused, and would wait for this one
+            refusal, trees = error, statistics(self.blank(part._layout.leaves, len(part)))
         positions = {leaf.name: at for at, leaf in enumerate(self.layout.leaves)}
-        return {
+        trees = {
             statistic: {
                 name: self.shards.scattered_sum(positions[name], own * weight) for name, own in tree.items()
             }
             for statistic, tree in trees.items()
         }
+        if refusal is not None:
+            raise refusal
+        return trees
 
     def _gathered(self, tree: Tree, positions: Sequence[int]) -> Tree:
         if self.shards is None:

@@ -60,14 +60,18 @@ class StreamState:
         self._requests.append(request)
         return Handle(partial(self._result, request))
 
-    def open(self, on_done: Callable[[], None] | None = None) -> None:
+    def open(self, on_done: Callable[[], None] | None = None, is_block: bool = False) -> None:
         if self.is_done or self.is_in_block:
             raise ExgradError(
                 "This stream has been entered before, and serves once. Call exgrad.stream again."
             )
-        self._on_done = on_done
-        if self._watcher:
-            self._watcher.watch()
+        try:
+            self._on_done, self.is_in_block = on_done, is_block
+            if self._watcher:
+                self._watcher.watch()
+        except BaseException:  # an interrupt here comes before the block, so nothing else would undo this
+            self.cancel()
+            raise
 
     def close(self) -> None:
         """Take our own passes, if no other has come."""

@@ -63,8 +63,7 @@ class Stream:
         return self._folds.count
 
     def __enter__(self) -> Self:
-        self._state.open()
-        self._state.is_in_block = True
+        self._state.open(is_block=True)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -19,7 +19,7 @@ class Trial(NamedTuple):
 
 
 def run(build):
-    """Raises unless the gradients, their norms and their inner products match."""
+    """Raises unless the gradients, their norms and their inner products match, in a stream too."""
     torch.manual_seed(0), np.random.seed(0)
     with warnings.catch_warnings(action="ignore"):
         model, losses = build()
@@ -31,4 +31,10 @@ def run(build):
     oracle.assert_close(g.stack(), expected, TOLERANCE, "stack")
     oracle.assert_close(g.norms(), flat.norm(dim=1), TOLERANCE, "norms")
     oracle.assert_close(g.gram(), flat @ flat.T, TOLERANCE, "gram")
-    return Trial(len(passes), [line for line in g.explain().splitlines() if line.startswith("For ")])
+    trial = Trial(len(passes), [line for line in g.explain().splitlines() if line.startswith("For ")])
+    with warnings.catch_warnings(action="ignore"), exgrad.stream(losses, model) as streamed:
+        gram = streamed.gram()
+        losses.mean().backward()
+    oracle.assert_close(gram.result(), flat @ flat.T, TOLERANCE, "streamed gram")
+    assert trial.passes > 1 or len(passes) == 2, "the stream did not listen to the user's pass"
+    return trial

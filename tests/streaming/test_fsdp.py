@@ -153,6 +153,41 @@ def test_ranks_equal_one_process_on_the_joined_batch(ranks, setups, shape):
                 assert found["passes"] == (1 if kind == "the user's" else 2) + (setup == "experts")
 
 
+def pairs_of_a_llama(rows, shard=None):
+    """Two forward passes for each loss, as in DPO, and Hugging Face's own checkpointing."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=7, initializer_range=0.3, use_cache=False, **sizes))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for module in (*model.model.layers, model) if shard else ():
+        shard(module)
+    chosen, rejected = (
+        exgrad.losses.causal_lm(model(ids).logits, ids) for ids in (IDS[rows], IDS[rows].flip(1))
+    )
+    return model, F.softplus(chosen - rejected)
+
+
+def pairs_on_a_rank(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    model, losses = pairs_of_a_llama(ROWS[2][rank], fully_shard)
+    model.set_requires_gradient_sync(False)  # as while accumulating
+    with exgrad.stream(losses, model) as g:
+        norms, squares = g.norms(), g.second_moment()
+        losses.mean().backward()
+    return norms.result(), {name: square.full_tensor() for name, square in squares.result().items()}
+
+
+def test_units_that_run_twice():
+    norms, squares = zip(*run_on_ranks(pairs_on_a_rank, timeout=200), strict=True)
+    model, losses = pairs_of_a_llama(slice(None))
+    flat = oracle.flatten(oracle.loop(losses, model))
+    oracle.assert_close(torch.cat(norms), flat.norm(dim=1), 1e-4)
+    oracle.assert_close(oracle.flatten(squares[0], 0), flat.square().mean(0), 1e-4)
+
+
 def refusals_on_a_rank(rank):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -160,19 +195,21 @@ def refusals_on_a_rank(rank):
 
     def streamed(losses, wrt):
         with exgrad.stream(losses, wrt) as g:
-            g.norms()
+            g.clip(1).sum()
             losses.sum().backward()
 
     warnings.simplefilter("ignore")
     model, x = sharded(Decoder()), torch.randn(4, 4)
     normalised = fully_shard(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))).train(rank == 0)
     split = parallelize_module(nn.Linear(4, 4), init_device_mesh("cpu", (2,)), ColwiseParallel())
+    frozen = fully_shard(nn.Sequential(nn.BatchNorm1d(4, affine=False), nn.Linear(4, 4))).train(rank == 0)
     losses = losses_of(model(IDS), IDS)
     errors = {
         "exgrad.stream also takes": error_of(exgrad.gradients, losses, model),
         "is sharded": error_of(exgrad.hessians, losses, model.table.weight),
         "already averaged": error_of(streamed, losses if rank else losses.mean(), model),
         "BatchNorm": error_of(streamed, normalised(x).sin().sum(1), normalised),
+        "clip would bound": error_of(streamed, frozen(x).sin().sum(1), frozen),
         "DTensor": error_of(streamed, split(x).sum(1), split),
         "only some": error_of(streamed, losses, [*model.parameters(), x.requires_grad_()]),
     }

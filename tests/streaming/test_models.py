@@ -62,6 +62,27 @@ def test_the_zoo(name, objective, device):
         assert len(passes) <= count
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if "in_place" in name or number % 10 == 0 else pytest.mark.exhaustive)
+        for number, name in enumerate(ANSWERED)
+    ],
+)
+def test_the_zoo_within_one_checkpoint(name, device):
+    case = CASES[name]
+    expected = oracle.loop(*case.build(4, case.dtypes[0], device)[1::-1])
+    built = []
+
+    def forward(_):
+        built.append(case.build(4, case.dtypes[0], device))
+        return built[-1].losses
+
+    losses = checkpoint(forward, torch.zeros(0), use_reentrant=False)
+    tolerance = oracle.FIRST_ORDER[case.rounds_to or case.dtypes[0]]
+    check_stream(losses, built[0].model, expected, tolerance, losses.mean().backward)
+
+
 @pytest.mark.parametrize("served", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_each_checkpointed_segment_is_recomputed_once(served, autocast):

@@ -133,6 +133,14 @@ def test_a_hook_that_writes_into_a_residual_gradient(served):
     check_stream(losses, model, oracle.loop(losses, model), 1e-9, losses.mean().backward if served else None)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_mode_does_not_matter(run, mode):
+    model, losses = run
+    expected = oracle.loop(losses, model)
+    with mode():
+        check_stream(losses, model, expected, 1e-9)
+
+
 def test_two_streams_share_one_pass(run):
     model, losses = run
     expected, passes = oracle.loop(losses, model), count_passes(losses)
