@@ -1,5 +1,6 @@
 """Checks that every part of exgrad makes: of counts, of stored formats' versions, and of free memory."""
 
+import math
 import operator
 from collections.abc import Iterator
 from contextlib import suppress
@@ -36,6 +37,15 @@ def require_count(value: Any, name: str, *, least: int = 1, most: int | None = N
     raise ExgradError(f"{name}={value!r} cannot be used{why}. Pass an integer {bounds}.")
 
 
+def require_size(value: Any, name: str, *, zero: bool = False) -> float:
+    """``value`` as a float, if it is finite and positive, or also ``zero``."""
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, str | bool) and 0 <= float(value) < math.inf and (zero or value > 0):
+            return float(value)
+    least = "of zero or more" if zero else "above zero"
+    raise ExgradError(f"{name}={value!r} is not a usable size. Pass one finite number {least}.")
+
+
 def require_format_version(
     version: object, newest: int, subject: str, remedy: str = "Upgrade exgrad."
 ) -> None:
@@ -65,6 +75,11 @@ def require_memory(size: int, device: torch.device, subject: str, remedy: str) -
             f"{subject} needs {describe_bytes(size)}, but only {describe_bytes(free)} of memory is free on "
             f"{device}. {remedy}"
         )
+
+
+def within_free_memory(size: int, device: torch.device) -> int:
+    """``size``, but no more than half of what is free."""
+    return size if size < _UNCHECKED_BYTES else int(min(size, free_memory(device) / 2))
 
 
 def free_memory(device: torch.device) -> float:

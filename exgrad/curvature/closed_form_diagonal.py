@@ -7,7 +7,6 @@ that is diagonal at that activation, and so one signed column per unit for the l
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from math import prod
 from typing import NamedTuple
 
 from torch import Tensor
@@ -46,14 +45,20 @@ class ClosedFormDiagonal:
     def __init__(self, matrices: Matrices, capture: Capture, ones: Tensor) -> None:
         self._matrices, self._capture = matrices, capture
         curved, leaves = curved_vertices(capture.graph), matrices.layout.leaves
-        inputs = {vertex: found for vertex in curved if (found := closed_form_input(capture, vertex))}
+        inputs = {
+            vertex: found
+            for vertex in curved
+            if (found := closed_form_input(capture, vertex, curved[vertex]))
+        }
         covered = flat = (1 << len(leaves)) - 1
         for vertex, targets in curved.items():
             flat &= ~targets
             covered &= covered if vertex in inputs else ~targets
         inputs = {vertex: found for vertex, found in inputs.items() if curved[vertex] & covered}
         # A column for each entry of the parameters may be less work.
-        if sum(map(self._width, inputs.values())) > sum(leaves[at].size for at in positions_in(covered)):
+        if sum(given.size for given in inputs.values()) > matrices.count * sum(
+            leaves[at].size for at in positions_in(covered)
+        ):
             covered, inputs = flat, {}
         self.positions = set(positions_in(covered))
         self._summands = []
@@ -66,15 +71,19 @@ class ClosedFormDiagonal:
 
     def stages(self) -> list[Stage]:
         stages = []
-        for name, given, _, direct, further in self._summands:
+        for name, _, local, direct, further in self._summands:
             if direct:
                 stages.append(Stage(f"{name}: one for each parameter of the layer before it", len(direct)))
             if further:
-                stages.append(Stage(f"{name}: one for each entry of an example's input", self._width(given)))
+                stages.append(
+                    Stage(
+                        f"{name}: one for each entry of an example's input",
+                        local.signs.numel() // self._matrices.count,
+                    )
+                )
         return stages
 
     def parts(self, progress: Progress) -> Iterator[DiagonalPart]:
-        matrices, dtype = self._matrices, self._matrices.layout.working
         for _, given, local, direct, further in self._summands:
             for position, below in direct.items():
                 if (part := self._directly(below, local.diagonal, position)) is None:
@@ -82,16 +91,8 @@ class ClosedFormDiagonal:
                 else:
                     yield part
                 progress.skip(1)
-            if not further:
-                continue
-            columns = exact_columns(sqrt_of(local, given.stride, matrices.count, dtype))
-            below = self._below(given, further)
-            for chunk in progress.over(columns.width, columns_per_pass(below, dtype.itemsize)):
-                seeds, signs = columns.take(chunk)
-                yield from diagonal_of_columns(matrices.capture(below, [seeds], further, columns=True), signs)
-
-    def _width(self, given: CurvedInput) -> int:
-        return prod(self._capture.graph.shape(given.link)) // self._matrices.count
+            if further:
+                yield from diagonal_by_columns(self._matrices, self._capture, given, local, further, progress)
 
     def _below(self, given: CurvedInput, positions: Sequence[int]) -> Capture:
         return self._capture.below(given.link, given.stride, [self._matrices.tensors[at] for at in positions])
@@ -113,3 +114,20 @@ class ClosedFormDiagonal:
         return DiagonalPart(
             position, None, EinsumSum([gradient.terms[0]._replace(operands=(delta, *squared))])
         )
+
+
+def diagonal_by_columns(
+    matrices: Matrices,
+    capture: Capture,
+    given: CurvedInput,
+    local: LocalHessian,
+    positions: Sequence[int],
+    progress: Progress,
+) -> Iterator[DiagonalPart]:
+    """That of one node's Jᵀ·Z·J, from a pass for each column of Z's square root."""
+    dtype = matrices.layout.working
+    columns = exact_columns(sqrt_of(local, given, matrices.count, dtype))
+    below = capture.below(given.link, given.stride, [matrices.tensors[at] for at in positions])
+    for chunk in progress.over(columns.width, columns_per_pass(below, dtype.itemsize)):
+        seeds, signs = columns.take(chunk)
+        yield from diagonal_of_columns(matrices.capture(below, [seeds], positions, columns=True), signs)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from exgrad import solvers
 from exgrad.checks import require_count, require_memory
-from exgrad.curvature.deflation import deflated_estimate
-from exgrad.curvature.estimate import QUANTITIES, Estimate, estimate, stacked
+from exgrad.curvature.estimate import Estimate, estimate_diagonal, estimate_traces
+from exgrad.curvature.frobenius import deflated_estimate, plain_estimate
 from exgrad.curvature.gauss_newton import GaussNewton
 from exgrad.curvature.hessian import Hessians
 from exgrad.curvature.matrices import BOTH, Matrices, Vectors
@@ -26,7 +26,8 @@ from exgrad.first_order.trees import Leaf, Tree
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.freshness import Freshness
 
-_LANCZOS_VECTORS = 12  # the fewest that an iteration holds for each example
+_FEWEST_VECTORS, _USUAL_VECTORS = 11, 24  # that an iteration holds for each example
+_ESTIMATED = "diagonal", "trace", "fro"
 
 
 class Curvature:
@@ -47,21 +48,25 @@ class Curvature:
     @no_side_effects
     def diagonal(self) -> Tree:
         """A tree of ``(N, *shape)``: each H_i's diagonal."""
-        leaves, count = self._layout.leaves, len(self)
-        size, remedy = count * self._layout.size, "Use a smaller batch, trace(), or mean().diagonal()."
-        require_memory(size * self._layout.working.itemsize, leaves[0].device, "The dense result", remedy)
-        results = [allocate((count, *leaf.shape), leaf.working, leaf.device).zero_() for leaf in leaves]
+        self._require_room(self._bytes("diagonal"), "The dense result")
+        results = self._zeros()
         for rows, matrices in self._groups():
             for part in matrices.diagonal():
                 part.add_to(results[part.position][rows], BOTH)
-        return self._layout.build(
-            [result.to(leaf.dtype) for leaf, result in zip(leaves, results, strict=True)]
-        )
+        return self._diagonals(results)
 
     @no_side_effects
-    def trace(self) -> Tensor:
-        """``(N,)``: each H_i's trace."""
-        return torch.cat([group.trace() for _, group in self._groups()])
+    def trace(self, *, per_parameter: bool = False) -> Any:
+        """``(N,)``: each H_i's trace, or a tree of those of each parameter's diagonal block.
+
+        >>> import exgrad
+        >>> model = torch.nn.Linear(2, 1)
+        >>> exgrad.hessians(model(torch.tensor([[3.0, 4.0]])).square() / 2, model).trace(per_parameter=True)
+        {'weight': tensor([25.]), 'bias': tensor([1.])}
+        """
+        self._require_room(self._bytes("trace"), "The exact trace")
+        traces = torch.cat([group.traces() for _, group in self._groups()])
+        return self._layout.build(traces.unbind(1)) if per_parameter else traces.sum(1)
 
     @no_side_effects
     def norms(self, kind: Literal["fro", "spectral"] = "fro", *, per_parameter: bool = False) -> Any:
@@ -72,6 +77,7 @@ class Curvature:
         """
         if kind not in ("fro", "spectral"):
             raise ExgradError(f"kind is {kind!r}. Pass 'fro' or 'spectral'.")
+        self._require_room(self._bytes(kind), "The exact norm")
         norm = _frobenius if kind == "fro" else _spectral
         results = [
             torch.cat([norm(group, position) for _, group in self._groups()])
@@ -83,7 +89,11 @@ class Curvature:
     def matvec(self, v: Tree) -> Tree:
         """A tree of ``(N, *shape)``: H_i·v, where ``v`` is one tree for all, or has a leading N."""
         vectors = self._layout.parse(v, "v", (), (len(self),))
-        return self._layout.build(stacked(self._products(vectors), self._layout))
+        self._require_room(self._dense_bytes, "The dense result")
+        stacks = [self._layout.values(group.stack(), "stack") for group in self._products(vectors)]
+        return self._layout.build(
+            stacks[0] if len(stacks) == 1 else list(map(torch.cat, zip(*stacks, strict=True)))
+        )
 
     @no_side_effects
     def weighted_matvec(self, v: Tree) -> Tree:
@@ -107,20 +117,46 @@ class Curvature:
         probes: int,
         seed: int = 0,
         outputs: Tensor | None = None,
+        per_parameter: bool = False,
     ) -> Estimate:
-        """``.value`` and ``.stderr`` from ``probes`` products with random signs. One probe has an infinite error.
+        """``.value`` and ``.stderr`` from ``probes`` random draws. One probe has an infinite error.
 
-        For ``"fro"`` of true Hessians, pass the ``outputs`` that the losses came from, such as the logits. Up to a
-        quarter of the products then go to the Gauss-Newton matrix's leading eigenvectors, along which the norm
-        becomes exact. On a trained network that removes most of the error.
+        A diagonal or a trace is unbiased. It is the mean of a ⊙ b, where a and b are per-example gradients of noise
+        that enters at the nonlinear operations. With ``per_parameter``, a trace is a tree of ``(N,)``.
+
+        ``"fro"`` is the root of the mean of ‖Hv‖², for random signs v. For true Hessians, pass the ``outputs`` that
+        the losses came from, such as the logits. Up to a quarter of the products then go to the Gauss-Newton
+        matrix's leading eigenvectors, along which the norm becomes exact. The other estimates do not need them.
+
+        >>> import exgrad
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 9), torch.nn.Tanh(), torch.nn.Linear(9, 99))
+        >>> h = exgrad.hessians(model(torch.randn(8, 4)).logsumexp(1), model)
+        >>> value, stderr = h.estimate("trace", probes=16, per_parameter=True)
+        >>> value["0.weight"].shape, stderr["0.weight"].shape
+        (torch.Size([8]), torch.Size([8]))
         """
-        if what not in QUANTITIES:
-            raise ExgradError(f"There is no estimate of {what!r}. Choose among {', '.join(QUANTITIES)}.")
-        probes = require_count(probes, "probes")
+        if what not in _ESTIMATED:
+            raise ExgradError(f"There is no estimate of {what!r}. Choose among {', '.join(_ESTIMATED)}.")
+        if per_parameter and what != "trace":
+            raise ExgradError(
+                f"per_parameter serves only the estimate of 'trace', not of {what!r}. Leave it out."
+            )
+        probes, layout = require_count(probes, "probes"), self._layout
+        if what == "trace":
+            groups = [estimate_traces(g, probes, seed, per_parameter) for _, g in self._groups()]
+            both = (torch.cat(parts).unbind(1) for parts in zip(*groups, strict=True))
+            return Estimate(*(layout.build(parts) if per_parameter else parts[0] for parts in both))
+        if what == "diagonal":
+            largest = self._dense_bytes * max(leaf.size for leaf in layout.leaves) // max(1, layout.size)
+            self._require_room(2 * (self._dense_bytes + largest), "The dense estimate, with its errors,")
+            values, errors = self._zeros(), self._zeros()
+            for rows, group in self._groups():
+                estimate_diagonal(group, probes, seed, [v[rows] for v in values], [e[rows] for e in errors])
+            return Estimate(self._diagonals(values), self._diagonals(errors))
         if outputs is None:
-            return estimate(what, self._products, self._layout, probes, seed)
-        if what != "fro" or not isinstance(self._matrices, Hessians):
-            raise ExgradError("outputs serves only the estimate of 'fro' from exgrad.hessians. Leave it out.")
+            return plain_estimate(self._products, layout, probes, seed)
+        if not isinstance(self._matrices, Hessians):
+            raise ExgradError("outputs serves the estimate of 'fro' only from exgrad.hessians. Leave it out.")
         self._freshness.require()
         return deflated_estimate(self._matrices, outputs, self._products, probes, seed)
 
@@ -128,22 +164,29 @@ class Curvature:
     def explain(self, quantity: Literal["diagonal", "trace", "fro", "spectral"]) -> Plan:
         """A table of the backward passes that this exact quantity takes, with their number as ``.passes``.
 
+        ``.bytes`` is the peak memory to expect besides the forward pass's graph, roughly.
         It runs only the pass or two that find the gradients' factors. For an iteration, the number is a typical one.
 
         >>> import exgrad
         >>> model = torch.nn.Linear(40, 3)
-        >>> exgrad.hessians(model(torch.randn(8, 40)).logsumexp(1), model).explain("fro")
+        >>> exgrad.hessians(model(torch.randn(8, 40)).logsumexp(1), model).explain("fro")  # doctest: +ELLIPSIS
         passes  work
              6  weight: two for each entry of an example's factors of the gradient
              3  bias: one for each entry
-             9  in all
+             9  in all, with about ... kB of memory
         """
         if quantity not in PLANNED:
             raise ExgradError(
                 f"There is no quantity {quantity!r} to explain. Choose among {', '.join(PLANNED)}."
             )
         self._freshness.require()
-        return plan_of(self._matrices.stages(quantity), self._matrices.cheaper_call(quantity))
+        stages, size = self._matrices.stages(quantity), self._bytes(quantity)
+        if any(stage.iterative for stage in stages):
+            size += max(
+                _FEWEST_VECTORS * self._dense_bytes,
+                min(_USUAL_VECTORS * self._dense_bytes, solvers.MAX_BYTES),
+            )
+        return plan_of(stages, size, self._matrices.cheaper_call(quantity))
 
     @eager
     def mean(self) -> MeanCurvature:
@@ -162,6 +205,26 @@ class Curvature:
         self._freshness.require()
         arrays, signs = self._matrices.columns()
         return Gradients._of(self._layout, arrays, signs.numel()), signs
+
+    @property
+    def _dense_bytes(self) -> int:
+        return len(self) * self._layout.size * self._layout.working.itemsize
+
+    def _bytes(self, quantity: str) -> int:
+        self._freshness.require()
+        return self._matrices.scratch_bytes(quantity) + self._dense_bytes * (quantity == "diagonal")
+
+    def _require_room(self, size: int, subject: str) -> None:
+        remedy = "Use a smaller batch or fewer parameters; trace() and mean().diagonal() hold no N x P array."
+        require_memory(size, self._layout.leaves[0].device, subject, remedy)
+
+    def _zeros(self) -> list[Tensor]:
+        leaves = self._layout.leaves
+        return [allocate((len(self), *leaf.shape), leaf.working, leaf.device).zero_() for leaf in leaves]
+
+    def _diagonals(self, results: list[Tensor]) -> Tree:
+        pairs = zip(self._layout.leaves, results, strict=True)
+        return self._layout.build([result.to(leaf.dtype) for leaf, result in pairs])
 
     def _groups(self) -> Iterator[tuple[slice, Matrices]]:
         self._freshness.require()
@@ -208,9 +271,6 @@ def _spectral(matrices: Matrices, position: int | None) -> Tensor:
         products: Tensor = Gradients._of(block, [arrays[at] for at in chosen], matrices.count).flat()
         return products
 
-    size, device = matrices.count * block.size * block.working.itemsize, block.leaves[0].device
-    require_memory(
-        _LANCZOS_VECTORS * size, device, "Iterating for every example at once", "Use a smaller batch."
-    )
+    device = block.leaves[0].device
     operators = solvers.Operators(times, matrices.count, block.size, block.working, device)
     return solvers.spectral_norms(operators, solvers.Limits()).to(device, layout.working)

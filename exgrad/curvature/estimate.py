@@ -1,20 +1,18 @@
-"""Hutchinson's estimates, from products with random signs."""
+"""Estimates with standard errors, from the samples of a diagonal."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from exgrad.curvature.matrices import Vectors
-from exgrad.first_order.gradients import Gradients
-from exgrad.first_order.sketch import random_signs
-from exgrad.first_order.trees import Layout, Tree
+from exgrad.curvature.matrices import BOTH, EXAMPLES, DiagonalPart, Matrices
+from exgrad.first_order.trees import Tree
 
-QUANTITIES = "diagonal", "trace", "fro"
-Products: TypeAlias = Callable[[Vectors], list[Gradients]]  # H_i·v_i, for consecutive groups of examples
+_SLICE_ENTRIES = 2**19  # of dense samples at once, so that they stay in the cache
 
 
 class Estimate(NamedTuple):
@@ -24,53 +22,67 @@ class Estimate(NamedTuple):
     stderr: Tree
 
 
-def probe_signs(layout: Layout, seed: int, probe: int) -> list[Tensor]:
-    return [
-        random_signs(leaf.shape, (seed, probe, position), leaf.dtype, leaf.device)
-        for position, leaf in enumerate(layout.leaves)
-    ]
+def estimate_diagonal(
+    matrices: Matrices, probes: int, seed: int, values: Sequence[Tensor], errors: Sequence[Tensor]
+) -> None:
+    """Into zeros of shape ``(N, *shape)``, for each parameter."""
+    exact, drawn = matrices.samples(probes, seed)
+    for parts in drawn:
+        for position, summands in _by_position(parts).items():
+            value, squares, width = values[position], errors[position], summands[0].right.shape[0]
+            step = max(1, _SLICE_ENTRIES // value.numel())
+            for start in range(0, width, step):
+                columns = range(start, min(width, start + step))
+                for sample in _added(summands, columns, BOTH, value.dtype).reshape(-1, *value.shape):
+                    value += sample
+                    squares.addcmul_(sample, sample)
+    for value, squares in zip(values, errors, strict=True):  # now their scatter about the mean
+        rounding = _rounding(squares.dtype)
+        squares.mul_(1 + rounding).addcmul_(value, value, value=-1 / probes).clamp_min_(0)
+    for part in exact:
+        part.add_to(values[part.position], BOTH)
+    for value, scatter in zip(values, errors, strict=True):
+        _to_standard_error(scatter, value, probes)
 
 
-def estimate(
-    what: str, products: Products, layout: Layout, probes: int, seed: int, offsets: Tensor | None = None
-) -> Estimate:
-    """E[v ⊙ Hv] is the diagonal, E[v·Hv] the trace, and E‖Hv‖² the squared Frobenius norm.
-
-    ``offsets`` (probe, example) are added to the samples, and have mean zero.
-    """
-    means: list[Tensor] = []
-    spreads: list[Tensor] = []
-    for probe in range(probes):
-        signs = probe_signs(layout, seed, probe)
-        samples = _samples(what, products(signs), signs, layout)
-        if offsets is not None:
-            samples[0] += offsets[probe]
-        if not means:
-            means, spreads = samples, [torch.zeros_like(sample) for sample in samples]
-            continue
-        for mean, spread, sample in zip(means, spreads, samples, strict=True):  # Welford's update
-            step = sample - mean
-            mean += step / (probe + 1)
-            spread += step * (sample - mean)
-    errors = [(s / (probes * (probes - 1))).sqrt() if probes > 1 else s + torch.inf for s in spreads]
-    if what == "diagonal":
-        return Estimate(layout.build(means), layout.build(errors))
-    if what == "trace":
-        return Estimate(means[0], errors[0])
-    # The root's slope has no bound at zero, so a square smaller than its own error counts as that error.
-    slopes = 2 * torch.maximum(means[0], errors[0].nan_to_num(posinf=0)).sqrt()
-    return Estimate(means[0].clamp_min(0).sqrt(), errors[0] / slopes.masked_fill(slopes == 0, 1))
+def estimate_traces(matrices: Matrices, probes: int, seed: int, per_parameter: bool) -> tuple[Tensor, Tensor]:
+    """Values and standard errors, each ``(N, parameters)``, or ``(N, 1)``."""
+    exact, drawn = matrices.samples(probes, seed)
+    samples, done = matrices.zeros(len(matrices.tensors), probes), 0
+    for parts in drawn:
+        columns = range(parts[0].right.shape[0] if parts else 0)
+        for position, summands in _by_position(parts).items():
+            dtype = matrices.layout.leaves[position].working
+            samples[:, position, done : done + len(columns)] = _added(summands, columns, EXAMPLES, dtype).T
+        done += len(columns)
+    values = matrices.traces_of(exact) + samples.sum(2)
+    if not per_parameter:
+        values, samples = values.sum(1, keepdim=True), samples.sum(1, keepdim=True)
+    scatter = (samples - samples.mean(2, keepdim=True)).square().sum(2)
+    return values, _to_standard_error(scatter, values, probes)
 
 
-def _samples(what: str, groups: Sequence[Gradients], signs: list[Tensor], layout: Layout) -> list[Tensor]:
-    if what == "trace":
-        return [torch.cat([group.dot(layout.build(signs)) for group in groups])]
-    if what == "fro":
-        return [torch.cat([group.norms().square() for group in groups])]
-    return [stack.mul_(sign) for stack, sign in zip(stacked(groups, layout), signs, strict=True)]
+def _by_position(parts: Sequence[DiagonalPart]) -> dict[int, list[DiagonalPart]]:
+    found = defaultdict(list)
+    for part in parts:
+        found[part.position].append(part)
+    return found
 
 
-def stacked(groups: Sequence[Gradients], layout: Layout) -> list[Tensor]:
-    """The groups' gradients, one group after the other, as a tensor for each parameter."""
-    stacks = [layout.parse(group.stack(), "stack", (len(group),)) for group in groups]
-    return stacks[0] if len(stacks) == 1 else [torch.cat(parts) for parts in zip(*stacks, strict=True)]
+def _added(parts: Sequence[DiagonalPart], columns: range, keep: slice, dtype: torch.dtype) -> Tensor:
+    first, *others = (part.by_column(columns, keep, dtype) for part in parts)
+    return sum((other.reshape(first.shape) for other in others), first)
+
+
+def _rounding(dtype: torch.dtype) -> float:
+    return 8 * torch.finfo(dtype).eps
+
+
+def _to_standard_error(scatter: Tensor, value: Tensor, probes: int) -> Tensor:
+    """In place, from the scatter of the probes' shares. It covers the rounding of a value that has no noise."""
+    if probes == 1:
+        return scatter.add_(torch.inf)
+    # The spread of few, skewed draws is itself uncertain. With this factor, two errors hold squares of normal
+    # draws, the worst common case, nine times out of ten.
+    scatter.mul_(probes / (probes - 1)).sqrt_().mul_(1 + 2.5 / (probes - 1))
+    return torch.maximum(scatter, value.abs().mul_(_rounding(value.dtype)), out=scatter)

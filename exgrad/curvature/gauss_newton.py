@@ -17,10 +17,12 @@ from exgrad.curvature.matrices import (
     Arrays,
     DiagonalPart,
     Matrices,
+    Samples,
     Vectors,
     columns_per_pass,
     diagonal_of_columns,
     entries_per_column,
+    probes_per_pass,
     product,
 )
 from exgrad.curvature.plan import Stage, iteration
@@ -93,6 +95,14 @@ class GaussNewton(Matrices):
             stages.append(Stage("all of these once more for each example, on the slow path", looped))
         return stages
 
+    def scratch_bytes(self, quantity: str) -> int:
+        width = self.width
+        held = width if self._keeps_columns else min(width, 2 * self._step)
+        has_grams = quantity == "spectral" and width <= _LARGEST_GRAM
+        return (
+            held * self._column_bytes + has_grams * 3 * self.count * width**2 * self.layout.working.itemsize
+        )
+
     def cheaper_call(self, quantity: str) -> str | None:
         if quantity == "fro":
             return 'estimate("fro", probes=16)'
@@ -114,15 +124,20 @@ class GaussNewton(Matrices):
         for block in self._blocks():
             yield from diagonal_of_columns(*block)
 
-    def trace(self) -> Tensor:
-        trace = self.zeros()
+    def samples(self, probes: int, seed: int) -> Samples:
+        """A matrix that is sampled itself, or has no more columns than there are probes, is taken exactly."""
+        if not self.is_exact or self.width <= probes:
+            return Samples(self.diagonal(), iter(()))
+        return Samples(iter(()), self._drawn(probes, seed))
+
+    def traces(self) -> Tensor:
+        traces = self.zeros(len(self.tensors))
         for arrays, signs in self._blocks():
-            pairs = zip(arrays, self.layout.leaves, strict=True)
-            for lengths, _ in squared_norms(
-                [square(array, (0, 1), leaf.working) for array, leaf in pairs if array]
-            ):
-                trace += (signs * lengths.to(signs.device)).sum(0)
-        return trace
+            leaves = self.layout.leaves
+            squares = {at: square(u, (0, 1), leaves[at].working) for at, u in enumerate(arrays) if u}
+            for position, (lengths, _) in zip(squares, squared_norms(list(squares.values())), strict=True):
+                traces[:, position] += (signs * lengths.to(signs.device)).sum(0)
+        return traces
 
     def squared_frobenius(self, position: int | None) -> Tensor:
         total = self.zeros()
@@ -166,14 +181,24 @@ class GaussNewton(Matrices):
         arrays, signs = self._block(range(width))
         return [array and interleaved(array) for array in arrays], signs.T.contiguous()
 
+    def _drawn(self, probes: int, seed: int) -> Iterator[list[DiagonalPart]]:
+        """A probe is one sampled column u, or two of opposite signs, with u₊² − u₋² = (u₊ + u₋)·(u₊ − u₋)."""
+        columns, dtype = self._loss.columns(probes, seed), self._loss.outputs.dtype
+        each = columns.width // probes
+        with Progress(probes, "Estimating curvature") as progress:
+            for chunk in progress.over(probes, probes_per_pass(self._model, self.layout.working.itemsize)):
+                seeds = columns.take(range(each * chunk.start, each * chunk.stop))[0]
+                sides = [seeds] if each == 1 else [seeds[::2] + seeds[1::2], seeds[::2] - seeds[1::2]]
+                found = [self.capture(self._model, [side.to(dtype)], self.everything, True) for side in sides]
+                pairs = enumerate(zip(found[0], found[-1], strict=True))
+                yield [DiagonalPart.of(at, left, right) for at, (left, right) in pairs if left and right]
+
     def _eigensystem(self, position: int | None) -> tuple[Tensor, Tensor]:
         """With K = UᵀU = B·Bᵀ, an eigenpair (λ, e) of Bᵀ·S·B gives U·S·Uᵀ the eigenvector U·S·B·e / λ.
 
         Returns each λ and S·B·e.
         """
         width = self.width
-        size, device = 3 * self.count * width**2 * self.layout.working.itemsize, self.layout.leaves[0].device
-        require_memory(size, device, "The columns' Gram matrices", "Use a smaller batch.")
         gram, signs = self.zeros(width, width), self.zeros(width)
         for (rows, first), (columns, second) in self._pairs():
             block = self._gram(first, second, position)

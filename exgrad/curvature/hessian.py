@@ -11,10 +11,21 @@ from torch import Tensor
 from exgrad.capture import Capture, Captured, Options
 from exgrad.curvature.closed_form_diagonal import ClosedFormDiagonal
 from exgrad.curvature.hessian_rows import HessianRows
-from exgrad.curvature.matrices import Arrays, DiagonalPart, Matrices, Vectors
+from exgrad.curvature.matrices import (
+    Arrays,
+    DiagonalPart,
+    Matrices,
+    Samples,
+    Vectors,
+    columns_per_pass,
+    entries_per_column,
+)
 from exgrad.curvature.plan import Stage, iteration
 from exgrad.curvature.progress import Progress
+from exgrad.curvature.propagation import Propagation
 from exgrad.first_order.trees import Layout
+from exgrad.graph.graph import Graph
+from exgrad.graph.topology import Mask
 from exgrad.ops.custom import require_twice_differentiable
 from exgrad.ownership.owners import ONE_EACH
 
@@ -58,6 +69,9 @@ class Hessians(Matrices):
             for part in rows:
                 yield from part.diagonal(progress)
 
+    def samples(self, probes: int, seed: int) -> Samples:
+        return Propagation(self, self._first, self._ones, probes, seed).samples()
+
     def squared_frobenius(self, position: int | None) -> Tensor:
         positions = self.everything if position is None else [position]
         rows = [part for at in positions for part in self._rows(at, positions)]
@@ -78,13 +92,20 @@ class Hessians(Matrices):
         closed_form, rows = self._diagonal_work()
         return [*closed_form.stages(), *(part.stage(quantity) for part in rows)]
 
+    def scratch_bytes(self, quantity: str) -> int:
+        # The gradients' graph is about as large as the model's, and a second-order pass goes through both.
+        itemsize = self.layout.working.itemsize
+        graph = entries_per_column(self._first) * itemsize
+        step = 1 if quantity == "spectral" else columns_per_pass(self._first, 2 * itemsize)
+        return graph + 2 * graph * min(step, self.layout.size)
+
     def cheaper_call(self, quantity: str) -> str | None:
         outputs = ", outputs=logits" * (quantity == "fro")
         return None if quantity == "spectral" else f'estimate("{quantity}", probes=16{outputs})'
 
     def _rows(self, position: int, positions: Sequence[int]) -> list[HessianRows]:
         gradient = self._gradients[position]
-        return [HessianRows(self, position, gradient, positions)] if gradient else []
+        return [HessianRows(self, position, gradient, positions, self._reaches)] if gradient else []
 
     def _diagonal_work(self) -> tuple[ClosedFormDiagonal, list[HessianRows]]:
         closed_form = ClosedFormDiagonal(self, self._first, self._ones)
@@ -109,6 +130,13 @@ class Hessians(Matrices):
             self.report(captured.slow)
             captured = self._first.run([self._ones], Options(create_graph=True))
         return captured.gradients
+
+    @cached_property
+    def _reaches(self) -> dict[int, Mask]:
+        factors = [tensor for gradient in self._gradients if gradient for tensor in gradient.tensors()]
+        topology = Graph(factors, self.tensors).topology
+        pairs = zip(factors, topology.roots, strict=True)
+        return {id(factor): topology.reach(root) if root else 0 for factor, root in pairs}
 
     @cached_property
     def _singles(self) -> list[Matrices]:

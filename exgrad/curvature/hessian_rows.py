@@ -7,7 +7,7 @@ gradient of c itself. Where the parameter has fewer entries than they have, the 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from exgrad.einsum.one_hot import OneHot
 from exgrad.einsum.operands import tensors_of
 from exgrad.einsum.reshaping import aligned
 from exgrad.einsum.sums import EinsumSum
+from exgrad.graph.topology import Mask
 
 
 class VaryingFactor(NamedTuple):
@@ -33,7 +34,6 @@ class VaryingFactor(NamedTuple):
 
     tensor: Tensor
     stride: int
-    capture: Capture
     term: int = 0
     place: int = 0
 
@@ -42,12 +42,19 @@ class HessianRows:
     """One parameter's rows, in the columns of the parameters at ``positions``."""
 
     def __init__(
-        self, matrices: Matrices, position: int, gradient: EinsumSum, positions: Sequence[int]
+        self,
+        matrices: Matrices,
+        position: int,
+        gradient: EinsumSum,
+        positions: Sequence[int],
+        reaches: Mapping[int, Mask],
     ) -> None:
+        """``reaches`` has the parameters that each of the gradient's tensors depends on, by its identity."""
         self._matrices, self._position, self._positions = matrices, position, positions
         self._leaf, self._gradient = matrices.layout.leaves[position], gradient
         self._targets = [matrices.tensors[at] for at in positions]
-        factors = self._find_factors(gradient)
+        wanted = sum(1 << at for at in positions)
+        factors = _find_factors(gradient, lambda tensor: bool(reaches[id(tensor)] & wanted))
         entries = sum(factor.tensor.numel() for factor in factors or ())
         self._materialized, self._factors = factors is None or entries >= prod(gradient.shape), factors or []
         self.columns = self._leaf.size if self._materialized else entries // matrices.count
@@ -66,7 +73,7 @@ class HessianRows:
             if left is None:
                 yield DiagonalPart(self._position, _unit_vectors(columns, right), right)
             else:
-                yield DiagonalPart(self._position, *aligned(left, right, 2, 2))
+                yield DiagonalPart.of(self._position, left, right)
 
     def squared_frobenius(self, progress: Progress) -> Tensor:
         """Σ_c ⟨R_c, Σ_d ⟨L_c, L_d⟩·R_d⟩. The inner sum is one more pass, or R_c if the L are unit vectors."""
@@ -88,37 +95,20 @@ class HessianRows:
                     total += product(right, other, equation, leaves[at].working).run().to(total.device)
         return total
 
-    def _find_factors(self, gradient: EinsumSum) -> list[VaryingFactor] | None:
-        """None if a factor that varies is not a plain tensor with an axis for the examples."""
-        factors = []
-        for number, term in enumerate(gradient.terms):
-            for place, (operand, axes) in enumerate(term.factors()):
-                plain = isinstance(operand, Tensor) and term.output[0] in axes
-                stride = prod(operand.shape[axes.index(term.output[0]) + 1 :]) if plain else 1
-                for tensor in tensors_of(operand):
-                    capture = Capture([tensor], [stride], self._matrices.count if plain else 1, self._targets)
-                    if capture.is_empty:
-                        continue
-                    if not plain:
-                        return None
-                    factors.append(VaryingFactor(tensor, stride, capture, number, place))
-        return factors
-
     def _chunks(self, progress: Progress) -> Iterator[tuple[range, EinsumSum | None, Arrays]]:
         """Chunks of columns, with their L (None for unit vectors) and their R."""
         matrices, factors, size = self._matrices, self._factors, self._leaf.size
         if self._materialized:
             with torch.enable_grad():
                 dense = self._gradient.dense(self._leaf.working)
-            factors = [VaryingFactor(dense, size, Capture([dense], [size], matrices.count, self._targets))]
+            factors = [VaryingFactor(dense, size)]
         for factor in factors:
             tensor = factor.tensor
             entries = Entries(factor.stride, tuple(tensor.shape), matrices.count, tensor.device)
-            for columns in progress.over(
-                entries.width, columns_per_pass(factor.capture, tensor.dtype.itemsize)
-            ):
+            capture = Capture([tensor], [factor.stride], matrices.count, self._targets)
+            for columns in progress.over(entries.width, columns_per_pass(capture, tensor.dtype.itemsize)):
                 basis = entries.scatter(entries.basis(columns, tensor.dtype))
-                rights = matrices.capture(factor.capture, [basis], self._positions, columns=True)
+                rights = matrices.capture(capture, [basis], self._positions, columns=True)
                 yield columns, None if self._materialized else self._replaced(factor, basis), rights
 
     def _replaced(self, factor: VaryingFactor, stack: Tensor) -> EinsumSum:
@@ -138,6 +128,20 @@ class HessianRows:
                 inner = product(varied, left, (varied.indices, varied.indices, ()), self._leaf.working)
                 rows += torch.autograd.grad(inner.run(), stack)
         return rows
+
+
+def _find_factors(gradient: EinsumSum, varies: Callable[[Tensor], bool]) -> list[VaryingFactor] | None:
+    """None if a factor that varies is not a plain tensor with an axis for the examples."""
+    factors = []
+    for number, term in enumerate(gradient.terms):
+        for place, (operand, axes) in enumerate(term.factors()):
+            if not any(map(varies, tensors_of(operand))):
+                continue
+            if not isinstance(operand, Tensor) or term.output[0] not in axes:
+                return None
+            stride = prod(operand.shape[axes.index(term.output[0]) + 1 :])
+            factors.append(VaryingFactor(operand, stride, number, place))
+    return factors
 
 
 def _unit_vectors(columns: range, like: EinsumSum) -> EinsumSum:

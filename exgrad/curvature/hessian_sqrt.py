@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from exgrad.checks import require_memory
+from exgrad.curvature.local_hessians import CurvedInput
 from exgrad.first_order.sketch import random_signs
 from exgrad.graph.nodes import Shape
 from exgrad.ops.base import LocalHessian
@@ -60,7 +61,8 @@ class Columns(NamedTuple):
     take: Callable[[range], tuple[Tensor, Tensor]]  # seeds (column, *shape), and signs (column, example)
 
 
-def sqrt_of(local: LocalHessian, stride: int, count: int, dtype: torch.dtype) -> HessianSqrt:
+def sqrt_of(local: LocalHessian, given: CurvedInput, count: int, dtype: torch.dtype) -> HessianSqrt:
+    stride = given.stride * local.signs.numel() // given.size
     entries = Entries(stride, tuple(local.signs.shape), count, local.signs.device)
     signs = entries.gather(local.signs[None])[0].to(dtype)
     return HessianSqrt(entries, lambda vectors: local.times_sqrt(entries.scatter(vectors)), signs)

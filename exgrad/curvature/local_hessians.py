@@ -22,11 +22,12 @@ from exgrad.ownership.structure import follow
 
 
 class CurvedInput(NamedTuple):
-    """The one varying input of a curved node whose Z has a closed form, and keeps the examples apart."""
+    """The one input in question of a curved node whose Z has a closed form, and keeps the examples apart."""
 
     slot: int
     link: Link
     stride: int  # its owners
+    size: int
 
 
 def curved_vertices(graph: Graph) -> dict[int, Mask]:
@@ -41,14 +42,16 @@ def curved_vertices(graph: Graph) -> dict[int, Mask]:
     return found
 
 
-def closed_form_input(capture: Capture, vertex: int) -> CurvedInput | None:
+def closed_form_input(capture: Capture, vertex: int, curved: Mask) -> CurvedInput | None:
+    """If just one input leads to the targets that the node is ``curved`` in."""
     graph, node = capture.graph, capture.graph.nodes[vertex]
-    op, inputs, stride = (
-        OPS[node.op_type],
-        graph.topology.inputs[vertex],
-        capture.states.get(Link(vertex, 0)),
-    )
+    op, stride = OPS[node.op_type], capture.states.get(Link(vertex, 0))
+    inputs = [
+        (slot, link) for slot, link in graph.topology.inputs[vertex] if graph.topology.reach(link) & curved
+    ]
     if op.local_hessian is None or len(inputs) != 1 or not isinstance(stride, int) or post_hooks(node):
+        return None
+    if len(graph.topology.outputs[vertex]) > 1:  # as a norm's statistics, in a graph of derivatives
         return None
     ((slot, link),) = inputs
     shape = graph.shape(link)
@@ -62,7 +65,7 @@ def closed_form_input(capture: Capture, vertex: int) -> CurvedInput | None:
         return None
     if capture.count > 1 and follow(op, node, slot, shape, 0, stride, capture.count) != stride:
         return None
-    return CurvedInput(slot, link, stride)
+    return CurvedInput(slot, link, stride, prod(shape))
 
 
 def local_hessians(
@@ -70,7 +73,9 @@ def local_hessians(
 ) -> dict[int, LocalHessian]:
     """By vertex, from one backward pass."""
     graph, found = capture.graph, {}
-    for vertex, (delta,) in deltas_at(graph, capture.seeded([seed]), Stops(graph.topology, inputs)).items():
+    for vertex, (delta, *_) in deltas_at(
+        graph, capture.seeded([seed]), Stops(graph.topology, inputs)
+    ).items():
         node = graph.nodes[vertex]
         if delta is not None and (local_hessian := OPS[node.op_type].local_hessian):
             found[vertex] = local_hessian(node, inputs[vertex].slot, delta)

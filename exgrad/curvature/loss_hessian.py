@@ -99,11 +99,11 @@ class LossHessian:
     def _closed_form(self) -> HessianSqrt | None:
         """For a loss that is curved in one place, as cross-entropy and squared error are."""
         capture, vertex = self._capture, self._curved[0]
-        if len(self._curved) > 1 or (given := closed_form_input(capture, vertex)) is None:
+        if len(self._curved) > 1 or (given := closed_form_input(capture, vertex, 1)) is None:
             return None
         if (local := local_hessians(capture, self._ones, {vertex: given}).get(vertex)) is None:
             return None
-        sqrt = hessian_sqrt.sqrt_of(local, given.stride, self.count, self._dtype)
+        sqrt = hessian_sqrt.sqrt_of(local, given, self.count, self._dtype)
         if given.link == capture.graph.topology.targets[0]:
             return sqrt
         below = capture.below(given.link, given.stride, [self.outputs])

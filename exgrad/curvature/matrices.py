@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple, TypeAlias
 
@@ -39,15 +39,37 @@ class DiagonalPart(NamedTuple):
     left: EinsumSum | None  # (column, example, *axes), or (column, *axes) if it is the same for all examples
     right: EinsumSum
 
+    @classmethod
+    def of(cls, position: int, left: EinsumSum, right: EinsumSum) -> DiagonalPart:
+        return cls(position, *aligned(left, right, 2, 2))
+
     def add_to(self, out: Tensor, keep: slice) -> None:
-        right, indices = self.right, self.right.indices
+        right = self.right
         if self.left is None:
             add_up(right.keeping(keep).plans(right.budget(out.dtype)), out.view(right.shape[keep]), add=True)
-            return
-        left = indices if self.left.ndim == right.ndim else (indices[0], *indices[2:])
-        product(self.left, right, (left, indices, indices[1:][keep]), out.dtype).run(
-            out.view(right.shape[1:][keep])
-        )
+        else:
+            self._product(right.indices[1:][keep], out.dtype).run(out.view(right.shape[1:][keep]))
+
+    def by_column(self, columns: range, keep: slice, dtype: torch.dtype) -> Tensor:
+        """The summands of these columns, one after the other."""
+        assert self.left is not None
+        left = self.left.narrow(0, columns.start, len(columns))
+        right = left if self.right is self.left else self.right.narrow(0, columns.start, len(columns))
+        column, *axes = right.indices
+        return self._replace(left=left, right=right)._product((column, *axes[keep]), dtype).run()
+
+    def _product(self, output: Indices, dtype: torch.dtype) -> Product:
+        assert self.left is not None
+        indices = self.right.indices
+        left = indices if self.left.ndim == self.right.ndim else (indices[0], *indices[2:])
+        return product(self.left, self.right, (left, indices, output), dtype)
+
+
+class Samples(NamedTuple):
+    """Summands whose total is unbiased for the diagonal. Those that are drawn have a column for each probe."""
+
+    exact: Iterator[DiagonalPart]
+    drawn: Iterator[list[DiagonalPart]]  # for one batch of probes after the other
 
 
 class Matrices(ABC):
@@ -68,12 +90,19 @@ class Matrices(ABC):
     def diagonal(self) -> Iterator[DiagonalPart]: ...
 
     @abstractmethod
+    def samples(self, probes: int, seed: int) -> Samples: ...
+
+    @abstractmethod
     def squared_frobenius(self, position: int | None) -> Tensor:
         """Of the whole matrices, or of one parameter's diagonal blocks."""
 
     @abstractmethod
     def stages(self, quantity: str) -> list[Stage]:
         """The passes that this quantity takes."""
+
+    @abstractmethod
+    def scratch_bytes(self, quantity: str) -> int:
+        """Roughly what those passes hold at once."""
 
     @abstractmethod
     def cheaper_call(self, quantity: str) -> str | None:
@@ -86,11 +115,17 @@ class Matrices(ABC):
             for leaf, array in zip(self.layout.leaves, self.products(vectors), strict=True)
         ]
 
-    def trace(self) -> Tensor:
-        traces = {leaf.working: self.zeros().to(leaf.working) for leaf in self.layout.leaves}
-        for part in self.diagonal():
-            part.add_to(traces[self.layout.leaves[part.position].working], EXAMPLES)
-        return sum(traces.values(), self.zeros())
+    def traces(self) -> Tensor:
+        """(example, parameter)."""
+        return self.traces_of(self.diagonal())
+
+    def traces_of(self, parts: Iterable[DiagonalPart]) -> Tensor:
+        traces = [
+            torch.zeros(self.count, dtype=leaf.working, device=leaf.device) for leaf in self.layout.leaves
+        ]
+        for part in parts:
+            part.add_to(traces[part.position], EXAMPLES)
+        return torch.stack([trace.to(self.zeros()) for trace in traces], 1)
 
     def spectral(self, position: int | None) -> Tensor | None:
         """The spectral norms, where they can be had without iterating."""
@@ -162,3 +197,9 @@ def columns_per_pass(capture: Capture, itemsize: int, extra_entries: int = 0) ->
     each = max(1, (entries_per_column(capture) + extra_entries) * itemsize)
     allowed = min(_MOST_BYTES, max(_LEAST_BYTES, _BYTES_PER_NODE * len(capture.graph.nodes)))
     return max(1, min(_MOST_COLUMNS, allowed // each))
+
+
+def probes_per_pass(capture: Capture, itemsize: int) -> int:
+    """A batched pass is checked by a plain one, which a small batch does not repay."""
+    step = columns_per_pass(capture, itemsize)
+    return step if step >= 8 else 1

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,11 +14,13 @@ from torch import Tensor
 from exgrad import solvers
 from exgrad.checks import require_count
 from exgrad.curvature.matrices import ENTRIES, Matrices
+from exgrad.curvature.progress import Progress
 from exgrad.eager import eager
 from exgrad.errors import ExgradError
 from exgrad.first_order.trees import Tree
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.freshness import Freshness
+from exgrad.solvers import MAX_BYTES
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -32,30 +37,52 @@ class MeanCurvature:
         return self._layout.build(self._times(self._layout.parse(v, "v")))
 
     @no_side_effects
-    def diagonal(self) -> Tree:
-        """The tree of H's diagonal."""
+    def diagonal(self, *, probes: int | None = None, seed: int = 0) -> Tree:
+        """The tree of H's diagonal: exact, or unbiased from so many ``probes``, as in ``Curvature.estimate``."""
         leaves = self._layout.leaves
         sums = [leaf.zeros().to(leaf.working) for leaf in leaves]
         self._freshness.require()
-        for matrices in self._matrices.separated():
-            for part in matrices.diagonal():
+        for number, matrices in enumerate(self._matrices.separated()):
+            if probes is None:
+                parts = matrices.diagonal()
+            else:
+                exact, drawn = matrices.samples(require_count(probes, "probes"), seed + (number << 32))
+                parts = chain(exact, chain.from_iterable(drawn))
+            for part in parts:
                 part.add_to(sums[part.position], ENTRIES)
         return self._layout.build(
             [leaf.shaped(s / self._matrices.count) for leaf, s in zip(leaves, sums, strict=True)]
         )
 
     @eager
-    def eigenvalues(self, k: int = 1) -> Tensor:
-        """The k algebraically largest, descending and with repeats, by Lanczos iteration."""
-        return solvers.largest_eigenvalues(self._operator(), self._checked(k))[0]
+    def eigenvalues(self, k: int = 1, *, max_bytes: int = MAX_BYTES, progress: bool | None = None) -> Tensor:
+        """The k algebraically largest, descending and with repeats, by Lanczos iteration.
+
+        Args:
+            max_bytes: bounds the vectors that it holds, down to three for k = 1, and to 3k + 6 otherwise.
+            progress: whether to show a bar. By default, one appears after a few seconds.
+        """
+        k, limits = self._checked(k), solvers.Limits(max_bytes=max_bytes)
+        with self._operator(progress) as operator:
+            return solvers.largest_eigenvalues(operator, k, limits)[0]
 
     @eager
-    def eigenpairs(self, k: int = 1, *, start: Tree = None, rtol: float | None = None) -> tuple[Tensor, Tree]:
+    def eigenpairs(
+        self,
+        k: int = 1,
+        *,
+        start: Tree = None,
+        rtol: float | None = None,
+        max_bytes: int = MAX_BYTES,
+        progress: bool | None = None,
+    ) -> tuple[Tensor, Tree]:
         """``eigenvalues(k)``, and their orthonormal eigenvectors as a tree of ``(k, *shape)``.
 
         Args:
             start: the vectors of an earlier call, as on another batch or some steps ago. They save iterations.
             rtol: stop once ‖Hv − λv‖ is below this share of ‖H‖. The default is 1e-7 in float64, and else 1e-4.
+            max_bytes: as for ``eigenvalues``, besides the result. With room for fewer than 11 vectors, the one
+                eigenvector takes a second run of the iteration.
 
         >>> import exgrad
         >>> weight = torch.ones(2, requires_grad=True)
@@ -69,7 +96,10 @@ class MeanCurvature:
             start = layout.flatten(layout.parse(start, "start", (k,)), 1, k).detach()
             if not start.isfinite().all():
                 raise ExgradError("start holds NaN or infinity. Pass an earlier call's vectors, or None.")
-        values, vectors = solvers.largest_eigenpairs(self._operator(), k, solvers.Limits(rtol), start)
+        with self._operator(progress) as operator:
+            values, vectors = solvers.largest_eigenpairs(
+                operator, k, solvers.Limits(rtol, max_bytes=max_bytes), start
+            )
         return values[0], layout.build(layout.unflatten(vectors[0]))
 
     def to_scipy(self) -> LinearOperator:
@@ -88,16 +118,22 @@ class MeanCurvature:
         size = self._layout.size
         return require_count(k, "k", most=size, why=f" on a matrix with {size} eigenvalues")
 
-    def _operator(self) -> solvers.Operators:
+    @contextmanager
+    def _operator(self, shown: bool | None) -> Iterator[solvers.Operators]:
         layout = self._layout
-        return solvers.Operators(
-            lambda v: self._flat(v[0])[None], 1, layout.size, layout.working, layout.leaves[0].device
-        )
+        with Progress(None, "Iterating for eigenvalues", shown) as progress:
+
+            def times(vectors: Tensor) -> Tensor:
+                progress.skip(1)
+                return self._flat(vectors[0])[None]
+
+            yield solvers.Operators(times, 1, layout.size, layout.working, layout.leaves[0].device)
 
     @no_side_effects
     def _times(self, vectors: list[Tensor]) -> list[Tensor]:
         self._freshness.require()
-        return [part / self._matrices.count for part in self._matrices.summed_product(vectors)]
+        parts = self._matrices.summed_product(vectors)
+        return [parts.pop(0) / self._matrices.count for _ in vectors]  # each is freed in turn
 
     def _flat(self, vector: Tensor) -> Tensor:
         return self._layout.flatten(self._times(self._layout.unflatten(vector)))

@@ -1,4 +1,4 @@
-"""What an exact quantity will cost, in backward passes for the whole batch."""
+"""What an exact quantity will cost, in backward passes for the whole batch and in memory."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import torch
 
+from exgrad.checks import describe_bytes
 from exgrad.einsum.explanation import Explanation
 
 PLANNED = "diagonal", "trace", "fro", "spectral"
 _MANY = 150  # an estimate from 16 probes takes about as long
+_MOST_ROWS = 12
 
 
 class Stage(NamedTuple):
@@ -20,9 +22,10 @@ class Stage(NamedTuple):
 
 
 class Plan(Explanation):
-    """A table to print, and its total as ``passes``."""
+    """A table to print, with its total as ``passes``, and the peak memory to expect as ``bytes``."""
 
     passes: int
+    bytes: int
 
 
 def iteration(size: int, dtype: torch.dtype, passes_per_product: int = 1) -> Stage:
@@ -31,13 +34,18 @@ def iteration(size: int, dtype: torch.dtype, passes_per_product: int = 1) -> Sta
     return Stage("Lanczos iteration, typically", products * passes_per_product, iterative=True)
 
 
-def plan_of(stages: Sequence[Stage], cheaper: str | None) -> Plan:
+def plan_of(stages: Sequence[Stage], size: int, cheaper: str | None) -> Plan:
     """``cheaper`` is the call to advise if they take long."""
     total = sum(stage.passes for stage in stages)
+    if len(stages) > _MOST_ROWS:
+        stages = sorted(stages, key=lambda stage: -stage.passes)
+        shown, others = stages[: _MOST_ROWS - 1], stages[_MOST_ROWS - 1 :]
+        stages = [*shown, Stage(f"{len(others)} smaller stages", sum(stage.passes for stage in others))]
+    roughly = ", roughly" * any(stage.iterative for stage in stages)
     rows = [("passes", "work"), *((f"{stage.passes:,}", stage.work) for stage in stages)]
-    rows.append((f"{total:,}", "in all, roughly" if any(stage.iterative for stage in stages) else "in all"))
+    rows.append((f"{total:,}", f"in all{roughly}, with about {describe_bytes(size)} of memory"))
     width = max(len(passes) for passes, _ in rows)
     lines = [f"{passes:>{width}}  {work}" for passes, work in rows]
     plan = Plan("\n".join(lines + [f"{cheaper} takes far fewer."] * bool(cheaper and total > _MANY)))
-    plan.passes = total
+    plan.passes, plan.bytes = total, size
     return plan

@@ -11,14 +11,22 @@ _FEW = 32  # an estimate would take as many
 
 
 class Progress:
-    """Use as a context around all the passes of one exact call, which has ``total`` columns."""
+    """Use as a context around all the passes of one call, which has ``total`` columns, or an unknown number.
 
-    def __init__(self, total: int) -> None:
+    Unless ``shown`` decides, the bar appears once it is clear that they take long.
+    """
+
+    def __init__(self, total: int | None, description: str = "", shown: bool | None = None) -> None:
         self._total, self._done, self._start = total, 0, time.monotonic()
+        self._description = (
+            description or f"Exact curvature takes {total:,} passes; estimate() takes far fewer"
+        )
+        self._shown = shown if description or (total or 0) > _FEW else False
         self._stack = ExitStack()
         self._advance: Callable[[int], None] | None = None
 
     def __enter__(self) -> "Progress":
+        self.skip(0)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -33,11 +41,13 @@ class Progress:
     def skip(self, columns: int) -> None:
         """Count these columns as done."""
         self._done += columns
-        elapsed = time.monotonic() - self._start
-        remaining = elapsed * (self._total - self._done) / max(1, self._done)
         if self._advance is not None:
             self._advance(columns)
-        elif self._total > _FEW and elapsed > PATIENCE_SECONDS / 3 and remaining > PATIENCE_SECONDS:
-            description = f"Exact curvature takes {self._total:,} passes; estimate() takes far fewer"
-            self._advance = self._stack.enter_context(progress_bar(description, self._total))
+        elif self._takes_long() if self._shown is None else self._shown:
+            self._advance = self._stack.enter_context(progress_bar(self._description, self._total))
             self._advance(self._done)
+
+    def _takes_long(self) -> bool:
+        elapsed = time.monotonic() - self._start
+        remaining = elapsed * (1 if self._total is None else self._total / max(1, self._done) - 1)
+        return elapsed > PATIENCE_SECONDS / 3 and remaining > PATIENCE_SECONDS

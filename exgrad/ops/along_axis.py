@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from exgrad.einsum.cost import working_dtype
 from exgrad.errors import ExgradError
 from exgrad.graph.freshness import NO_DERIVATIVE
 from exgrad.graph.nodes import Node, Reader, SavedTensors
@@ -32,19 +33,22 @@ def _first_axis(given: NodeInput, axis: int) -> int | Unowned:
     return 0 if axis == 0 and given.node.setting("reduction") == 0 else UNKNOWN
 
 
-def _log_softmax_hessian(node: Node, slot: int, delta: Tensor) -> LocalHessian:
-    """Z = w·(diag p − p·pᵀ) with w = −Σδ, and diag √p − p·√pᵀ is a square root of the bracket."""
+def _softmax_hessian(node: Node, slot: int, delta: Tensor) -> LocalHessian:
+    """Z = (I − p·1ᵀ)·diag(w)·(I − 1·pᵀ), with w = p ⊙ (δ − p·δ). For the logarithm, w = −p·Σδ."""
     dim = node.setting("dim") % delta.ndim - delta.ndim
-    dtype = torch.promote_types(delta.dtype, torch.float32)
-    probabilities: Tensor = SavedTensors().read(node, "result").detach().to(dtype).exp()
-    weights = -delta.sum(dim, keepdim=True)
-    scales = (probabilities * weights.abs()).sqrt()
+    probabilities: Tensor = SavedTensors().read(node, "result").detach().to(working_dtype(delta.dtype))
+    if node.op_type == "LogSoftmax":
+        probabilities = probabilities.exp()
+        factors = -delta.sum(dim, keepdim=True)
+    else:
+        factors = delta - (probabilities * delta).sum(dim, keepdim=True)
+    scales = (probabilities * factors.abs()).sqrt()
 
     def times_sqrt(vectors: Tensor) -> Tensor:
         scaled = vectors * scales
-        return scaled.sub_(probabilities * scaled.sum(dim, keepdim=True))
+        return scaled.addcmul_(probabilities, scaled.sum(dim, keepdim=True), value=-1)
 
-    return LocalHessian(torch.where(weights < 0, -1.0, 1.0).expand(delta.shape), times_sqrt, None)
+    return LocalHessian(torch.where(factors < 0, -1.0, 1.0).expand(delta.shape), times_sqrt, None)
 
 
 def _unfused_logcumsumexp(node: Node, read: Reader) -> Unfused:
@@ -67,8 +71,8 @@ def _refuse_saved_gradient(node: Node, read: Reader) -> None:
 
 define("CudnnCtcLoss MiopenCtcLoss", unfuse=_refuse_saved_gradient)
 define("Logcumsumexp", unfuse=_unfused_logcumsumexp)
-define("Softmax SafeSoftmax SoftmaxBackwardData LogSoftmaxBackwardData", axis_map=off_the_axis)
-define("LogSoftmax", axis_map=off_the_axis, local_hessian=_log_softmax_hessian)
+define("SoftmaxBackwardData LogSoftmaxBackwardData", axis_map=off_the_axis)
+define("Softmax SafeSoftmax LogSoftmax", axis_map=off_the_axis, local_hessian=_softmax_hessian)
 define("Cumprod Logcumsumexp Glu GluBackward", axis_map=off_the_axis)
 define("Cumsum Flip Roll FftC2C FftR2C FftC2R", axis_map=off_the_axis, curvature=piecewise_linear)
 define("ConstantPadNd", axis_map=_unpadded_axis, curvature=piecewise_linear)

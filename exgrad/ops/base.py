@@ -117,7 +117,7 @@ class Unfused(NamedTuple):
 class LocalHessian(NamedTuple):
     """Z = R·diag(signs)·Rᵀ, the Hessian of ⟨δ, node⟩ by the node's input."""
 
-    signs: Tensor
+    signs: Tensor  # one for each column of R. They lie as the input's entries do, though a row may have more
     times_sqrt: Callable[[Tensor], Tensor]  # multiplies by R, over any leading axes
     diagonal: Tensor | None  # Z's, if that is all of Z
 
@@ -135,10 +135,11 @@ def piecewise_linear(node: Node, reaches: Reaches) -> Mask:
 
 
 def multilinear(node: Node, reaches: Reaches) -> Mask:
-    """Linear in each input, so curved only in the targets that lie below two of them."""
+    """Linear in each factor, so curved only in the targets that lie below two of them."""
     once = twice = 0
-    for reach in reaches.values():
-        once, twice = once | reach, twice | once & reach
+    for slot, reach in reaches.items():
+        if slot != OPS[node.op_type].added_slot:
+            once, twice = once | reach, twice | once & reach
     return twice
 
 
@@ -179,6 +180,8 @@ class Op:
     # What is its second derivative?
     curvature: Callable[[Node, Reaches], Mask] = nonlinear
     """The targets in which the node has a second derivative of its own."""
+    added_slot: int | None = None
+    """For a product: the input that is only added to it, as a bias is."""
     local_hessian: Callable[[Node, int, Tensor], LocalHessian] | None = None
     """In closed form, by the input at this slot, for this δ."""
     saves_jacobian: Callable[[Node, int], bool] | None = None

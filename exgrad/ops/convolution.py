@@ -78,7 +78,7 @@ def _saves_jacobian(node: Node, slot: int) -> bool:
 
 
 define("Convolution", axis_map=batch_axis, rule=convolution, data_slot=0)
-define("Convolution", curvature=multilinear, saves_jacobian=_saves_jacobian)
+define("Convolution", curvature=multilinear, added_slot=2, saves_jacobian=_saves_jacobian)
 define("ConvolutionBackward", axis_map=_batch_axis_of_derivative, rule=convolution_derivative)
 define("Im2Col Col2Im", curvature=piecewise_linear)
 

@@ -63,6 +63,6 @@ def _unfused_pooling(node: Node, read: Reader) -> Unfused:
 
 
 define("Linear", axis_map=_linear_axis, rule=linear, symbolic=True, looks_up_rows=True, data_slot=0)
-define("Linear", curvature=multilinear, saves_jacobian=lambda node, slot: True)
+define("Linear", curvature=multilinear, added_slot=2, saves_jacobian=lambda node, slot: True)
 define("LinearBackward", axis_map=_derivative_axis, rule=linear_derivative)
 define("MaxPool2D", unfuse=_unfused_pooling)  # torch has no derivative of its backward

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from exgrad.einsum.cost import working_dtype
 from exgrad.einsum.expression import Factor, axis_names
-from exgrad.graph.nodes import Node, Reader, Shape
+from exgrad.graph.nodes import Node, Reader, SavedTensors, Shape
 from exgrad.graph.topology import Mask
 from exgrad.ops.base import (
     SHARED,
     UNKNOWN,
+    LocalHessian,
     NodeInput,
     ParameterUse,
     Reaches,
@@ -162,6 +166,36 @@ def _curvature(node: Node, reaches: Reaches) -> Mask:
     return multilinear(node, reaches) | (0 if frozen else reaches.get(0, 0))
 
 
+def _local_hessian(node: Node, slot: int, delta: Tensor) -> LocalHessian:
+    """For each row of D entries that is normalised to y, with g = weight ⊙ δ and P the centring matrix:
+
+    Z = −(c·P + (u·yᵀ + y·uᵀ)/D)/σ², where c = g·y/D and u = P·g − 1.5·c·y. That is D + 2 signed columns.
+    """
+    read, dtype = partial(SavedTensors().read, node), working_dtype(delta.dtype)
+    layer, weight = node.op_type == "NativeLayerNorm", read("weight")
+    if weight is not None:
+        delta = delta * (weight if layer else _by_channel(weight, delta.ndim)).detach()
+    swapped = int("BatchNorm" in node.op_type)  # its rows are the channels
+    mean, scale = (read(name).detach().reshape(-1, 1).to(dtype) for name in ("result1", "result2"))
+    g, y = (t.detach().transpose(0, swapped).reshape(len(mean), -1).to(dtype) for t in (delta, read("input")))
+    y = (y - mean) * scale
+    c = (g * y).mean(1, keepdim=True)
+    u = g - g.mean(1, keepdim=True) - 1.5 * c * y
+    u_size, y_size = (t.abs().mean(1, keepdim=True).clamp_min(torch.finfo(dtype).tiny) for t in (u, y))
+    u, y = u / u_size, y / y_size  # of one size, so that their sum and difference lose no digits
+    pair = torch.stack([u + y, u - y], 1) * (scale * (u_size * y_size / (2 * y.shape[1])).sqrt())[:, None]
+    root, shape = scale * c.abs().sqrt(), delta.transpose(0, swapped).shape
+
+    def times_sqrt(vectors: Tensor) -> Tensor:
+        rows = (vectors[..., 2:] - vectors[..., 2:].mean(-1, keepdim=True)).mul_(root)
+        rows.addcmul_(vectors[..., :1], pair[:, 0]).addcmul_(vectors[..., 1:2], pair[:, 1])
+        return rows.reshape(*vectors.shape[:-2], *shape).transpose(-len(shape), swapped - len(shape))
+
+    ones = torch.ones_like(c)
+    signs = torch.cat([-ones, ones, torch.where(c > 0, -ones, ones).expand_as(y)], 1)
+    return LocalHessian(signs, times_sqrt, None)
+
+
 def _unfused_weight_norm(node: Node, read: Reader) -> Unfused:
     dim = node.setting("dim")
     return Unfused([read("v"), read("g")], lambda v, g: [v * (g / torch.norm_except_dim(v, 2, dim))])
@@ -203,6 +237,7 @@ define(BATCH_NORMS, axis_map=_batch_norm_axis, pools_batch=_pools_batch, rule=ba
 define(["NativeLayerNorm", "FusedRmsNorm", "NativeGroupNorm", *BATCH_NORMS], curvature=_curvature)
 define("NativeLayerNormBackward", axis_map=_layer_norm_axis, rule=layer_norm_derivative)
 define("NativeBatchNormBackward", axis_map=_batch_norm_axis, rule=batch_norm_derivative)
+define("NativeLayerNorm NativeGroupNorm NativeBatchNorm", local_hessian=_local_hessian)
 define(_LIBRARY_DERIVATIVES, axis_map=_batch_norm_axis)
 define(
     ["NativeLayerNormBackward", "NativeBatchNormBackward", *_LIBRARY_DERIVATIVES], unfuse=_unfused_derivative

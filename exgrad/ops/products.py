@@ -136,6 +136,7 @@ define(
 )
 define("Mm Bmm", data_slot=0)
 define("Addmm SparseAddmm", data_slot=1)
+define([name for name, equation in _EQUATIONS.items() if equation.first], added_slot=0)
 define("Mm Addmm", saves_jacobian=_is_unscaled)
 define("GroupedMm", axis_map=_rows_of_experts, rule=experts, curvature=multilinear)
 define("Mm Addmm SparseAddmm", owner_map=_owners_of_summed_rows)

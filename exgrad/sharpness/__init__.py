@@ -14,6 +14,7 @@ float64 and 1e-4 in float32), or else warn after ``max_steps`` products. ``max_b
 from exgrad.sharpness.density import SpectralDensity, spectral_density
 from exgrad.sharpness.eigenvalues import non_uniformity, top_eigenvalue
 from exgrad.sharpness.linear_stability import Stability, stability
+from exgrad.sharpness.mean_diagonal import diagonal
 from exgrad.sharpness.monitor import Monitor
 from exgrad.sharpness.noise import gradient_noise_scale
 from exgrad.sharpness.rise import worst_case_rise
@@ -24,6 +25,7 @@ __all__ = [
     "Monitor",
     "SpectralDensity",
     "Stability",
+    "diagonal",
     "gradient_noise_scale",
     "hessian_trace",
     "non_uniformity",

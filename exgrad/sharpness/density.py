@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from exgrad.checks import require_count
+from exgrad.checks import require_count, require_size
 from exgrad.data import Data, Group, Loss, require
-from exgrad.sharpness import arguments
 from exgrad.sharpness.landscape import Landscape, Layers
 from exgrad.sharpness.products import Hessians, OperatorFactory
-from exgrad.solvers import quadrature
+from exgrad.solvers import MAX_BYTES, quadrature
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,7 +36,7 @@ class SpectralDensity:
         low, high = float(self.nodes.min()), float(self.nodes.max())
         if width is None:
             width = max(high - low, abs(high) / 100) / 200 or 1.0
-        width = arguments.size("width", width, zero=False)
+        width = require_size(width, "width")
         if ax is None:
             ax = require("matplotlib.pyplot", extra="plot").subplots()[1]
         grid = torch.linspace(low - 5 * width, high + 5 * width, _PLOT_POINTS, dtype=torch.float64)
@@ -58,7 +57,7 @@ def spectral_density(
     probes: int = 8,
     layers: Layers = None,
     loss: Loss | None = None,
-    max_bytes: int = arguments.MAX_BYTES,
+    max_bytes: int = MAX_BYTES,
     chunk_size: int | None = None,
     seed: int = 0,
     progress: bool = False,
@@ -75,12 +74,12 @@ def spectral_density(
     ([1.0, 9.0], [0.5, 0.5])
     """
     steps, probes = require_count(steps, "steps"), require_count(probes, "probes")
-    max_bytes = int(arguments.size("max_bytes", max_bytes, zero=True))
+    max_bytes = int(require_size(max_bytes, "max_bytes", zero=True))
     landscape = Landscape(model, data, loss, chunk_size, seed, progress, group, layers=layers)
 
     def solve(operators: OperatorFactory) -> SpectralDensity:
         # Probes share their passes over the data, as far as their bases fit.
-        together = max(1, operators().vectors_within(max_bytes) // steps)
+        together = max(1, max_bytes // (operators().vector_bytes * (steps + 3)))
         generator, rules = torch.Generator().manual_seed(landscape.seed), []
         for done in range(0, probes, together):
             starts = torch.stack([landscape.signs(generator) for _ in range(min(together, probes - done))])

@@ -9,11 +9,17 @@ from torch.optim import Optimizer
 
 from exgrad.data import Data, Group, Loss
 from exgrad.errors import ExgradError
-from exgrad.sharpness.arguments import MAX_BYTES, MAX_STEPS, solver_limits
 from exgrad.sharpness.landscape import Landscape, Layers
 from exgrad.sharpness.preconditioner import preconditioner
 from exgrad.sharpness.products import Hessians, OperatorFactory
-from exgrad.solvers import Limits, largest_eigenpairs, largest_eigenvalues, spectral_norms
+from exgrad.solvers import (
+    MAX_BYTES,
+    MAX_STEPS,
+    Limits,
+    largest_eigenpairs,
+    largest_eigenvalues,
+    spectral_norms,
+)
 
 
 def top_eigenvalue(
@@ -42,7 +48,7 @@ def top_eigenvalue(
     >>> round(top_eigenvalue(model, data, loss=nn.MSELoss(reduction="none")), 3)
     10.0
     """
-    limits = solver_limits(rtol, max_steps, max_bytes, seed)
+    limits = Limits(rtol, max_steps=max_steps, max_bytes=max_bytes, seed=seed)
     with Landscape(model, data, loss, chunk_size, seed, progress, group, layers=layers) as landscape:
         scaling = None if optimizer is None else preconditioner(optimizer, landscape)
         if optimizer is not None and scaling is None:
@@ -82,7 +88,7 @@ def non_uniformity(
     >>> round(non_uniformity(model, data, loss=nn.MSELoss(reduction="none")), 3)
     8.0
     """
-    limits = solver_limits(rtol, max_steps, max_bytes, seed)
+    limits = Limits(rtol, max_steps=max_steps, max_bytes=max_bytes, seed=seed)
 
     def solve(operators: OperatorFactory) -> float:
         rough_norm = float(spectral_norms(operators(linear=1), Limits(0.5, max_bytes=0, seed=limits.seed)))

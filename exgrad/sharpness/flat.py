@@ -35,6 +35,12 @@ class FlatWeights:
             [tree[name].detach().to(self.device, self.dtype).ravel() for name in self.parameters]
         )
 
+    def add_(self, tree: Mapping[str, Tensor], vector: Tensor, alpha: float = 1) -> None:
+        """``vector += alpha * flat(tree)``, without that copy."""
+        pieces = vector.split([p.numel() for p in self.parameters.values()])
+        for (name, parameter), piece in zip(self.parameters.items(), pieces, strict=True):
+            piece.view(parameter.shape).add_(tree[name].detach().to(self.device), alpha=alpha)
+
     def tree(self, vector: Tensor) -> dict[str, Tensor]:
         pieces = vector.split([p.numel() for p in self.parameters.values()])
         pairs = zip(self.parameters.items(), pieces, strict=True)

@@ -89,7 +89,7 @@ class Landscape(FlatWeights):
 
 
 def finite(values: Tensor, what: str) -> Tensor:
-    if not values.isfinite().all():
+    if not torch.stack(values.aminmax()).isfinite().all():
         raise ExgradError(
             f"{what} is not finite although the losses are: the loss has no derivative here, as with a root "
             "or a norm at zero, or the derivative overflows. Smooth that operation, or measure in float64."

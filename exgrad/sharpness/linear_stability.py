@@ -7,14 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from exgrad.checks import require_count
+from exgrad.checks import require_count, require_size
 from exgrad.data import Data, Group, Loss
 from exgrad.errors import ConvergenceWarning, ExgradError
-from exgrad.sharpness import arguments
 from exgrad.sharpness.eigenvalues import widest_spread
 from exgrad.sharpness.landscape import Landscape, Layers
 from exgrad.sharpness.products import Hessians, OperatorFactory
-from exgrad.solvers import Limits, extreme_eigenpairs, largest_eigenpairs
+from exgrad.solvers import MAX_BYTES, MAX_STEPS, Limits, extreme_eigenpairs, largest_eigenpairs
 
 _MAX_RATE_REFINEMENTS = 30
 
@@ -80,8 +79,8 @@ def stability(
     loss: Loss | None = None,
     tol: float | None = None,
     rtol: float | None = None,
-    max_steps: int = arguments.MAX_STEPS,
-    max_bytes: int = arguments.MAX_BYTES,
+    max_steps: int = MAX_STEPS,
+    max_bytes: int = MAX_BYTES,
     chunk_size: int | None = None,
     seed: int = 0,
     progress: bool = False,
@@ -106,8 +105,8 @@ def stability(
     >>> result.stable
     False
     """
-    lr, batch_size = arguments.size("lr", lr, zero=False), require_count(batch_size, "batch_size")
-    limits = arguments.solver_limits(rtol, max_steps, max_bytes, seed)
+    lr, batch_size = require_size(lr, "lr"), require_count(batch_size, "batch_size")
+    limits = Limits(rtol, max_steps=max_steps, max_bytes=max_bytes, seed=seed)
     landscape = Landscape(model, data, loss, chunk_size, seed, progress, group, layers=layers)
     n_examples = landscape.stream.size
     if batch_size > n_examples:
@@ -119,7 +118,7 @@ def stability(
     if tol is None:
         tol = 1e-6 if landscape.precision == torch.float64 else 1e-4
     # Below this, rounding would decide the verdict wherever a direction is flat.
-    slack = max(arguments.size("tol", tol, zero=True), 8 * torch.finfo(landscape.precision).eps)
+    slack = max(require_size(tol, "tol", zero=True), 8 * torch.finfo(landscape.precision).eps)
 
     def solve(operators: OperatorFactory) -> Stability:
         ends = extreme_eigenpairs(operators(linear=1), limits)

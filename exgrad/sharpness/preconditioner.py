@@ -21,7 +21,7 @@ class Preconditioner(NamedTuple):
 
     def around(self, multiply: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """From the product with H, that with D^−½·H·D^−½."""
-        return lambda vectors: self.scale * multiply(self.scale * vectors)
+        return lambda vectors: multiply(self.scale * vectors).mul_(self.scale)
 
 
 def preconditioner(optimizer: Optimizer, weights: FlatWeights) -> Preconditioner | None:

@@ -1,6 +1,7 @@
 """Products with H = mean H_i, and with polynomials in the H_i, one batch of examples at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
@@ -23,19 +24,21 @@ class Hessians:
 
     def __init__(self, landscape: Landscape) -> None:
         self.landscape = landscape
+        self._operators(lambda vectors: vectors, 1).require_room(2)
         self._only: list[tuple[int, Curvature]] | None = None
         if len(landscape.stream) == 1:
             self._only = list(self._build(landscape.stream))
         # At zero weights the losses repeat even under dropout, but the Hessian does not.
         probe = landscape.signs(torch.Generator().manual_seed(landscape.seed))[None]
         sources = self._only or self._build(landscape.stream), self._build(landscape.redrawn)
-        first, second = (self._mean_products(probe, batches)[0] for batches in sources)
+        first, second = (_pooled(self._mean_products(probe, batches)[0]) for batches in sources)
         check_same_twice("Hessians", first, second, torch.finfo(landscape.precision).eps)
 
     def __iter__(self) -> Iterator[tuple[int, Curvature]]:
         """Each batch's number of examples, and their Hessians."""
         for count, curvature in self._only or self._build(self.landscape.stream):
             yield count, curvature
+            del curvature
             self.landscape.advance(count)
 
     def solve(self, solve: Callable[[OperatorFactory], T]) -> T:
@@ -49,11 +52,14 @@ class Hessians:
                 def matvec(vectors: Tensor) -> Tensor:
                     return multiply(vectors.to(landscape.dtype), linear, squared, spread)
 
-                return Operators(matvec, count, landscape.size, landscape.precision, landscape.device)
+                return self._operators(matvec, count)
 
             return solve(operators)
 
         return landscape.iterate(self._multiply, with_products)
+
+    def _operators(self, matvec: Callable[[Tensor], Tensor], count: int) -> Operators:
+        return Operators(matvec, count, self.landscape.size, self.landscape.precision, self.landscape.device)
 
     def _build(self, batches: Iterable[Batch]) -> Iterator[tuple[int, Curvature]]:
         for batch in batches:
@@ -61,22 +67,30 @@ class Hessians:
 
     def _multiply(self, vectors: Tensor, linear: float, squared: float, spread: float) -> Tensor:
         products, twice = self._mean_products(vectors, self, twice=bool(spread))
-        result = linear * products + spread * twice if spread else linear * products
-        if squared != spread:
-            result += (squared - spread) * self._mean_products(products, self)[0]
-        return result
+        again = self._mean_products(products, self)[0] if squared != spread else None
+        result = products.mul_(linear)
+        if spread:
+            result.add_(twice, alpha=spread)
+        return result if again is None else result.add_(again, alpha=squared - spread)
 
     def _mean_products(
         self, vectors: Tensor, batches: Iterable[tuple[int, Curvature]], *, twice: bool = False
     ) -> tuple[Tensor, Tensor]:
         """H·v for each vector, and from the same pass mean H_i·H_i·v, which is empty unless ``twice``."""
         landscape, trees = self.landscape, [self.landscape.tree(vector) for vector in vectors]
-        totals = landscape.zeros(len(vectors) * (1 + twice))
+        # Made at its first use, so that with one batch it does not lie beside the backward pass's own vectors.
+        totals = cache(partial(landscape.zeros, len(vectors) * (1 + twice)))
         for count, curvature in batches:
             mean = curvature.mean()
             for row, tree in enumerate(trees):
-                totals[row].add_(landscape.flat(mean.matvec(tree)), alpha=count)
+                landscape.add_(mean.matvec(tree), totals()[row], count)
                 if twice:
-                    totals[len(vectors) + row] += landscape.flat(curvature.squared_matvec(tree))
-        totals = landscape.mean_over_examples(totals, "The Hessian")
-        return totals[: len(vectors)], totals[len(vectors) :]
+                    landscape.add_(curvature.squared_matvec(tree), totals()[len(vectors) + row])
+            del curvature, mean  # or this batch's graph would lie beside the next one's
+        means = landscape.mean_over_examples(totals(), "The Hessian")
+        return means[: len(vectors)], means[len(vectors) :]
+
+
+def _pooled(products: Tensor) -> Tensor:
+    """Enough of them to compare."""
+    return torch.stack([part.sum() for part in products.flatten().chunk(256)])

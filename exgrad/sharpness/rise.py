@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from exgrad import gradients
+from exgrad.checks import require_size
 from exgrad.data import Batch, Data, Group, Loss
 from exgrad.errors import ConvergenceWarning, ExgradError
-from exgrad.sharpness import arguments
 from exgrad.sharpness.landscape import Landscape, Layers, finite
-from exgrad.solvers import Limits
+from exgrad.solvers import MAX_STEPS, Limits
 
 # The loss and its gradient at a point of the unit ball.
 Objective = Callable[[Tensor], tuple[float, Tensor]]
@@ -33,7 +33,7 @@ def worst_case_rise(
     layers: Layers = None,
     loss: Loss | None = None,
     rtol: float | None = None,
-    max_steps: int = arguments.MAX_STEPS,
+    max_steps: int = MAX_STEPS,
     chunk_size: int | None = None,
     seed: int = 0,
     progress: bool = False,
@@ -53,8 +53,8 @@ def worst_case_rise(
     >>> round(worst_case_rise(model, data, radius=0.1, loss=nn.MSELoss(reduction="none")), 4)
     0.09
     """
-    radius = arguments.size("radius", radius, zero=True)
-    limits = arguments.solver_limits(rtol, max_steps, 0, seed)
+    radius = require_size(radius, "radius", zero=True)
+    limits = Limits(rtol, max_steps=max_steps, max_bytes=0, seed=seed)
     chunk_size, passes = (1, 1) if per_example else (chunk_size, None)
     with Landscape(
         model,

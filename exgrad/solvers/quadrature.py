@@ -2,9 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
+from exgrad.solvers.krylov import Limits, Recurrence
 from exgrad.solvers.operators import Operators, orthonormalise
 
 
@@ -15,23 +15,18 @@ def quadrature(operators: Operators, starts: Tensor, steps: int, *, max_bytes: i
     Each new vector is orthogonalised against as many earlier ones as fit in ``max_bytes``, and at least two.
     A short memory repeats some nodes, but the copies share one weight, so the sum stays right.
 
+    >>> import torch
     >>> diagonal = torch.tensor([1.0, 1.0, 1.0, 5.0])
     >>> operators = Operators(lambda v: diagonal * v, 1, 4, torch.float32)
     >>> [part.round(decimals=4).tolist() for part in quadrature(operators, torch.ones(1, 4), 2, max_bytes=99)]
     [[[1.0, 5.0]], [[0.75, 0.25]]]
     """
     steps = min(steps, operators.size)
-    window = min(steps, max(2, operators.vectors_within(max_bytes)))
-    generator = torch.Generator().manual_seed(0)  # only directions of weight zero are drawn from it
-    basis = operators.empty_basis(window)
-    tridiagonal = torch.zeros(operators.count, steps + 1, steps, dtype=torch.float64, device="cpu")
-    broken = torch.zeros(operators.count, dtype=torch.bool, device="cpu")
-    direction, _ = orthonormalise(starts.to(basis), basis[:, :0], generator)
-    for step in range(steps):
-        basis[:, step % window] = direction
-        products, newly_broken = operators.multiply(direction)
-        broken |= newly_broken
-        direction, coordinates = orthonormalise(products, basis[:, : step + 1], generator)
-        tridiagonal[:, step : step + 2, step] = coordinates[:, [step % window, -1]]
-    nodes, vectors = torch.linalg.eigh(tridiagonal[:, :steps], UPLO="L")
-    return nodes.masked_fill(broken[:, None], math.nan), vectors[:, 0].square()
+    krylov = Recurrence(operators, max(2, operators.room_within(max_bytes, steps)), Limits(), None)
+    orthonormalise(krylov.basis[:, 0].copy_(starts), krylov.basis[:, :0], krylov.generator)
+    for _ in range(steps):
+        krylov.make_room()
+        krylov.extend()
+    krylov.diagonalise()
+    nodes = krylov.ritz_values.masked_fill(krylov.broken[:, None], math.nan)
+    return nodes.flip(1), krylov.rotation[:, 0].square().flip(1)

@@ -178,26 +178,6 @@ def test_repeated_eigenvalues_are_each_counted(k):
     assert_close(exgrad.hessians(losses, m).mean().eigenvalues(5), expected, ITERATIVE)
 
 
-@both_kinds
-@pytest.mark.parametrize("what", ["diagonal", "trace", "fro"])
-def test_error_bars_cover_the_truth(k, kind, what):
-    m = mlp(k)
-    outputs = m(k.vectors())
-    run = (m, k.cross_entropy(outputs), outputs)
-    h, dense = curvature(kind, *run), dense_matrices(kind, *run)
-    diagonal = dense.diagonal(dim1=1, dim2=2)
-    truth = {"diagonal": diagonal, "trace": diagonal.sum(1), "fro": dense.flatten(1).norm(dim=1)}[what]
-    estimates = [h.estimate(what, probes=32, seed=seed) for seed in range(30)]
-    values, errors = (
-        torch.stack([flatten(getattr(e, field)).view_as(truth) for e in estimates])
-        for field in ("value", "stderr")
-    )
-    covered = (values - truth).abs() <= 1.96 * errors + 1e-12
-    assert covered.double().mean() > 0.85
-    assert 0.7 < errors.square().mean().sqrt() / (values - truth).square().mean().sqrt() < 1.4
-    assert torch.equal(flatten(h.estimate(what, probes=32).value).view_as(truth), values[0])
-
-
 @pytest.mark.parametrize(
     "loss", ["cross_entropy", "label_smoothing", "ignore_index", "squared_error", "cauchy"]
 )

@@ -105,7 +105,6 @@ def test_bad_use(k):
     losses = k.cross_entropy(logits := m(k.vectors()))
     h = exgrad.hessians(losses, m)
     for curvature, what, outputs, message in [
-        (h, "trace", logits, "only the estimate of 'fro'"),
         (exgrad.gauss_newton(losses, logits, m), "fro", logits, "from exgrad.hessians"),
         (h, "fro", logits.detach(), "without a graph"),
         (h, "fro", logits.softmax(1), "not computed from outputs"),

@@ -37,7 +37,9 @@ def runs(monkeypatch):
         return engine.run_backward(outputs, seeds, keep_graph, *arguments, **keywords)
 
     monkeypatch.setattr(
-        torch.autograd.Variable, "_execution_engine", SimpleNamespace(run_backward=run_backward)
+        torch.autograd.Variable,
+        "_execution_engine",
+        SimpleNamespace(run_backward=run_backward, is_checkpoint_valid=engine.is_checkpoint_valid),
     )
     return found
 

@@ -12,6 +12,8 @@ def _numbers(measure, model, data, **options):
     result = measure(model, data, **options)
     if isinstance(result, sharpness.SpectralDensity):
         return [*result.nodes.tolist(), *result.weights.tolist()]
+    if isinstance(result, dict):
+        return torch.cat([value.flatten() for value in result.values()]).tolist()
     if isinstance(result, torch.Tensor):
         return result.tolist()
     return [result] if isinstance(result, float) else list(astuple(result))
@@ -23,6 +25,7 @@ MEASURES = {
     "stability": partial(_numbers, sharpness.stability, lr=0.3, batch_size=1),
     "exact trace": partial(_numbers, sharpness.hessian_trace),
     "estimated trace": partial(_numbers, sharpness.hessian_trace, probes=3),
+    "diagonal": partial(_numbers, sharpness.diagonal, matrix="hessian"),
     "density": partial(_numbers, sharpness.spectral_density, steps=4, probes=2),
     "rise": partial(_numbers, sharpness.worst_case_rise, radius=0.1),
     "rise per example": partial(

@@ -108,7 +108,7 @@ def test_basis_keeps_to_max_bytes(monkeypatch):
     sizes, allocate = [], Operators.empty_basis
     monkeypatch.setattr(Operators, "empty_basis", lambda self, n: sizes.append(n) or allocate(self, n))
     top = largest_eigenvalues(diagonal(torch.linspace(0, 1, 300).double()), 1, Limits(max_bytes=12 * 300 * 8))
-    assert sizes == [12]
+    assert sizes == [9]  # and three for the product
     assert top.item() == pytest.approx(1, abs=1e-9)
 
 
@@ -144,3 +144,23 @@ def test_quadrature_matches_moments(steps, max_bytes):
     for degree in range(min(2 * steps, 12)):
         moments = torch.einsum("bi,bij,bj->b", starts, matrices.matrix_power(degree), starts)
         assert_close((weights * nodes**degree).sum(1), moments / starts.square().sum(1), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-7), (torch.float32, 1e-4)])
+@pytest.mark.parametrize("guessed", [False, True])
+def test_the_largest_pair_from_two_stored_vectors(monkeypatch, dtype, error, guessed):
+    sizes, allocate = [], Operators.empty_basis
+    monkeypatch.setattr(Operators, "empty_basis", lambda self, n: sizes.append(n) or allocate(self, n))
+    spectra = awkward_spectra().to(dtype)
+    matrices = with_spectra(spectra).to(dtype)
+    start = torch.ones(9, 1, 40) if guessed else None
+    values, vectors = largest_eigenpairs(dense(matrices), 1, Limits(max_bytes=0), start)
+    assert sizes == [2]
+    assert_close(values[:, 0], spectra.amax(1), rtol=0, atol=error)
+    assert_close(vectors @ matrices, values[..., None] * vectors, rtol=0, atol=20 * error)
+    assert_close(vectors.norm(dim=2), torch.ones_like(values))
+
+
+def test_an_iteration_that_cannot_fit_takes_no_product():
+    with pytest.raises(ExgradError, match="5 vectors of 10,000,000,000,000 entries"):
+        largest_eigenvalues(Operators(None, 1, 10**13, torch.float32))

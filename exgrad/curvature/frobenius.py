@@ -1,4 +1,4 @@
-"""Control variates for the Frobenius norms of true Hessians, from the Gauss-Newton matrices G.
+"""Frobenius norms from E‖Hv‖² = ‖H‖², for random signs v, with control variates from the Gauss-Newton matrices G.
 
 After training, a few eigenvalues carry most of ‖H‖, and they make ‖Hv‖² noisy. For any vector y and random signs v,
 ‖y‖² − (y·v)² has mean zero, so adding it leaves the estimate unbiased. With y = Hq for a unit vector q, it replaces
@@ -8,21 +8,40 @@ are good q, and take first-order passes only. For its other eigenvectors, Gq sta
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from exgrad.curvature.estimate import Estimate, Products, estimate, probe_signs
+from exgrad.curvature.estimate import Estimate
 from exgrad.curvature.gauss_newton import GaussNewton
 from exgrad.curvature.hessian import Hessians
 from exgrad.curvature.loss_hessian import LossHessian
+from exgrad.curvature.matrices import Vectors
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.first_order.gradients import Gradients
-from exgrad.first_order.trees import Tree
+from exgrad.first_order.sketch import random_signs
+from exgrad.first_order.trees import Layout, Tree
 
+Products: TypeAlias = Callable[[Vectors], list[Gradients]]  # H_i·v_i, for consecutive groups of examples
 _MOST_EXACT_COLUMNS, _SAMPLES = 16, 8  # with more outputs than the first, so many samples stand in for G
+
+
+def plain_estimate(
+    products: Products, layout: Layout, probes: int, seed: int, offsets: Tensor | float = 0
+) -> Estimate:
+    """``offsets`` (probe, example) are added to the samples, and have mean zero."""
+    draws = (products(_probe_signs(layout, seed, probe)) for probe in range(probes))
+    squares = (
+        torch.stack([torch.cat([group.norms().square() for group in groups]) for groups in draws]) + offsets
+    )
+    mean = squares.mean(0)
+    error = squares.std(0) / probes**0.5 if probes > 1 else torch.full_like(mean, torch.inf)
+    # The root's slope has no bound at zero, so a square smaller than its own error counts as that error.
+    slopes = 2 * torch.maximum(mean, error.nan_to_num(posinf=0)).sqrt()
+    return Estimate(mean.clamp_min(0).sqrt(), error / slopes.masked_fill(slopes == 0, 1))
 
 
 def deflated_estimate(
@@ -35,9 +54,16 @@ def deflated_estimate(
     deflated = min(probes // 4, ggn.width)
     draws = probes - deflated
     offsets = _offsets(ggn, _controls(ggn, products, deflated), draws, seed)
-    value, stderr = estimate("fro", products, layout, draws, seed, offsets)
+    value, stderr = plain_estimate(products, layout, draws, seed, offsets)
     # The spread of few draws is itself uncertain: this is Student's quantile over the normal one, near 95%.
     return Estimate(value, stderr * (1 + 1.25 / max(1, draws - 1)))
+
+
+def _probe_signs(layout: Layout, seed: int, probe: int) -> list[Tensor]:
+    return [
+        random_signs(leaf.shape, (seed, probe, position), leaf.dtype, leaf.device)
+        for position, leaf in enumerate(layout.leaves)
+    ]
 
 
 def _offsets(ggn: GaussNewton, controls: Iterator[list[Gradients]], draws: int, seed: int) -> Tensor:
@@ -48,7 +74,7 @@ def _offsets(ggn: GaussNewton, controls: Iterator[list[Gradients]], draws: int, 
 
     @lru_cache(maxsize=1)
     def stack(probes: range) -> Tree:
-        signs = [probe_signs(layout, seed, probe) for probe in probes]
+        signs = [_probe_signs(layout, seed, probe) for probe in probes]
         return layout.build([torch.stack(parts) for parts in zip(*signs, strict=True)])
 
     for groups in controls:

@@ -1,0 +1,154 @@
+"""Unbiased samples of Hessians' diagonals, by curvature propagation (Martens, Sutskever and Swersky, 2012).
+
+``cuts.py`` writes H as a sum of Jᵀ·Z·J. With Z = S·Tᵀ and random signs e for each summand, a = Σ Jᵀ·S·e and
+b = Σ Jᵀ·T·e are per-example gradients, and E[a ⊙ b] is H's diagonal. Unlike v ⊙ Hv, that does not suffer from the
+blocks between layers. Its noise is least if a and b are equally large, so S and T are square roots of Z where one is
+known. Elsewhere S is a diagonal that balances them, and T·e = Z·S⁻¹·e is the derivative of the cut's gradient r.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from exgrad.capture import Capture, Options
+from exgrad.capture.terms import COLUMN
+from exgrad.curvature.closed_form_diagonal import diagonal_by_columns
+from exgrad.curvature.cuts import Cuts
+from exgrad.curvature.local_hessians import local_hessians
+from exgrad.curvature.matrices import Arrays, DiagonalPart, Matrices, Samples, probes_per_pass
+from exgrad.curvature.progress import Progress
+from exgrad.einsum.cost import working_dtype
+from exgrad.einsum.sums import EinsumSum
+from exgrad.first_order.sketch import random_signs
+from exgrad.graph.passes import differentiate
+from exgrad.graph.topology import Link, positions_in
+from exgrad.ownership.owners import ONE_EACH
+
+# So many random directions measure the balance. An entry's own measure is noisy, and gets this share of its row's.
+_PILOTS, _SHARE_OF_ROW = 3, 0.5
+
+
+class Propagation:
+    def __init__(self, matrices: Matrices, capture: Capture, ones: Tensor, probes: int, seed: int) -> None:
+        self._matrices, self._capture, self._probes, self._seed = matrices, capture, probes, seed
+        cuts, graph = Cuts(capture), capture.graph
+        closed = local_hessians(capture, ones, cuts.closed) if cuts.closed else {}
+        self._exact: Iterator[DiagonalPart] = iter(())
+        # After training, most noise would come from the loss's few directions, so those are taken exactly.
+        if closed and closed[top := max(closed)].signs.numel() <= 2 * probes * matrices.count:
+            given, local = cuts.closed[top], closed.pop(top)
+            positions = positions_in(graph.topology.reach(given.link))
+            self._exact = diagonal_by_columns(matrices, capture, given, local, positions, Progress(0))
+        self._closed = list(closed.values())
+        found = cuts.during(partial(capture.summed, [ones], create_graph=True))[1] if cuts.are_open else {}
+        self._scales = self._balancing_scales(found) if found else []
+        links = [*(cuts.closed[vertex].link for vertex in closed), *found]
+        self._dtypes = [graph.dtype(link) for link in links]
+        edges, owners = [graph.edge(link) for link in links], [capture.states[link] for link in links]
+        self._sides = [
+            Capture(roots, owners, matrices.count, matrices.tensors)
+            for roots in (edges, [*edges[: len(closed)], *found.values()])
+            if links
+        ]
+        self._left = positions_in(cuts.left)
+        if self._left:
+            self._rest = cuts.during(partial(capture.run, [ones], Options(create_graph=True)))[0].gradients
+
+    def samples(self) -> Samples:
+        return Samples(self._exact, self._drawn())
+
+    def _drawn(self) -> Iterator[list[DiagonalPart]]:
+        if not self._sides and not self._left:
+            return
+        step = 1 if self._left else probes_per_pass(self._sides[1], self._matrices.layout.working.itemsize)
+        with Progress(self._probes, "Estimating curvature") as progress:
+            for probes in progress.over(self._probes, step):
+                yield [*self._propagated(probes), *self._of_the_rest(probes.start)]
+
+    def _propagated(self, probes: range) -> Iterator[DiagonalPart]:
+        sides = [self._pushed_back(side, probes, bool(number)) for number, side in enumerate(self._sides)]
+        for position, (left, right) in enumerate(zip(*sides, strict=True)):
+            if left is not None and right is not None:
+                yield DiagonalPart.of(position, left, right)
+
+    def _pushed_back(self, side: Capture, probes: range, is_right: bool) -> Arrays:
+        """a or b, as (probe, example, *axes)."""
+
+        def noise(number: int, like: Tensor) -> Tensor:
+            draw = partial(
+                random_signs, like.shape, dtype=working_dtype(self._dtypes[number]), device=like.device
+            )
+            return torch.stack([draw((self._seed, probe, number)) for probe in probes]).mul_(
+                self._probes**-0.5
+            )
+
+        closed = (
+            local.times_sqrt(noise(number, local.signs).mul_(local.signs if is_right else 1))
+            for number, local in enumerate(self._closed)
+        )
+        scaled = (
+            noise(number, scale).mul_(scale.reciprocal().nan_to_num_(posinf=0) if is_right else scale)
+            for number, scale in enumerate(self._scales, len(self._closed))
+        )
+        seeds = [seed.to(dtype) for seed, dtype in zip(chain(closed, scaled), self._dtypes, strict=True)]
+        return self._matrices.capture(side, seeds, self._matrices.everything, columns=True)
+
+    def _of_the_rest(self, probe: int) -> Iterator[DiagonalPart]:
+        """v ⊙ ∂⟨g, v⟩/∂θ, with the signs at the parameters themselves, since examples have no rows of those."""
+        matrices = self._matrices
+        if not self._left:
+            return
+        signs = {
+            at: random_signs(leaf.shape, (self._seed, probe, -1 - at), leaf.dtype, leaf.device)
+            for at, leaf in enumerate(matrices.layout.leaves)
+            if at in self._left
+        }
+        with torch.enable_grad():
+            slopes = matrices.inner(self._rest, 1, [signs.get(at) for at in matrices.everything])
+        second = Capture([slopes], [ONE_EACH], matrices.count, [matrices.tensors[at] for at in self._left])
+        seed = torch.full_like(slopes, 1 / self._probes)[None]
+        for at, right in enumerate(matrices.capture(second, [seed], self._left, columns=True)):
+            if right is not None:
+                left = EinsumSum.of(signs[at].reshape(1, *right.shape[2:]), (COLUMN, *right.indices[2:]))
+                yield DiagonalPart(at, left, right)
+
+    def _balancing_scales(self, found: Mapping[Link, Tensor]) -> list[Tensor]:
+        """For each cut, S = √(|ṙ| / |ẋ|), where the dots are derivatives along random directions of the parameters.
+
+        They tell how much of the noise at an entry reaches b, and how much reaches a. Any S leaves a ⊙ b unbiased.
+        """
+        edges = [self._capture.graph.edge(link) for link in found]
+        with torch.enable_grad():
+            seeds = [r.new_zeros(()).expand(r.shape).requires_grad_() for r in [*found.values()] * 2]
+        both = Capture([*edges, *found.values()], [ONE_EACH] * len(seeds), 1, self._matrices.tensors)
+        pulled = [
+            part for part in both.summed(seeds, create_graph=True) if part is not None and part.requires_grad
+        ]
+        sizes = [torch.zeros_like(seed, dtype=working_dtype(seed.dtype)) for seed in seeds]
+        generator = torch.Generator().manual_seed(self._seed % 2**63)
+        for _ in range(_PILOTS):
+            # Not signs, which could cancel exactly, and so pass an entry off as a constant.
+            direction = [
+                torch.rand(p.shape, generator=generator, device="cpu").sub_(0.5).to(p) for p in pulled
+            ]
+            for size, tangent in zip(sizes, differentiate(pulled, direction, seeds), strict=True):
+                size += 0 if tangent is None else tangent.abs()
+        return list(map(_balance, *_halves(sizes)))
+
+
+def _halves(items: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    return items[: len(items) // 2], items[len(items) // 2 :]
+
+
+def _balance(of_input: Tensor, of_gradient: Tensor) -> Tensor:
+    """Zero for a row of which either is constant, since that adds nothing to the diagonal."""
+    below, above = (
+        size.add_(size.mean(-1, keepdim=True), alpha=_SHARE_OF_ROW).sqrt_()
+        for size in (of_input, of_gradient)
+    )
+    return (above / below).nan_to_num_(1, 1).masked_fill_((above == 0) | (below == 0), 0)
