@@ -36,12 +36,16 @@ _MASKS = torch.bool, torch.uint8
 
 
 def embedding(use: ParameterUse) -> list[Term]:
-    ids, delta = use.saved("indices").reshape(-1), use.delta_as((-1, use.shape[1]))
+    ids, delta = use.saved("indices"), use.delta
+    if isinstance(delta, Tensor):  # one axis of rows suits owners in any layout
+        ids, delta = ids.reshape(-1), use.delta_as((-1, use.shape[1]))
+    picks = ("row",) if ids.ndim == 1 else axis_names(ids.ndim, "row")
+    rows, one_hot = (*picks, "feature"), OneHot(_without_padding(use.node, ids), use.shape[0])
+    factors: list[Factor] = [(delta, rows), (one_hot, (*picks, "id"))]
     if use.node.setting("scale_grad_by_freq"):  # the frequency in the whole batch, as on the graph that ran
-        delta = delta / torch.bincount(ids)[ids, None]
-    one_hot = OneHot(_without_padding(use.node, ids), use.shape[0])
-    rows, shape = ("row", "feature"), (len(ids), use.shape[1])
-    return [use.term(rows, ("id", "feature"), (delta, rows), (one_hot, ("row", "id")), shape=shape)]
+        counts = torch.bincount(ids.flatten())[ids]
+        factors.append((counts.to(working_dtype(use.node.dtype())).reciprocal(), picks))
+    return [use.term(rows, ("id", "feature"), *factors, shape=(*ids.shape, use.shape[1]))]
 
 
 class Bags(NamedTuple):
@@ -218,7 +222,7 @@ def selection(use: ParameterUse) -> list[Term] | None:
 
 
 define("Embedding Index IndexSelect Gather", looks_up_rows=True, curvature=piecewise_linear)
-define("Embedding", owner_map=_owners_of_embedded, rule=embedding, data_slot=-1)
+define("Embedding", owner_map=_owners_of_embedded, rule=embedding, symbolic=True, data_slot=-1)
 define("EmbeddingBag", rule=embedding_bag, data_slot=-1, unfuse=_unfused_bag)
 define("Index", axis_map=_unindexed_axis, owner_map=_owners_of_indexed, rule=indexing, symbolic=True)
 define(

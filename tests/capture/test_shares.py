@@ -67,6 +67,7 @@ def test_tokens_shares_take_one_pass(name, attention):
     parameters, passes = oracle.parameters_of(model), count_passes(losses)
     g = exgrad.gradients(losses, model, mixing="shares", strict=True)
     assert len(passes) == 1 and expected
+    assert "Mamba" in name or "are held" not in g.explain()
     stack = g.stack()
     oracle.assert_close({name: stack[name] for name in expected}, expected, 1e-4)
     with exgrad.stream(losses, model, mixing="shares") as streamed:
