@@ -53,7 +53,7 @@ def _different_models(name: Any, rank: int) -> ExgradError:
 
 
 @contextmanager
-def one_model(model: nn.Module, ranks: Ranks) -> Iterator[None]:
+def one_model(model: nn.Module, ranks: Ranks, *, is_sharded: bool = False) -> Iterator[None]:
     """Check that the weights agree, and lend rank 0's buffers to the others.
 
     DistributedDataParallel copies buffers before a forward pass, so after a training step each rank has
@@ -63,7 +63,7 @@ def one_model(model: nn.Module, ranks: Ranks) -> Iterator[None]:
         yield
         return
     own = dict(model.named_buffers(remove_duplicate=False))
-    require_same_weights(dict(model.named_parameters()), ranks, exact=False)
+    require_same_weights({} if is_sharded else dict(model.named_parameters()), ranks, exact=False)
     hashes_by_rank = ranks.gather_objects({name: fingerprint([buffer]) for name, buffer in own.items()})
     for rank, hashes in enumerate(hashes_by_rank):
         if unmatched := hashes.keys() ^ hashes_by_rank[0].keys():

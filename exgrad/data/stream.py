@@ -56,10 +56,17 @@ class Stream:
         ordered: bool = False,
         seed: int = 0,
         description: str = "Measuring",
+        takes_sharded: bool = False,
     ) -> None:
         self.ranks = Ranks(group)
         with self.ranks.together():
             _check_arguments(model, loss, chunk_size, seed)
+            self.is_sharded = any(hasattr(module, "_get_fsdp_state") for module in model.modules())
+            if self.is_sharded and not takes_sharded:
+                raise ExgradError(
+                    "The model is sharded by FSDP2, but for this each rank needs all weights. Load the full state_dict "
+                    "into an unsharded model, and pass that with group=. A GradientStore can be built as it is."
+                )
             self._source = open_source(data, chunk_size and int(chunk_size), int(seed))
             if ordered and self._source.shuffles:
                 raise ExgradError(
@@ -76,7 +83,6 @@ class Stream:
         self.size = self._share.total
         self.local_size = sum(len(rows) for rows in self._share.rows)
         self.largest_batch = max(map(len, self._share.rows), default=0)
-        self.is_sharded = False
         self.progress = progress and self.ranks.rank == 0
         self.description = description
 
@@ -150,7 +156,7 @@ class Stream:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(uncompiled())
-            stack.enter_context(one_model(self.model, self.ranks))
+            stack.enter_context(one_model(self.model, self.ranks, is_sharded=self.is_sharded))
             if any(isinstance(module, nn.RNNBase) for module, _ in modes):
                 # cuDNN's recurrent layers have no backward pass in eval mode. cudnn.flags() would reset the other
                 # flags too, and raises once fp32_precision has been set.

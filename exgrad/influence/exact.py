@@ -1,6 +1,8 @@
 """Scores from the exact gradients. Those of the queries are formed, and those of the training set stay factored."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from exgrad.checks import require_finite_rows, require_memory
 from exgrad.data import Batch, Stream
 from exgrad.influence.blocks import Block, default_damping, over_norms
 from exgrad.influence.ekfac import EKFAC, Bases
+from exgrad.streaming import StepStream
 
 Tree = dict[str, Tensor]
 
@@ -27,7 +30,7 @@ def exact_blocks(
     metric = _Metric(parameters, curvature, damping, normalize)
     for places, vectors in _query_stacks(queries, metric, max_bytes):
         for batch in train:
-            scores = metric.scores(metric.gradients(train, batch, "losses"), vectors).cpu()
+            scores = metric.scores(_losses(train, batch, "losses"), vectors)
             require_finite_rows(scores.isfinite().all(1), "gradients", batch.rows)
             yield Block(places, batch.rows, scores.T)
 
@@ -43,26 +46,22 @@ class _Metric:
         normalize: bool,
     ) -> None:
         self.parameters, self._normalize = parameters, normalize
-        self._unchanged: Bases = dict.fromkeys(parameters)
-        self._bases = self._unchanged if curvature is None else curvature.bases
+        self._bases: Bases = dict.fromkeys(parameters)
+        self.dtype = reduce(torch.promote_types, (p.dtype for p in parameters.values()), torch.float32)
         self._roots: Tree | None = None  # of the weights
         if curvature is not None:
             values = curvature.eigenvalues
             if damping is None:
                 total = sum(float(part.sum()) for part in values.values())
                 damping = default_damping(total, curvature._examples, sum(map(torch.numel, values.values())))
-            self._roots = {
-                name: (values[name].to(p.device) + damping).rsqrt_() for name, p in parameters.items()
-            }
+            # By position, since a wrapper may have changed the names.
+            self._bases = dict(zip(parameters, curvature.bases.values(), strict=True))
+            pairs = zip(parameters.items(), values.values(), strict=True)
+            self._roots = {name: (value.to(p.device) + damping).rsqrt_() for (name, p), value in pairs}
 
-    def gradients(self, stream: Stream, batch: Batch, what: str) -> exgrad.Gradients:
-        losses = stream.forward(batch)[0]
-        require_finite_rows(losses.isfinite(), what, batch.rows)
-        return exgrad.gradients(losses, self.parameters).in_basis(self._bases)
-
-    def write(self, gradients: exgrad.Gradients, out: Tree) -> Tensor:
+    def write(self, losses: Tensor, rows: slice, out: Tree) -> Tensor:
         """Write the vectors that give the queries' scores as plain inner products. Returns the queries' norms."""
-        gradients.stack(out=out)
+        self._by_parts(losses, lambda part, of: part[rows].stack(out=of(out)))
         self._weigh(out)
         parts = [torch.linalg.vector_norm(part.reshape(len(part), -1), dim=1).cpu() for part in out.values()]
         norms: Tensor = torch.stack(parts).norm(dim=0)
@@ -71,15 +70,42 @@ class _Metric:
             over_norms(part.view(len(part), -1), norms.to(part)[:, None])
         return norms
 
-    def scores(self, gradients: exgrad.Gradients, vectors: Tree) -> Tensor:
-        products = gradients.dots(vectors)
-        if not self._normalize:
-            return products
-        return over_norms(products, gradients.in_basis(self._unchanged, self._roots).norms()[:, None])
+    def scores(self, losses: Tensor, vectors: Tree) -> Tensor:
+        products = torch.zeros(len(losses), len(next(iter(vectors.values()))), dtype=self.dtype, device="cpu")
+        squares = products.new_zeros(len(losses))
+
+        def add(part: exgrad.Gradients, of: Callable[[Any], Any]) -> None:
+            products.add_(part.dots(of(vectors)).cpu())
+            if self._normalize:
+                weighted = part.in_basis(of(dict.fromkeys(vectors)), self._roots and of(self._roots))
+                squares.add_(weighted.norms().square().cpu())
+
+        self._by_parts(losses, add)
+        return over_norms(products, squares.sqrt()[:, None]) if self._normalize else products
+
+    def _by_parts(self, losses: Tensor, use: Callable[[exgrad.Gradients, Callable[[Any], Any]], Any]) -> None:
+        """One pass. ``use`` gets some parameters' gradients in F's basis, and a function that cuts a tree to those."""
+
+        def turn(part: exgrad.Gradients) -> None:
+            def of(tree: Any) -> Any:
+                return {leaf.name: tree[leaf.name] for leaf in part._layout.leaves}
+
+            use(part.in_basis(of(self._bases)), of)
+
+        stream = StepStream(losses, self.parameters)
+        handle = stream.each(turn)
+        stream.close()
+        handle.result()
 
     def _weigh(self, stacks: Tree) -> None:
         for name, root in (self._roots or {}).items():
             stacks[name].mul_(root)
+
+
+def _losses(stream: Stream, batch: Batch, what: str) -> Tensor:
+    losses = stream.forward(batch)[0]
+    require_finite_rows(losses.isfinite(), what, batch.rows)
+    return losses
 
 
 def _query_stacks(queries: Stream, metric: _Metric, max_bytes: int) -> Iterator[tuple[Tensor, Tree]]:
@@ -92,16 +118,16 @@ def _query_stacks(queries: Stream, metric: _Metric, max_bytes: int) -> Iterator[
     stack = {name: p.new_empty((room, *p.shape), dtype=dtypes[name]) for name, p in metric.parameters.items()}
     places, used = torch.empty(room, dtype=torch.int64), 0
     for batch in queries:
-        gradients, start = metric.gradients(queries, batch, "queries' losses"), 0
+        losses, start = _losses(queries, batch, "queries' losses"), 0
         while start < len(batch.rows):
             rows = batch.rows[start : start + room - used]
             window = {name: part[used : used + len(rows)] for name, part in stack.items()}
-            norms = metric.write(gradients[start : start + len(rows)], window)
+            norms = metric.write(losses, slice(start, start + len(rows)), window)
             require_finite_rows(norms.isfinite(), "queries' gradients", rows)
             places[used : used + len(rows)] = rows
             start, used = start + len(rows), (used + len(rows)) % room
             if used == 0:
                 yield places.clone(), stack
-        del gradients
+        del losses
     if used:
         yield places[:used], {name: part[:used] for name, part in stack.items()}

@@ -20,6 +20,7 @@ from exgrad.store.folder import BLOCK_BYTES, Folder, folder_path, read_index
 from exgrad.store.origin import Origin
 from exgrad.store.probe import Probe
 from exgrad.store.rows import Columns, Description
+from exgrad.streaming import Shards
 
 _BUILD_AGAIN = "Call GradientStore.build again with the same arguments, which computes only what is missing."
 
@@ -89,17 +90,24 @@ class GradientStore:
             sketch_dim: numbers per example. With at most that many parameter entries, gradients are kept whole.
             layers: use only these modules or parameters, given as objects or by name.
             seed: with `sketch_dim` it fixes the map.
+            group: the ranks that share out `data`. Under FSDP2 they are those that the model is sharded over.
         """
+        shards = (
+            Shards.of([p for p in model.parameters() if p.requires_grad])
+            if isinstance(model, nn.Module)
+            else None
+        )
         stream = Stream(
             model,
             data,
             loss=loss,
             chunk_size=chunk_size,
             progress=progress,
-            group=group,
+            group=group if shards is None else shards.group,
             ordered=True,
             seed=seed,
             description="Sketching",
+            takes_sharded=True,
         )
         with stream.measuring():
             path = None if folder is None else folder_path(folder)

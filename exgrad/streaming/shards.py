@@ -62,6 +62,13 @@ class Shards:
             )
         return cls(*zip(*found, strict=True)) if found else None
 
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """All ranks of the mesh."""
+        if self._mesh.size() == dist.get_world_size():
+            return dist.group.WORLD
+        return self._mesh._flatten().get_group()
+
     def ends(self, nodes: Iterable[Any]) -> tuple[list[Any], Callable[[Any], list[int]]]:
         """The nodes at which a pass leaves a unit, and a function to call at each, for the positions now done."""
         ends = [node for node in nodes if ends_unit(node)]

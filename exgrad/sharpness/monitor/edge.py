@@ -1,34 +1,128 @@
-"""The edge of stability: a batch's top Hessian eigenvalue, and the most that the optimizer can bear."""
+"""The edge of stability: the top eigenvalue of a step's Hessian, and the most that the optimizer can bear.
+
+Steps θ −= R·g on a quadratic are stable if λmax(R·H) ≤ 2. Here R = rate · D⁻¹, where D is the optimizer's diagonal, and
+the rate is lr times a known factor for momentum.
+"""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from exgrad import hessians
-from exgrad.errors import warn
+from exgrad.errors import ExgradError, warn
 from exgrad.sharpness.flat import FlatWeights
+from exgrad.sharpness.monitor.hessian import Product, Tree
+from exgrad.sharpness.preconditioner import Options, preconditioner
 from exgrad.solvers import Limits, Operators, largest_eigenpairs
 
 # This bounds the residual. The eigenvalue's error is about its square, over the relative gap to the next.
 _LIMITS = Limits(rtol=0.02, max_steps=100)
 
 
-def top_eigenpair(
-    losses: Tensor, count: int, weights: FlatWeights, start: Tensor | None
+class BatchHessian(NamedTuple):
+    """Σ H_i of this rank's examples of one batch, and the optimizer as it stood then."""
+
+    weights: FlatWeights
+    examples: int
+    product: Product | None
+    step_size: "StepSize | None"
+
+    @classmethod
+    def of(
+        cls,
+        losses: Tensor,
+        weights: FlatWeights,
+        make_product: Callable[[Tensor, Tree], Product],
+        optimizer: Optimizer | None,
+    ) -> "BatchHessian":
+        product = make_product(losses, weights.parameters) if len(losses) else None
+        return cls(weights, len(losses), product, None if optimizer is None else StepSize(optimizer, weights))
+
+
+class StepSize:
+    """D^−½ as a flat ``scale``, and the rates. Either is None where it is not known."""
+
+    def __init__(self, optimizer: Optimizer, weights: FlatWeights) -> None:
+        while isinstance(getattr(optimizer, "optimizer", None), Optimizer):  # Accelerate's wrapper
+            optimizer = optimizer.optimizer  # type: ignore[attr-defined]
+        self.scale = self._gain = None
+        with suppress(ExgradError):
+            diagonal = preconditioner(optimizer, weights)
+            self.scale = None if diagonal is None else diagonal.scale
+            self._gain = next(
+                filter(None, (_GAINS.get(kind.__name__) for kind in type(optimizer).__mro__)), None
+            )
+        if self._gain is None:
+            warn(
+                f"stability_bound is NaN, since none is known for {type(optimizer).__name__}. There is one for "
+                f"{', '.join(_GAINS)} and their subclasses, if they hold the model's own parameters.",
+                UserWarning,
+            )
+        options = {
+            p: group | {"lr": float(group["lr"]), "step": float(optimizer.state.get(p, {}).get("step", 0))}
+            for group in (optimizer.param_groups if self._gain else ())
+            for p in group["params"]
+        }
+        self._options = [options.get(p) for p in weights.parameters.values()]
+
+    def rates(self, batch_size: int) -> list[float] | None:
+        """For each parameter."""
+        if self._gain is None:
+            return None
+        return [float(own["lr"] * self._gain(own, batch_size)) if own else 0.0 for own in self._options]
+
+
+def edge_readings(batches: list[BatchHessian], starts: dict[str, Any]) -> dict[str, float]:
+    """Of the mean Hessian of all ranks' examples. ``starts`` keeps the last eigenvectors."""
+    weights, step = batches[-1].weights, batches[-1].step_size
+    products = [batch.product for batch in batches if batch.product]
+    if not (count := sum(weights.ranks.gather_objects(sum(batch.examples for batch in batches)))):
+        return {}
+
+    def top(key: str, scale: Tensor | float) -> float:
+        def multiply(vectors: Tensor) -> Tensor:
+            vector, total = weights.tree(scale * vectors[0]), weights.zeros()
+            for product in products:
+                total += weights.flat(product(vector))
+            weights.ranks.sum_([total])
+            return (total * scale / count)[None]
+
+        value, vector = _top_eigenpair(multiply, weights, starts.get(key))
+        if math.isfinite(value):
+            starts[key] = vector
+        return value
+
+    sharpness = top("sharpness", 1.0)
+    if step is None:
+        return {"sharpness": sharpness}
+    preconditioned = bound = ratio = math.nan
+    if step.scale is not None and math.isfinite(sharpness):
+        preconditioned = sharpness if (step.scale == 1).all() else top("preconditioned", step.scale)
+        if (rates := step.rates(count)) is not None:
+            sizes = torch.tensor([p.numel() for p in weights.parameters.values()])
+            roots = torch.tensor(rates, dtype=weights.dtype).sqrt().repeat_interleave(sizes)
+            roots = roots.to(weights.device) * step.scale  # R^½
+            # If H has no negative curvature and v is its top eigenvector, λmax(R·H) ≥ λ·vᵀRv.
+            bound = float(2 / (roots * starts["sharpness"]).square().sum())
+            is_one_rate = len(set(rates)) == 1
+            ratio = (preconditioned * rates[0] if is_one_rate else top("by rate", roots)) / 2
+    return {
+        "sharpness": sharpness,
+        "stability_bound": bound,
+        "preconditioned_sharpness": preconditioned,
+        "stability_ratio": ratio,
+    }
+
+
+def _top_eigenpair(
+    multiply: Callable[[Tensor], Tensor], weights: FlatWeights, start: Tensor | None
 ) -> tuple[float, Tensor]:
-    """Of the mean Hessian of the ``count`` losses that all ranks hold. ``start`` is the last vector."""
-    mean = hessians(losses, weights.parameters).mean() if len(losses) else None
     if start is not None:
         start = start.to(weights.device, weights.dtype)[None, None] if len(start) == weights.size else None
-
-    def multiply(vectors: Tensor) -> Tensor:
-        product = weights.zeros() if mean is None else weights.flat(mean.matvec(weights.tree(vectors[0])))
-        weights.ranks.sum_([product.mul_(len(losses) / count)])
-        return product[None]
 
     def solve(matvec: Callable[[Tensor], Tensor]) -> tuple[float, Tensor]:
         operator = Operators(matvec, 1, weights.size, weights.dtype, weights.device)
@@ -39,82 +133,21 @@ def top_eigenpair(
     return value, vector.to(weights.device)
 
 
-def stability_bound(optimizer: Optimizer, direction: Mapping[Tensor, Tensor], batch_size: int) -> float:
-    """The curvature along a unit ``direction`` v past which the optimizer's steps on a quadratic grow.
-
-    Steps θ −= D·g are stable if λmax(D·H) ≤ 2, and momentum changes the 2 by a known factor, which is put into D. If
-    H has no negative curvature and v is its top eigenvector, λmax(D·H) ≥ λ·vᵀDv. So λ must stay below 2 / vᵀDv.
-    """
-    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):  # Accelerate's wrapper
-        optimizer = optimizer.optimizer  # type: ignore[attr-defined]
-    rates = next((_RATES[kind.__name__] for kind in type(optimizer).__mro__ if kind.__name__ in _RATES), None)
-    if rates is None:
-        warn(
-            f"stability_bound is NaN, since none is known for {type(optimizer).__name__}. There is one for "
-            f"{', '.join(_RATES)} and their subclasses. Leave out optimizer= to get the sharpness alone.",
-            UserWarning,
-        )
-        return math.nan
-    shares = []
-    for group in optimizer.param_groups:
-        for parameter in filter(direction.__contains__, group["params"]):
-            if (rate := rates(group, optimizer.state.get(parameter, {}), batch_size)) is not None:
-                shares.append((direction[parameter].float().square() * rate).sum().cpu() * float(group["lr"]))
-    if not shares:  # before an adaptive method's first step
-        return math.nan
-    total = float(torch.stack(shares).sum())
-    return 2 / total if total else math.inf
-
-
-Options = dict[str, Any]
-
-
-def _sgd(group: Options, state: Options, batch_size: int) -> float:
+def _sgd(group: Options, batch_size: int) -> float:
     momentum: float = group["momentum"]
     gain: float = 1 + 2 * momentum if group["nesterov"] else 1 - group["dampening"] if momentum else 1
     return gain / (1 + momentum)
 
 
-def _adam(group: Options, state: Options, batch_size: int) -> Tensor | None:
-    if not (step := float(state.get("step", 0))):
-        return None
-    first, second = map(float, group["betas"])
-    squares = state.get("max_exp_avg_sq", state["exp_avg_sq"]) / (1 - second**step)
-    return _inverse_root(squares, group) * ((1 - first) / (1 + first))
+def _averaged(group: Options, batch_size: int) -> float:
+    return float((1 - group["betas"][0]) / (1 + group["betas"][0]))
 
 
-def _rmsprop(group: Options, state: Options, batch_size: int) -> Tensor | None:
-    if "square_avg" not in state:
-        return None
-    squares = state["square_avg"] - (state["grad_avg"].square() if group["centered"] else 0)
-    return _inverse_root(squares, group) / float(1 + group["momentum"])
-
-
-def _adagrad(group: Options, state: Options, batch_size: int) -> Tensor | None:
-    if not (step := float(state.get("step", 0))):
-        return None
-    return _inverse_root(state["sum"], group) / float(1 + step * group["lr_decay"])
-
-
-def _exact_adagrad(group: Options, state: Options, batch_size: int) -> Tensor | None:
-    """It follows the sum of the examples' gradients."""
-    if "sum" not in state:
-        return None
-    return _inverse_root(state["sum"], group) * (batch_size if group["per_example"] else 1)
-
-
-def _inverse_root(squares: Tensor, group: Options) -> Tensor:
-    """An entry that has had no gradient yet, such as a new token's, gets its first step from that gradient alone."""
-    return (squares.float().sqrt() + float(group["eps"])).reciprocal().where(squares > 0, 0)
-
-
-# D / lr, entry by entry, or None for a parameter without state. By name, as research modules do not import each other.
-_RATES: dict[str, Callable[[Options, Options, int], Tensor | float | None]] = {
+# The rate over lr. By name, as research modules do not import each other.
+_GAINS: dict[str, Callable[[Options, int], float]] = {
     "SGD": _sgd,
-    "Adam": _adam,
-    "AdamW": _adam,
-    "RMSprop": _rmsprop,
-    "Adagrad": _adagrad,
-    "ExactAdam": _adam,
-    "ExactAdaGrad": _exact_adagrad,
+    **dict.fromkeys(["Adam", "AdamW", "Adamax", "ExactAdam"], _averaged),
+    "RMSprop": lambda group, _: 1 / (1 + group["momentum"]),
+    "Adagrad": lambda group, _: 1 / (1 + group["step"] * group["lr_decay"]),
+    "ExactAdaGrad": lambda group, size: size if group["per_example"] else 1,  # it follows the examples' sum
 }

@@ -1,8 +1,7 @@
 """The monitor itself: which steps it measures, and what it keeps of them."""
 
-import math
+import copy
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -15,13 +14,15 @@ from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.eager import eager
 from exgrad.errors import ExgradError, warn
 from exgrad.sharpness.flat import FlatWeights, require_measurable
-from exgrad.sharpness.monitor.edge import stability_bound, top_eigenpair
+from exgrad.sharpness.monitor.edge import BatchHessian, edge_readings
+from exgrad.sharpness.monitor.hessian import LastingProducts, passing_product
 from exgrad.sharpness.monitor.history import History
 from exgrad.sharpness.monitor.noise import RunningNoise
 from exgrad.sharpness.monitor.panel import draw
 from exgrad.sharpness.monitor.readings import Readings
-from exgrad.sharpness.monitor.sample import Sample, checked_rows
-from exgrad.training.watch import Watch
+from exgrad.sharpness.monitor.step import Call, Step
+from exgrad.sharpness.monitor.step_ends import GradientLife, fingerprint, follow_optimizers
+from exgrad.streaming import Shards
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,17 +34,19 @@ FORMAT_VERSION = 1
 class Monitor:
     """The gradient noise scale and other per-example statistics, for any training loop and any optimizer.
 
-    It changes nothing in the run, the random numbers included.
+    The noise scale is tr Cov(g) / ‖E g‖². The monitor changes nothing in the run, the random numbers included.
 
     Args:
         every: measure the first step, and each so many after it.
         layers: keep the gradients to these modules, classes of modules, parameters or names.
-        accumulation: how many calls of ``observe`` make one step.
+        accumulation: how many calls of ``observe`` make one step. A step ends sooner if the weights move or
+            ``.grad`` is cleared, as at an epoch's end.
         horizon: the running estimates fade by a factor of e over so many measured examples.
-        sharpness_every: at each so many steps, add the top eigenvalue of the batch's Hessian.
-        optimizer: adds the bound that its present rate sets on that eigenvalue.
+        sharpness_every: at each so many steps, add the top eigenvalue of the step's Hessian.
+        optimizer: adds that eigenvalue as this optimizer preconditions it, and the bounds that its rate sets.
         mixing: as in :func:`exgrad.gradients`, for a batch norm in training mode.
         group: the ranks that train one model. Each makes every call, and gets the readings of the joined batch.
+            Under FSDP2 they are those that the model is sharded over.
 
     >>> model = nn.Linear(1, 1, bias=False)
     >>> monitor = Monitor(model)
@@ -77,7 +80,6 @@ class Monitor:
             raise ExgradError(f"mixing is {mixing!r}. Pass 'exact' or 'split'.")
         self._every = require_count(every, "every")
         self._accumulation = require_count(accumulation, "accumulation")
-        self._horizon = require_count(horizon, "horizon")
         self._sharpness_every = (
             0 if sharpness_every is None else require_count(sharpness_every, "sharpness_every")
         )
@@ -85,65 +87,45 @@ class Monitor:
         self._optimizer, self._mixing, self._group = optimizer, mixing, group
         # By name, since moving or loading the model may replace the tensors.
         self._names = None if layers is None else list(chosen_parameters(self._model, layers))
-        require_measurable(self._trainable())
+        if self._sharpness_every or not self._shards():
+            require_measurable(self._trainable())
 
-        self._calls, self._history, self._noise = 0, History(), RunningNoise(self._horizon)
-        self._eigenvector: Tensor | None = None
+        self._calls = 0  # a shorter step counts as a whole one
+        self._history = History()
+        self._noise = RunningNoise(require_count(horizon, "horizon"))
+        self._eigenvectors: dict[str, Any] = {}
         self._weights_compared = False
-        self._sample: Sample | None = None  # the examples of this step so far
-        self._watch: Watch | None = None  # of the last measured call
-        self._unsettled: partial[None] | None = None
+        self._may_wait = True  # for the user's backward pass
+        self._step: Step | None = None  # the measured one that is under way
+        self._call: Call | None = None  # its last batch, until that is added
+        self._gradient: GradientLife | None = None  # since the last batch of any step that is under way
+        self._weights: list[float] = []  # their fingerprint at that batch
+
+    @property
+    @eager
+    def will_measure(self) -> bool:
+        """Whether the next ``observe`` takes gradients, so that a compiled model must run eagerly for it.
+
+        >>> monitor = Monitor(model := nn.Linear(1, 1), every=2)
+        >>> monitor.will_measure, bool(monitor.observe(model(torch.ones(2, 1)))), monitor.will_measure
+        (True, True, False)
+        """
+        self._catch_up()
+        return self._measures(self._calls // self._accumulation)
 
     def observe(self, losses: Tensor, rows: Tensor | Sequence[int] | None = None) -> dict[str, float]:
         """Call it before ``backward()``, with one loss per example. ``rows`` numbers them in the data set.
 
         Returns a flat dict of floats, which is empty unless this call completes a measured step. Read it after
-        ``backward()`` if you can: the gradients then come from that pass, and not from one of their own.
-        A call under ``no_grad``, as in evaluation, does not count.
+        ``backward()`` if you can: the gradients then come from that pass, and not from one of their own. The last
+        dict of a step that ends early is filled by ``optimizer.step()``. A call under ``no_grad`` does not count.
         """
         # The compiler reads a dict's entries directly, so it must get one that is filled already.
         return self._observe(losses, rows, may_wait=not torch.compiler.is_dynamo_compiling())
 
-    @eager
-    def _observe(
-        self, losses: Tensor, rows: Tensor | Sequence[int] | None, may_wait: bool
-    ) -> dict[str, float]:
-        if not torch.is_grad_enabled():
-            return {}
-        self._settle()
-        step, part = divmod(self._calls, self._accumulation)
-        wants_sharpness = bool(self._sharpness_every) and step % self._sharpness_every == 0
-        if step % self._every and not wants_sharpness:
-            self._calls += 1
-            return {}
-
-        ranks, is_last = Ranks(self._group), part == self._accumulation - 1
-        with ranks.together():
-            trainable = self._trainable()
-            # A collective cannot wait for a reader, since only one rank may come to read.
-            watch = Watch(
-                losses, self._watched(trainable), self._mixing, self._watch if ranks.size == 1 else None
-            )
-            numbers = checked_rows(rows, len(losses))
-            if not self._weights_compared:
-                require_same_weights(trainable, ranks, exact=False)
-                self._weights_compared = True
-            known = {"step": float(step)}
-            if wants_sharpness and is_last:
-                known |= self._sharpness(losses, FlatWeights(trainable, ranks))
-        self._calls, self._watch = self._calls + 1, watch
-        if part == 0:
-            self._sample = None
-        readings = Readings(known, self._settle) if is_last else None
-        self._unsettled = partial(self._add, watch, numbers, _fingerprint(trainable), readings)
-        waits = may_wait and watch.is_waiting
-        if not waits:
-            self._settle()
-        return {} if readings is None else readings if waits else dict(readings)
-
     def history(self) -> "pd.DataFrame":
         """One row for each measured step, and one column for each key. What a step did not measure is NaN."""
-        self._settle()
+        self._catch_up_alone()
         return self._history.frame()
 
     def plot(self) -> "Figure":
@@ -152,18 +134,21 @@ class Monitor:
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resumed run needs. Like ``.grad``, a step that is half accumulated is left out."""
-        self._settle()
-        self._noise.move_to(_fingerprint(self._trainable()))
+        self._catch_up_alone()
+        noise = copy.copy(self._noise)
+        noise.move_to([] if self._shards() else fingerprint(self._trainable().values()))
         return {
             "format_version": FORMAT_VERSION,
             "calls": self._calls,
             "history": self._history.state_dict(),
-            "noise": self._noise.state_dict(),
-            "eigenvector": self._eigenvector,
+            "noise": noise.state_dict(),
+            "eigenvector": self._eigenvectors.get("sharpness"),
+            "other_eigenvectors": {key: v for key, v in self._eigenvectors.items() if key != "sharpness"},
             "shapes": self._shapes(),
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from where ``state_dict()`` was called."""
         if not isinstance(state_dict, Mapping):
             state_dict = {}
         require_format_version(state_dict.get("format_version"), FORMAT_VERSION, "This state")
@@ -174,13 +159,144 @@ class Monitor:
                 "This state is that of a monitor of other parameters. Build the model, and pass layers=, as they "
                 "were when it was saved."
             )
-        self._settle()
-        self._calls, self._eigenvector = state_dict["calls"], state_dict["eigenvector"]
-        self._history, self._sample = History(state_dict["history"]), None
+        self._catch_up_alone()
+        self._step = self._call = self._gradient = None
+        self._calls = state_dict["calls"]
+        self._eigenvectors = {
+            "sharpness": state_dict["eigenvector"],
+            **state_dict.get("other_eigenvectors", {}),
+        }
+        self._history = History(state_dict["history"])
         self._noise.load_state_dict(state_dict["noise"])
 
+    @eager
+    def _observe(
+        self, losses: Tensor, rows: Tensor | Sequence[int] | None, may_wait: bool
+    ) -> dict[str, float]:
+        if not torch.is_grad_enabled():
+            return {}
+        is_measured = self.will_measure
+        number, part = divmod(self._calls, self._accumulation)
+        if is_measured or self._accumulation > 1:
+            follow_optimizers(self, Monitor._at_optimizer)
+            self._weights = fingerprint(self._trainable().values())
+        if is_measured:
+            step = self._step or Step(number)
+            self._call, self._step = self._measure(step, losses, rows), step
+        if self._accumulation > 1:
+            self._gradient = GradientLife([*self._trainable().values()][-1], is_first=part == 0)
+        self._calls += 1
+        if self._step is None or self._call is None:
+            return {}
+        readings, stream = self._step.readings, self._call.stream
+        is_last = part == self._accumulation - 1
+        stream.open(self._catch_up if stream.is_sharded and is_last else None)
+        # Joining the ranks cannot wait for a reader, since only one of them may come to read.
+        if not (may_wait and self._may_wait) or (
+            is_last and self._ranks().size > 1 and not stream.is_sharded
+        ):
+            self._catch_up()
+        elif is_last:
+            readings["step"] = float(number)
+            return Readings(readings, lambda: self._fill(readings))
+        return readings
+
+    def _measure(self, step: Step, losses: Tensor, rows: Tensor | Sequence[int] | None) -> Call:
+        ranks, trainable = self._ranks(), self._trainable()
+        with ranks.together():
+            call = Call(losses, rows, self._watched(trainable), self._mixing)
+            if not (self._weights_compared or call.stream.is_sharded):
+                require_same_weights(trainable, ranks, exact=False)
+                self._weights_compared = True
+            step.readings = {}
+            if self._wants_sharpness(step.number):
+                weights = FlatWeights(trainable, ranks)
+                if self._accumulation == 1:
+                    hessian = BatchHessian.of(losses, weights, passing_product, self._optimizer)
+                    step.readings |= edge_readings([hessian], self._eigenvectors)
+                else:
+                    step.lasting = step.lasting or LastingProducts(self._model, self._accumulation)
+                    call.hessian = BatchHessian.of(losses, weights, step.lasting.of, self._optimizer)
+        self._noise.move_to(ranks.gather_objects(self._weights)[0])
+        return call
+
+    def _fill(self, readings: dict[str, float]) -> None:
+        if self._step is None or self._call is None or self._step.readings is not readings:
+            return
+        if self._call.stream.is_sharded:
+            raise ExgradError(
+                "The readings were read before backward(), but under FSDP2 they come from that pass, in which all "
+                "ranks take part. Read them after it."
+            )
+        self._catch_up()
+
+    def _at_optimizer(self, optimizer: Optimizer) -> None:
+        if self._gradient is not None or (self._call is not None and not self._call.stream.is_done):
+            held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+            if not held.isdisjoint(map(id, self._model.parameters())):
+                self._catch_up()
+
+    def _catch_up_alone(self) -> None:
+        """For a call that only some ranks may make."""
+        if self._ranks().size == 1:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Add the last batch to its step, and finish that if it has ended."""
+        call, self._call = self._call, None
+        began_anew = has_ended = False
+        if self._gradient is not None:
+            mine = self._gradient.take_new_beginning(), self._gradient.was_cleared() or self._has_moved()
+            began_anew, has_ended = map(any, zip(*self._ranks().gather_objects(mine), strict=True))
+        if began_anew:  # so the last batch was the first of the next step
+            number = (self._calls - 1) // self._accumulation + 1
+            self._finish()
+            self._calls = number * self._accumulation + 1
+            self._step = Step(number) if self._measures(number) else None
+        if call is not None and self._step is not None:
+            try:
+                self._step.add(call, is_stale=not call.stream.is_done and self._has_moved())
+            except ExgradError as error:
+                self._may_wait = False
+                warn(f"The monitor has left out one batch, and now takes its own pass. {error}", UserWarning)
+        if has_ended or self._calls % self._accumulation == 0:
+            self._calls += -self._calls % self._accumulation
+            self._gradient = None
+            self._finish()
+
+    def _finish(self) -> None:
+        step, self._step = self._step, None
+        if step is None:
+            return
+        readings = step.readings
+        readings["step"] = float(step.number)
+        if step.sample is not None and (sample := step.sample.joined(self._ranks())).count:
+            self._noise.add(sample)
+            if self._wants_sharpness(step.number) and None not in step.hessians:
+                readings |= edge_readings([*filter(None, step.hessians)], self._eigenvectors)
+            readings |= sample.readings() | self._noise.readings(sample.count)
+        self._history.append(readings)
+
+    def _measures(self, step: int) -> bool:
+        return step % self._every == 0 or self._wants_sharpness(step)
+
+    def _wants_sharpness(self, step: int) -> bool:
+        return bool(self._sharpness_every) and step % self._sharpness_every == 0
+
+    def _has_moved(self) -> bool:
+        return fingerprint(self._trainable().values()) != self._weights
+
+    def _shards(self) -> Shards | None:
+        return Shards.of([p for p in self._model.parameters() if p.requires_grad])
+
+    def _ranks(self) -> Ranks:
+        shards = self._shards()
+        return Ranks(self._group if shards is None else shards.group)
+
     def _trainable(self) -> dict[str, Tensor]:
-        return {name: p for name, p in self._model.named_parameters() if p.requires_grad}
+        found: dict[str, Tensor] = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
+        shards = Shards.of(list(found.values()))
+        return found if shards is None else dict(zip(found, shards.sharded, strict=True))
 
     def _watched(self, trainable: dict[str, Tensor]) -> dict[str, Tensor]:
         return trainable if self._names is None else {n: trainable[n] for n in self._names if n in trainable}
@@ -188,50 +304,3 @@ class Monitor:
     def _shapes(self) -> dict[str, list[int]]:
         watched = self._watched(dict(self._model.named_parameters()))
         return {name: list(parameter.shape) for name, parameter in watched.items()}
-
-    def _sharpness(self, losses: Tensor, weights: FlatWeights) -> dict[str, float]:
-        count = sum(weights.ranks.gather_objects(len(losses)))
-        if not count:
-            return {}
-        value, vector = top_eigenpair(losses, count, weights, self._eigenvector)
-        if not math.isfinite(value):
-            return {"sharpness": math.nan}
-        self._eigenvector = vector
-        if self._optimizer is None:
-            return {"sharpness": value}
-        direction = {weights.parameters[name]: part for name, part in weights.tree(vector).items()}
-        bound = stability_bound(self._optimizer, direction, count * self._accumulation)
-        return {"sharpness": value, "stability_bound": bound}
-
-    def _settle(self) -> None:
-        unsettled, self._unsettled = self._unsettled, None
-        if unsettled is not None:
-            unsettled()
-
-    def _add(
-        self, watch: Watch, rows: list[int] | None, weights: list[float], readings: Readings | None
-    ) -> None:
-        """Add a call's examples to the step, and with ``readings`` complete it."""
-        try:
-            self._sample = Sample.of(watch.take(), rows, weights).after(self._sample)
-        except ExgradError as error:
-            warn(
-                f"The monitor has left out one batch, and measures the next in a pass of its own. {error}",
-                UserWarning,
-            )
-        if readings is None:
-            return
-        sample, self._sample = self._sample, None
-        if sample is not None and (sample := sample.joined(Ranks(self._group))).count:
-            self._noise.add(sample)
-            readings.update(sample.readings() | self._noise.readings(sample.count))
-        self._history.append(readings)
-
-
-def _fingerprint(parameters: Mapping[str, Tensor]) -> list[float]:
-    """It tells whether the weights have moved. Version counters miss writes through ``.data``."""
-    tensors = [parameter.detach() for parameter in parameters.values()]
-    norms = torch._foreach_norm(
-        tensors, 2, torch.float32 if all(t.itemsize < 8 for t in tensors) else torch.float64
-    )
-    return torch.stack([norm.to(tensors[0].device) for norm in norms]).tolist()

@@ -32,17 +32,14 @@ class RunningNoise:
         self._start_pool([])
 
     def add(self, sample: Sample) -> None:
+        """It was taken at the weights of the last ``move_to``."""
         assert sample.total_squares is not None
         if not (np.isfinite(sample.squares).all() and np.isfinite(sample.total_squares).all()):
             return
         if list(sample.total) != self._names:  # other parameters are trainable now
-            self._names, self._earlier, self._weight = (
-                list(sample.total),
-                np.zeros((2, len(sample.total))),
-                0.0,
-            )
-            self._start_pool(sample.weights)
-        self.move_to(sample.weights)
+            self._names = list(sample.total)
+            self._earlier, self._weight = np.zeros((2, len(self._names))), 0.0
+            self._start_pool(self._weights)
         fading = math.exp(-sample.count / self._horizon)
         self._earlier, self._weight = self._earlier * fading, self._weight * fading
         for name, total in self._total.items():
@@ -84,18 +81,12 @@ class RunningNoise:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._names, self._earlier, self._weight = (
-            list(state["names"]),
-            np.array(state["earlier"]),
-            state["weight"],
-        )
+        self._names = list(state["names"])
+        self._earlier, self._weight = np.array(state["earlier"]), state["weight"]
         self._start_pool(state["weights"])
         if state["count"]:
-            self._count, self._squares, self._total = (
-                state["count"],
-                np.array(state["squares"]),
-                dict(state["total"]),
-            )
+            self._count, self._squares = state["count"], np.array(state["squares"])
+            self._total = dict(state["total"])
             self._total_squares = squared_norms(self._total)
 
     def _start_pool(self, weights: list[float]) -> None:
@@ -107,9 +98,8 @@ class RunningNoise:
         if (n := self._count) < 2:
             return self._earlier, self._weight
         noise = np.maximum(self._squares - self._total_squares / n, 0)
-        return self._earlier + np.stack(
-            [noise, (self._total_squares - self._squares) / n]
-        ), self._weight + n - 1
+        signal = (self._total_squares - self._squares) / n
+        return self._earlier + np.stack([noise, signal]), self._weight + n - 1
 
 
 def _noise_scale(noise: float, signal: float) -> float:

@@ -33,13 +33,11 @@ def draw(history: "pd.DataFrame") -> "Figure":
     _lines(agreement, table, "Agreement (mean cosine)", {"agreement": None}, log=False)
     _lines(noise, table, "Gradient noise scale", {"noise_scale": "noise scale", "examples": "batch size"})
     _layers(layers, table)
-    if "sharpness" in table:
-        _lines(
-            last,
-            table,
-            "Sharpness of the batch",
-            {"sharpness": "top eigenvalue", "stability_bound": "stability bound"},
-        )
+    if "stability_ratio" in table and table["stability_ratio"].notna().any():
+        last.axhline(1, color="grey", linewidth=0.8)
+        _lines(last, table, "Sharpness over the optimizer's bound", {"stability_ratio": None}, log=False)
+    elif "sharpness" in table:
+        _lines(last, table, "Sharpness of the batch", {"sharpness": None})
     else:
         _lines(last, table, "Signal-to-noise ratio of the batch", {"snr": None})
     return figure

@@ -1,53 +1,37 @@
-"""The dict that `Monitor.observe` returns while it waits for the backward pass."""
+"""What `Monitor.observe` returns while it waits for the backward pass."""
 
+from collections import UserDict
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 
-def _settling(name: str) -> Any:
-    def method(self: "Readings", *arguments: Any, **keywords: Any) -> Any:
-        for readings in (self, *arguments):
-            if isinstance(readings, Readings):
-                readings.settle()
-        return getattr(dict, name)(self, *arguments, **keywords)
+class Readings(UserDict[str, float], dict[str, float]):  # type: ignore[misc]
+    """``found``, once ``fill()`` has completed it. It is a dict too, as ``json`` and loggers take nothing else."""
 
-    return method
+    def __init__(self, found: dict[str, float], fill: Callable[[], None]) -> None:
+        dict.__init__(self, found)
+        self._found, self._fill = found, fill
 
-
-class Readings(dict[str, float]):
-    """A dict that is filled when it is first looked at, and from then on is an ordinary one."""
-
-    def __init__(self, known: dict[str, float], fill: Callable[[], None]) -> None:
-        super().__init__(known)  # never empty, since `json` takes an empty one's word for it
-        self._fill: Callable[[], None] | None = fill
-
-    def settle(self) -> None:
-        fill, self._fill = self._fill, None
-        if fill is not None:
-            fill()
+    @cached_property
+    def data(self) -> dict[str, float]:  # type: ignore[override]
+        self._fill()
+        dict.update(self, self._found)
+        return self._found
 
     def __bool__(self) -> bool:
-        return self._fill is not None or len(self) > 0
+        return True
+
+    def __or__(self, other: Any) -> Any:
+        return self.data | dict(other)
+
+    def __ror__(self, other: Any) -> Any:
+        return dict(other) | self.data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self.copy(),)
+        return dict, (self.data,)
 
+    def copy(self) -> Any:
+        return self.data.copy()
 
-# Python's own code, as in `{**readings}`, goes through these once `__iter__` is not that of dict.
-for _name in (
-    *("__contains__", "__delitem__", "__eq__", "__getitem__", "__ior__", "__iter__", "__len__", "__ne__"),
-    *(
-        "__or__",
-        "__repr__",
-        "__reversed__",
-        "__ror__",
-        "__setitem__",
-        "clear",
-        "copy",
-        "get",
-        "items",
-        "keys",
-    ),
-    *("pop", "popitem", "setdefault", "update", "values"),
-):
-    setattr(Readings, _name, _settling(_name))
+    __copy__ = copy

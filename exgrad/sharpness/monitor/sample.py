@@ -2,17 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from exgrad.checks import describe
 from exgrad.data import Ranks
-from exgrad.errors import ExgradError
-from exgrad.training.watch import Summary
 
 _QUANTILES = {"min": 0, "q10": 0.1, "median": 0.5, "q90": 0.9, "max": 1}
 _LARGEST = 3
@@ -25,32 +21,24 @@ class Sample:
     losses: Floats
     rows: list[int] | None
     squares: Floats  # (parameter, example): squared norms
-    total: dict[str, Tensor]  # Σ g_i
-    weights: list[float]  # their fingerprint
+    total: dict[str, Tensor]  # Σ g_i; under FSDP2 sharded, and that of all ranks
     total_squares: Floats | None = None  # (parameter,), once the sample is whole
-
-    @classmethod
-    def of(cls, summary: Summary, rows: list[int] | None, weights: list[float]) -> "Sample":
-        losses, norms = (values.cpu().double().numpy() for values in (summary.losses, summary.norms))
-        return cls(losses, rows, norms**2, summary.total, weights)
 
     @property
     def count(self) -> int:
         return len(self.losses)
 
     def after(self, earlier: "Sample | None") -> "Sample":
-        """Both, unless the weights have moved in between, as after an epoch's last and shorter accumulation."""
-        if earlier is None or earlier.weights != self.weights or earlier.total.keys() != self.total.keys():
+        if earlier is None:
             return self
         torch._foreach_add_(list(self.total.values()), list(earlier.total.values()))
         return self._with_examples([earlier, self])
 
     def joined(self, ranks: Ranks) -> "Sample":
         """The whole sample, of every rank's examples in rank order."""
-        ranks.sum_(self.total.values())
-        shares = ranks.gather_objects(replace(self, total={}))
-        whole = self._with_examples(shares)
-        return replace(whole, weights=shares[0].weights, total_squares=squared_norms(self.total))
+        ranks.sum_(part for part in self.total.values() if not hasattr(part, "full_tensor"))
+        whole = self._with_examples(ranks.gather_objects(replace(self, total={})))
+        return replace(whole, total_squares=squared_norms(self.total))
 
     def readings(self) -> dict[str, float]:
         assert self.total_squares is not None
@@ -81,19 +69,11 @@ class Sample:
 
 
 def squared_norms(tree: dict[str, Tensor]) -> Floats:
-    # The signal is a small difference of these. A dot product rounds less than torch's `norm` does on a CPU.
-    squares = [torch.dot(flat, flat) for flat in map(torch.ravel, tree.values())]
-    return torch.stack([square.to(squares[0].device) for square in squares]).cpu().double().numpy()
-
-
-def checked_rows(rows: Any, count: int) -> list[int] | None:
-    if rows is None:
-        return None
-    numbers = np.asarray(rows.cpu() if isinstance(rows, Tensor) else rows)
-    if numbers.shape != (count,) or (count and numbers.dtype.kind not in "iu"):
-        raise ExgradError(
-            f"rows is {describe(rows)}, but it must hold one whole number for each of the {count} losses. "
-            "Pass the examples' positions in the data set, or leave it out."
-        )
-    listed: list[int] = numbers.tolist()
-    return listed
+    if hasattr(next(iter(tree.values())), "full_tensor"):
+        squares = torch.stack([part.square().sum() for part in tree.values()]).full_tensor()  # type: ignore[attr-defined]
+    else:
+        # The signal is a small difference of these. A dot product rounds less than torch's `norm` does on a CPU.
+        parts = [torch.dot(flat, flat) for flat in map(torch.ravel, tree.values())]
+        squares = torch.stack([part.to(parts[0].device) for part in parts])
+    result: Floats = squares.cpu().double().numpy()
+    return result

@@ -7,7 +7,7 @@ import pytest
 import torch
 from pytest import approx
 from torch import nn
-from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
+from torch.optim import SGD, Adagrad, Adam, Adamax, AdamW, RMSprop
 
 from exgrad.optim import KFAC, ExactAdaGrad, ExactAdam
 from exgrad.sharpness import Monitor
@@ -23,6 +23,7 @@ OPTIMIZERS = {
     "Nesterov": partial(SGD, momentum=0.8, nesterov=True),
     "Adam": partial(Adam, betas=(0.7, FROZEN)),
     "AdamW": partial(AdamW, betas=(0.7, FROZEN), weight_decay=0, amsgrad=True),
+    "Adamax": partial(Adamax, betas=(0.7, FROZEN)),
     "RMSprop": partial(RMSprop, alpha=FROZEN, momentum=0.5, centered=True),
     "Adagrad": Adagrad,
     "ExactAdam": partial(ExactAdam, betas=(0.7, FROZEN)),
@@ -69,11 +70,11 @@ def test_steps_grow_just_past_the_bound(build):
     step(1.0)
     # As late in training: a large second moment, which the small steps that follow do not move.
     state = optimizer.state[model.weight]
-    state.update({key: state[key] * 0 + 9 for key in state if "sq" in key or key == "sum"})
+    state.update({key: state[key] * 0 + 9 for key in state if "sq" in key or key in ("sum", "exp_inf")})
     state.update({"step": state["step"] * 0 + 10**15} if "step" in state else {})
-    readings = Monitor(model, sharpness_every=1, optimizer=optimizer).observe(
-        model(torch.ones(3, 1).double()) ** 2
-    )
+    monitor = Monitor(model, sharpness_every=1, optimizer=optimizer)
+    readings = dict(monitor.observe(model(torch.ones(3, 1).double()) ** 2))
+    assert readings["stability_ratio"] == approx(readings["sharpness"] / readings["stability_bound"])
     for share, grows in ((0.98, False), (1.02, True)):
         model.weight.data.fill_(1e-12)
         for key in state.keys() & {"momentum_buffer", "exp_avg", "grad_avg"}:
@@ -91,6 +92,30 @@ def test_the_bound_follows_the_rate_along_the_eigenvector():
     )
     # H = (2, 1)ᵀ(2, 1), and D·H has the eigenvalue 4 · 0.1 + 0.6 = 1, which is half of the most that is stable.
     assert (readings["sharpness"], readings["stability_bound"]) == approx((5, 10), rel=1e-4)
+
+
+@pytest.mark.parametrize("last_rate", [0.01, 0.05])
+def test_the_preconditioned_sharpness_and_its_ratio_to_adams_edge(last_rate):
+    model, (batch,) = network(), batches(1, 16)
+    optimizer = Adam(
+        [{"params": model[:3].parameters()}, {"params": model[3].parameters(), "lr": last_rate}], 0.01
+    )
+    for _ in range(3):
+        optimizer.zero_grad()
+        forward(model, batch)[0].mean().backward()
+        optimizer.step()
+    losses = forward(model, batch)[0]
+    readings = Monitor(model, sharpness_every=1, optimizer=optimizer).observe(losses)
+    hessian = oracle.hessians(losses, model).mean(0)
+    squares = torch.cat([optimizer.state[p]["exp_avg_sq"].flatten() for p in model.parameters()])
+    inverse = 1 / ((squares / (1 - 0.999**3)).sqrt() + 1e-8)
+    rates = torch.cat(
+        [torch.full((p.numel(),), g["lr"]) for g in optimizer.param_groups for p in g["params"]]
+    )
+    for key, left in [("preconditioned_sharpness", inverse), ("stability_ratio", inverse * rates / 38)]:
+        assert readings[key] == approx(
+            torch.linalg.eigvals(left[:, None] * hessian).real.max().item(), rel=0.01
+        )
 
 
 def test_no_bound_is_made_up():
