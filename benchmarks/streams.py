@@ -77,6 +77,15 @@ def streamed(ask, backward=True):
     return step
 
 
+def monitored(model, ids):
+    monitor = model.__dict__.setdefault("monitor", exgrad.sharpness.Monitor(model))
+    losses = exgrad.losses.causal_lm(model(ids), ids)
+    readings = monitor.observe(losses)
+    losses.mean().backward()
+    model.norm.bias.data += 1e-3  # as after a step
+    return dict(readings)
+
+
 def opacus(model, ids):
     from opacus.grad_sample import GradSampleModuleFastGradientClipping
 
@@ -100,6 +109,7 @@ STEPS = {
     "clip-by-parameter": streamed(
         lambda g, model: g.clip(dict.fromkeys(dict(model.named_parameters()), 0.1)).sum(), backward=False
     ),
+    "monitor": monitored,
     "opacus": opacus,
 }
 

@@ -1,1 +1,0 @@
-"""Per-example gradients inside a backward pass that the user's own training loop runs. Internal to exgrad."""
