@@ -174,5 +174,5 @@ def _wide_moments(part: Gradients) -> Trees:
 
 def _variance(moments: Statistics, part: Gradients) -> Trees:
     means, squares = moments(part).values()
-    variances = {name: (squares[name] - means[name].square()).clamp_min(0) for name in means}
+    variances = {name: (squares[name] - means[name].square()).clamp(min=0) for name in means}
     return {"variance": {leaf.name: variances[leaf.name].to(leaf.dtype) for leaf in part._layout.leaves}}
