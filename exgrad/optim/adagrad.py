@@ -11,8 +11,8 @@ from exgrad.data import Group
 from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine import diagonal
 from exgrad.optim.engine.batch import Batch
-from exgrad.optim.engine.checked import Slot
-from exgrad.optim.engine.options import FLAG, NON_NEGATIVE
+from exgrad.optim.engine.options import FLAG, NON_NEGATIVE, shared
+from exgrad.optim.engine.slots import Slot
 
 
 class ExactAdaGrad(PerExampleOptimizer):
@@ -28,7 +28,7 @@ class ExactAdaGrad(PerExampleOptimizer):
     -1.4
     """
 
-    _rules = PerExampleOptimizer._rules | {"eps": NON_NEGATIVE, "per_example": FLAG}
+    _rules = PerExampleOptimizer._rules | {"eps": NON_NEGATIVE, "per_example": shared(FLAG)}
     _follows_sum = _is_diagonal = True
 
     def __init__(

@@ -1,6 +1,6 @@
 """Adam, with the second moment taken over examples."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +12,8 @@ from exgrad.errors import ExgradError
 from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine import diagonal
 from exgrad.optim.engine.batch import Batch
-from exgrad.optim.engine.checked import Slot
-from exgrad.optim.engine.options import BETAS, FLAG, NON_NEGATIVE, one_of
+from exgrad.optim.engine.options import BETAS, FLAG, NON_NEGATIVE, one_of, shared
+from exgrad.optim.engine.slots import Slot
 
 # The mean square bounds the mean. These two can be zero beside a large mean, or even estimated below zero,
 # so an entry's step is limited to so many times lr.
@@ -39,10 +39,9 @@ class ExactAdam(PerExampleOptimizer):
     _rules = PerExampleOptimizer._rules | {
         "betas": BETAS,
         "eps": NON_NEGATIVE,
-        "per_example": FLAG,
-        "statistic": one_of("mean_square", *_LONGEST_STEP),
+        "per_example": shared(FLAG),
+        "statistic": one_of("mean_square", *_LONGEST_STEP)._replace(former="mean_square"),
     }
-    _added_options: ClassVar[dict[str, Any]] = {"statistic": "mean_square"}
     _is_diagonal = True
 
     def __init__(

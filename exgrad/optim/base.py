@@ -1,6 +1,5 @@
 """The base class of the optimizers on losses: it gathers a batch's statistics, checks them, and takes the step."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -8,27 +7,28 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from exgrad import Gradients
-from exgrad.data import Group, Ranks
+from exgrad.data import Group
 from exgrad.eager import eager
 from exgrad.errors import ExgradError
-from exgrad.optim.engine import diagonal
-from exgrad.optim.engine.batch import Batch, Law, blend
+from exgrad.optim.engine import checkpoint, diagonal, groups
+from exgrad.optim.engine.batch import Batch, Law
 from exgrad.optim.engine.changes import Factors
-from exgrad.optim.engine.checked import CheckedOptimizer, Slot
-from exgrad.optim.engine.options import MIXING, NON_NEGATIVE, Rule
+from exgrad.optim.engine.options import NON_NEGATIVE, Rule, one_of, shared
 from exgrad.optim.engine.passes import CallersPass, Examples, Reading, own_pass
 from exgrad.optim.engine.pending import Pending
-from exgrad.optim.engine.subclasses import checked_directions, is_ours, probe_laws, require_means
-from exgrad.optim.engine.trees import Tree, grads_of, is_sharded, local, peaks, require_finite, wide
+from exgrad.optim.engine.slots import Slot, slots_of
+from exgrad.optim.engine.subclasses import Probe, checked_directions, is_ours
+from exgrad.optim.engine.team import Team, joined, joined_as_averaged
+from exgrad.optim.engine.trees import Tree, grads_of, local, peaks, require_finite, wide
 
 Closure = Callable[[], Tensor | tuple[Tensor, Tensor] | None]
-_GRADIENT = ".grad"  # the name under which the mean gradient travels with the statistics
+_EMPTY = "The batch is empty on every rank, so it has no mean gradient. Skip this step."
 
 
-class PerExampleOptimizer(CheckedOptimizer):
+class PerExampleOptimizer(Optimizer):
     """A subclass states its `statistics` of the examples' gradients, and the `directions` that follow from them.
 
     It gets `backward`, `reduce`, accumulation, ranks, weight decay, checks and `state_dict`. Further keywords are
@@ -48,15 +48,17 @@ class PerExampleOptimizer(CheckedOptimizer):
     -0.5
     """
 
-    _rules: ClassVar[dict[str, Rule]] = {"lr": NON_NEGATIVE, "weight_decay": NON_NEGATIVE, "mixing": MIXING}
-    _same_in_all_groups: ClassVar[tuple[str, ...]] = ("mixing", "per_example")
+    _rules: ClassVar[dict[str, Rule]] = {
+        "lr": NON_NEGATIVE,
+        "weight_decay": NON_NEGATIVE,
+        "mixing": shared(one_of("exact", "split"))._replace(former="exact"),
+    }
     # Whether the step follows the sum of the gradients, as in the AdaGrad family, or their mean.
     _follows_sum = False
     # Whether the one statistic is "square", the second moment, which is taken layer by layer and can be sharded.
     _is_diagonal = False
     # How the statistics follow a factor on the gradients. Those of a user's subclass are found by a probe.
-    _laws: Mapping[str, Law] = {}
-    _means_checked = False
+    _laws: ClassVar[dict[str, Law]] = {}
 
     def __init__(
         self,
@@ -68,16 +70,12 @@ class PerExampleOptimizer(CheckedOptimizer):
         group: Group = None,
         **options: Any,
     ) -> None:
-        super().__init__(params, group, lr=lr, weight_decay=weight_decay, mixing=mixing, **options)
-        # One object with no default in the class, which a wrapper that subclasses ours, as Lightning's, then shares.
-        self._pending = Pending(self._parameters())
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if not hasattr(
-            self, "_pending"
-        ):  # in a copy. Loading a state leaves `.grad` alone, and so its statistics.
-            self._pending = Pending(self._parameters())
+        groups.initialize(
+            self, params, self._rules, lr=lr, weight_decay=weight_decay, mixing=mixing, **options
+        )
+        # These have no default in the class, so a wrapper that subclasses ours, as Lightning's does, shares them.
+        self._team, self._probe, self._pending = Team(group), Probe(), Pending(self._parameters())
+        self._team.ranks(self)
 
     def statistics(self, g: Gradients) -> Mapping[str, Any]:
         """What the update needs to know of some examples, by name. Results of `g` are dicts by `slot.name`.
@@ -103,9 +101,9 @@ class PerExampleOptimizer(CheckedOptimizer):
         """
         if isinstance(losses, Tensor) and not (losses.requires_grad and torch.is_grad_enabled()):
             return losses.mean()
-        examples = Examples(losses, outputs, self._trainable(), self._option("mixing"))
+        watcher = CallersPass(self._examples(losses, outputs), self._request, self._pending)
         mean = losses.mean()
-        mean.register_hook(CallersPass(examples, self._request, self._pending))
+        mean.register_hook(watcher)
         return mean
 
     @eager
@@ -114,30 +112,21 @@ class PerExampleOptimizer(CheckedOptimizer):
 
         Calls between two steps add up to one larger batch. With `group=`, every rank makes each call.
         """
-        ranks = self._ranks()
+        ranks = self._team.ranks(self)
         with ranks.together(), self._full_precision():
-            parameters = self._trainable()
-            examples = Examples(losses, outputs, parameters, self._option("mixing"))
-            earlier = self._pending.before_pass("backward", parameters)
-            if earlier.refusal:
-                raise ExgradError(earlier.refusal)
+            examples = self._examples(losses, outputs)
+            earlier = self._pending.before_pass("backward", examples.parameters)
             examples.earlier = earlier.size
             batch, gradient = own_pass(examples, self._request)
+            if earlier.refusal:  # only now, since under FSDP2 the other ranks need this one in the pass
+                raise ExgradError(earlier.refusal)
             require_finite(gradient, batch.means)
-            if self._has_replicas():
-                self._compare_weights(parameters, ranks)
-                batch = replace(batch, means=batch.means | {_GRADIENT: gradient}).joined(ranks, parameters)
-                gradient = batch.means.pop(_GRADIENT, {})
-            _require_examples(batch)
-        if earlier.size:
-            gradient = blend(grads_of(parameters), gradient, batch.size / (earlier.size + batch.size))
-        for name, parameter in parameters.items():
-            parameter.grad = _laid_out_like(parameter, gradient[name]) if name in gradient else None
-        self._pending.keep(earlier + batch, "backward", parameters)
-        for name in batch.names:
-            for hook in list((parameters[name]._post_accumulate_grad_hooks or {}).values()):
-                with torch.no_grad():
-                    hook(parameters[name])
+            if self._team.has_replicas(ranks, examples.parameters):
+                batch, gradient = joined(batch, gradient, ranks, examples.parameters)
+            if not batch.size:
+                raise ExgradError(_EMPTY)
+        with torch.no_grad():
+            self._pending.keep_with_mean(earlier, batch, gradient, examples.parameters)
 
     @eager
     def step(self, closure: Closure | None = None) -> Tensor | None:  # type: ignore[override]
@@ -146,7 +135,7 @@ class PerExampleOptimizer(CheckedOptimizer):
         If it returns None, the step is on the pending batch, and none is taken if there is none.
         """
         pending = self._pending
-        with self._ranks().together():
+        with self._team.ranks(self).together():
             losses = None if closure is None else self._run(closure)
             # Until the step is taken. A refused one may be tried again, but no new batch adds to its own.
             pending.step_was_refused = True
@@ -161,7 +150,7 @@ class PerExampleOptimizer(CheckedOptimizer):
                     "trainer optimizer.reduce(losses) as the loss."
                 )
             batch = self._completed(batch, parameters)
-            slots = [s for s in self._slots() if s.name in batch.names and s.parameter.grad is not None]
+            slots = [s for s in slots_of(self) if s.name in batch.names and s.parameter.grad is not None]
             self._check_step(batch, slots)
         self._update(batch, slots)
         pending.reset(self._parameters())
@@ -171,11 +160,31 @@ class PerExampleOptimizer(CheckedOptimizer):
         super().zero_grad(set_to_none)
         self._pending.reset({})
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        groups.add(self, param_group, self._rules, self._check_groups)
+
+    def state_dict(self) -> dict[str, Any]:
+        return checkpoint.save(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As it leaves `.grad` alone, so it does a batch that is being accumulated."""
+        checkpoint.load(self, state_dict, self._rules, self._state_dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {
+            "_team": self._team,
+            "_probe": self._probe,
+            "_pending": self._pending,
+        }
+
+    def _examples(self, losses: Tensor, outputs: Tensor | None) -> Examples:
+        return Examples(losses, outputs, self._trainable(), self._option("mixing"), self._team.ranks(self))
+
     def _request(self, examples: Examples) -> Reading:
         """Before the backward pass, ask for what the statistics need."""
         if self._is_batch_form():
             return Batch().scaled
-        if self._is_entrywise():
+        if self._is_diagonal and is_ours(self.statistics):
             return diagonal.request(examples)
         kept = examples.ask().kept()
         return lambda hooks: self._measure(kept.result(), hooks, examples)
@@ -186,20 +195,19 @@ class PerExampleOptimizer(CheckedOptimizer):
         (g,) = hooked["g"]
         with torch.no_grad(), self._full_precision():
             batch = Batch.of(self.statistics(g), g)
-            if not is_ours(self.statistics):
-                if not self._means_checked and (examples.earlier or self._has_replicas()):
-                    self._means_checked = require_means(self.statistics, g, batch)
-                if batch.means.keys() - self._laws.keys():
-                    self._laws = probe_laws(self.statistics, g, batch, examples.parameters) | {**self._laws}
-        return replace(batch, laws={**self._laws, **batch.laws}, masked=hooked.masked, refusal=hooked.refusal)
+            laws = (
+                self._laws
+                if is_ours(self.statistics)
+                else self._probe.laws(self.statistics, g, batch, examples)
+            )
+        return replace(batch, laws=laws | batch.laws, masked=hooked.masked, refusal=hooked.refusal)
 
     def _run(self, closure: Closure) -> Tensor | None:
         calls = self._pending.calls
         with torch.enable_grad():
             result: Any = closure()
-            losses, outputs = (
-                result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
-            )
+            is_pair = isinstance(result, tuple | list) and len(result) == 2
+            losses, outputs = result if is_pair else (result, None)
             # The closure may have run the backward pass already, as is the habit with torch's optimizers.
             if losses is not None and calls == self._pending.calls:
                 self.backward(losses, outputs)
@@ -207,18 +215,16 @@ class PerExampleOptimizer(CheckedOptimizer):
 
     def _completed(self, batch: Batch, parameters: Tree) -> Batch:
         """The statistics of all ranks' examples, whose mean gradient is `.grad`."""
-        ranks, gradient = self._ranks(), grads_of(parameters)
+        ranks, gradient = self._team.ranks(self), grads_of(parameters)
         was_reduced = self._pending.route == "reduce"
         require_finite(gradient, batch.means if was_reduced else {})
         if was_reduced:
-            if self._has_replicas():
-                self._compare_weights(parameters, ranks)
-                batch = _joined_as_averaged(batch, ranks, parameters)
+            if self._team.has_replicas(ranks, parameters):
+                batch = joined_as_averaged(batch, ranks, parameters)
             batch = replace(batch, weight=batch.weight * batch.size)
         batch = batch.with_weight(1.0)
-        if batch.refusal:
-            raise ExgradError(batch.refusal)
-        _require_examples(batch)
+        if batch.refusal or not batch.size:
+            raise ExgradError(batch.refusal or _EMPTY)
         strays = peaks({name: grad for name, grad in gradient.items() if name not in batch.names})
         if any(strays.values()):
             raise ExgradError(
@@ -237,16 +243,15 @@ class PerExampleOptimizer(CheckedOptimizer):
         with self._full_precision():
             directions = checked_directions(self.directions(batch, slots), slots)
         for group in self.param_groups:
-            members = [at for at, slot in enumerate(slots) if slot.options is group]
-            weights, lr = [local(slots[at].parameter) for at in members], float(group["lr"])
-            if members and group["weight_decay"]:
-                torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
-            if members:
+            if members := [at for at, slot in enumerate(slots) if slot.options is group]:
+                weights, lr = [local(slots[at].parameter) for at in members], float(group["lr"])
+                if group["weight_decay"]:
+                    torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
                 rate = lr * batch.size if self._follows_sum else lr
                 torch._foreach_add_(weights, [directions[at] for at in members], alpha=-rate)
 
     def _parameters(self) -> Tree:
-        return {slot.name: slot.parameter for slot in self._slots()}
+        return {slot.name: slot.parameter for slot in slots_of(self)}
 
     def _trainable(self) -> Tree:
         self._check_groups()
@@ -259,16 +264,16 @@ class PerExampleOptimizer(CheckedOptimizer):
                 )
         return parameters
 
-    def _is_entrywise(self) -> bool:
-        return self._is_diagonal and is_ours(self.statistics)
+    def _check_groups(self) -> None:
+        takes_shards = self._is_diagonal and is_ours(self.statistics) and is_ours(self.directions)
+        groups.check(self, self._rules, takes_shards)
+
+    def _option(self, name: str) -> Any:
+        return self.param_groups[0][name]
 
     def _is_batch_form(self) -> bool:
         """Whether the method sees the mean gradient as its one example."""
         return "per_example" in self._rules and not self._option("per_example")
-
-    def _has_replicas(self) -> bool:
-        """Whether each rank has all parameters, and statistics of its own examples."""
-        return self._ranks().size > 1 and not any(map(is_sharded, self._parameters().values()))
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -284,48 +289,23 @@ class PerExampleOptimizer(CheckedOptimizer):
     def _state_dtype(self, key: str, saved: torch.dtype, parameter: Tensor) -> torch.dtype:
         return wide(parameter.dtype) if is_ours(self.directions) else saved
 
-    def _start_blank(self, slots: list[Slot]) -> None:
+    def _blank_state(self, slot: Slot) -> dict[str, Any]:
+        """State with the keys and shapes that steps would leave, and the effect of none."""
+        raise NotImplementedError
+
+    def _start_blank_if_asked(self) -> bool:
+        slots = checkpoint.slots_to_start(self)
         if is_ours(self.directions):
-            return super()._start_blank(slots)
-        # Only a step shows what a subclass keeps. Like torch's optimizers, it takes one on gradients of zero.
-        with torch.enable_grad():
-            losses = (
-                torch.stack([slot.parameter.sum().to(slots[0].grad) for slot in slots]).sum().repeat(2) * 0
-            )
-        batch, _ = own_pass(Examples(losses, None, self._trainable(), "exact"), self._request)
-        weights = [slot.parameter.detach().clone() for slot in slots]
-        self._update(batch, slots)
-        torch._foreach_copy_([slot.parameter.data for slot in slots], weights)  # a direction may be 0 / 0
+            self.state.update({slot.parameter: self._blank_state(slot) for slot in slots})
+        elif slots:
+            # Only a step shows what a subclass keeps. Like torch's optimizers, it takes one on gradients of zero.
+            with torch.enable_grad():
+                total = torch.stack([slot.parameter.sum().to(slots[0].grad) for slot in slots]).sum()
+                batch, _ = own_pass(self._examples(total.repeat(2) * 0, None), self._request)
+            weights = [slot.parameter.detach().clone() for slot in slots]
+            self._update(batch, slots)
+            torch._foreach_copy_([slot.parameter.data for slot in slots], weights)  # a direction may be 0 / 0
+        return bool(slots)
 
     def _full_precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.param_groups[0]["params"][0].device.type, enabled=False)
-
-
-def _joined_as_averaged(batch: Batch, ranks: Ranks, parameters: Tree) -> Batch:
-    """All ranks' examples, after DistributedDataParallel has averaged their `.grad`."""
-    total = math.hypot(*peaks(grads_of(parameters)).values())
-    totals, sizes, weights = zip(*ranks.gather_objects((total, batch.size, batch.weight)), strict=True)
-    if not all(math.isclose(total, theirs, rel_tol=1e-5) for theirs in totals):
-        raise ExgradError(
-            ".grad differs between the ranks, whose replicas would drift apart: reduce() leaves the averaging "
-            "to DistributedDataParallel. Wrap the model in it and run the last pass of a step outside "
-            "no_sync(), or call optimizer.backward(losses), which averages by itself."
-        )
-    weight = sum(size * weight for size, weight in zip(sizes, weights, strict=True)) / max(sum(sizes), 1)
-    return replace(batch.with_weight(weight).joined(ranks, parameters), weight=weight / ranks.size)
-
-
-def _require_examples(batch: Batch) -> None:
-    if not batch.size:
-        raise ExgradError("The batch is empty on every rank, so it has no mean gradient. Skip this step.")
-
-
-def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
-    if not is_sharded(parameter) and (gradient.dtype, gradient.stride()) == (
-        parameter.dtype,
-        parameter.stride(),
-    ):
-        return gradient
-    result = torch.empty_like(parameter)
-    local(result).copy_(gradient)
-    return result

@@ -15,8 +15,8 @@ from exgrad.checks import as_float64, require_memory
 from exgrad.data import Group
 from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine.batch import Batch
-from exgrad.optim.engine.checked import Slot
-from exgrad.optim.engine.options import FLAG, LIMIT, POSITIVE
+from exgrad.optim.engine.options import FLAG, LIMIT, POSITIVE, shared
+from exgrad.optim.engine.slots import Slot, slots_of
 from exgrad.optim.engine.trees import Tree, wide
 from exgrad.optim.linalg.rounding import (
     FLOAT64_EPS,
@@ -25,6 +25,7 @@ from exgrad.optim.linalg.rounding import (
     share,
     warn_if_inaccurate,
 )
+from exgrad.optim.linalg.rows import Columns
 from exgrad.solvers.dense import eigen
 
 _FLOAT64_ENTRIES_AT_ONCE = 2**20
@@ -44,8 +45,11 @@ class FullMatrixAdaGrad(PerExampleOptimizer):
     [0.2, -1.4]
     """
 
-    _rules = PerExampleOptimizer._rules | {"eps": POSITIVE, "window": LIMIT, "per_example": FLAG}
-    _same_in_all_groups = (*PerExampleOptimizer._same_in_all_groups, "eps", "window")
+    _rules = PerExampleOptimizer._rules | {
+        "eps": shared(POSITIVE),
+        "window": shared(LIMIT),
+        "per_example": shared(FLAG),
+    }
     _follows_sum = True
 
     def __init__(
@@ -68,7 +72,7 @@ class FullMatrixAdaGrad(PerExampleOptimizer):
         return {"rows": g}
 
     def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
-        if self._members() != self._peek_shared_state().get("members"):
+        if self._members() != slots_of(self)[0].peek("members"):
             self._require_memory()
         window = self._option("window")
         if self._option("per_example") and window is not None and window < batch.size:
@@ -79,31 +83,26 @@ class FullMatrixAdaGrad(PerExampleOptimizer):
             )
 
     def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        everyone, indices = self._slots(), self._members()
-        members = [everyone[index] for index in indices]
-        mean = _flatten({slot.name: slot.grad[None] for slot in slots}, members)
-        gradient, rows = as_float64(mean[0]), mean
+        eps, window, columns = self._option("eps"), self._option("window"), self._columns()
+        state = slots_of(self)[0].state
+        state["members"] = self._members()
+        gradient = columns.flatten({slot.name: slot.grad for slot in slots})
         if self._option("per_example"):
-            rows = torch.cat(
-                [_flatten(g.stack(), members) for g in _last(batch["rows"], self._option("window"))]
-            )
-        state = self._shared_state()
-        state["members"] = indices
-        eps, window = self._option("eps"), self._option("window")
-        precision = max(torch.finfo(member.parameter.dtype).eps for member in members)
+            rows = torch.cat([_flatten(g.stack(), columns) for g in _last(batch["rows"], window)])
+        else:
+            rows = _flatten({slot.name: slot.grad[None] for slot in slots}, columns)
         # Summed again in float64, the gradient agrees with S even in its weakest directions.
         total = rows.to(gradient.device).sum(0, dtype=torch.float64)
-        if (multiple := multiple_of(total, gradient, precision)) is not None:
+        if (multiple := multiple_of(total, gradient, columns.eps)) is not None:
             gradient = multiple * total
         if window is None:
             spectrum = _of_full_matrix(state, rows, gradient)
         else:
             spectrum = _of_window(state, rows, gradient, window)
-        flat = _divide(gradient, spectrum, eps, precision)
+        direction = columns.unflatten(_divide(gradient, spectrum, eps, columns.eps))
         for slot in slots:
             slot.count_step()
-        parts = dict(zip(indices, flat.split([member.parameter.numel() for member in members]), strict=True))
-        return [parts[slot.index].view(slot.parameter.shape).to(slot.grad) for slot in slots]
+        return [direction[slot.name] for slot in slots]
 
     def _state_dtype(self, key: str, saved: torch.dtype, parameter: Tensor) -> torch.dtype:
         # A square root turns float32's rounding error of 1e-7 into 3e-4, which is about eps.
@@ -112,7 +111,7 @@ class FullMatrixAdaGrad(PerExampleOptimizer):
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         if slot.index:
             return {"step": 0}
-        size, window = self._size(), self._option("window")
+        size, window = self._columns().count, self._option("window")
         if window is None:
             matrices = {"sum": slot.zeros(size, size, dtype=torch.float64)}
         else:
@@ -122,17 +121,21 @@ class FullMatrixAdaGrad(PerExampleOptimizer):
             }
         return {"step": 0, "members": self._members(), **matrices}
 
-    def _size(self) -> int:
-        slots = self._slots()
-        return sum(slots[index].parameter.numel() for index in self._members())
+    def _columns(self) -> Columns:
+        slots = slots_of(self)
+        return Columns({slots[index].name: slots[index].parameter for index in self._members()})
 
     def _members(self) -> list[int]:
         """The parameters that the columns stand for. One that becomes trainable later joins at the end."""
-        known: list[int] = self._peek_shared_state().get("members", [])
-        return known + [s.index for s in self._slots() if s.parameter.requires_grad and s.index not in known]
+        slots = slots_of(self)
+        known: list[int] = slots[0].peek("members", [])
+        return known + [
+            slot.index for slot in slots if slot.parameter.requires_grad and slot.index not in known
+        ]
 
     def _require_memory(self) -> None:
-        size, window, first = self._size(), self._option("window"), self._slots()[0].parameter
+        first, window = slots_of(self)[0].parameter, self._option("window")
+        size = self._columns().count if self._members() else 0
         # An eigendecomposition holds about four matrices, and moving the window two copies of it.
         if window is None:
             needed, remedy = 32 * size**2, "Pass window= to keep only the last so many gradients."
@@ -153,13 +156,13 @@ def _last(pieces: list[Gradients], count: int | None) -> list[Gradients]:
     ]
 
 
-def _flatten(tree: Tree, members: list[Slot]) -> Tensor:
-    some = next(iter(tree.values()))
-    shapes = {member.name: (len(some), member.parameter.numel()) for member in members}
-    parts = [
-        tree[name].reshape(shape) if name in tree else some.new_zeros(shape) for name, shape in shapes.items()
-    ]
-    return torch.cat([part.to(some.device, wide(part.dtype)) for part in parts], dim=1)
+def _flatten(tree: Tree, columns: Columns) -> Tensor:
+    """The rows of a tree of `(N, *shape)`, in which what is absent counts as zero."""
+    count = len(next(iter(tree.values())))
+    parts = [tree[n] if n in tree else p.new_zeros(count, p.numel()) for n, p in columns.parameters.items()]
+    return torch.cat(
+        [part.reshape(count, -1).to(columns.model_device, columns.dtype) for part in parts], dim=1
+    )
 
 
 def _padded(matrix: Tensor, height: int, width: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Natural gradient with a Kronecker-factored Fisher (Martens and Grosse, 2015)."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +15,9 @@ from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine import fisher as fishers
 from exgrad.optim.engine.batch import Batch
 from exgrad.optim.engine.changes import Factors
-from exgrad.optim.engine.checked import Slot
-from exgrad.optim.engine.options import COUNT, FRACTION, LIMIT, one_of
+from exgrad.optim.engine.options import COUNT, FRACTION, LIMIT, POSITIVE, one_of, shared
 from exgrad.optim.engine.passes import Examples, Reading
+from exgrad.optim.engine.slots import Slot, slots_of
 from exgrad.optim.linalg.kronecker import SIDES, blank_sides, by_side, divide_in_eigenbasis
 from exgrad.optim.linalg.rounding import overall_error, warn_if_inaccurate
 from exgrad.solvers.dense import diagonal
@@ -40,18 +40,14 @@ class KFAC(PerExampleOptimizer):
     [1.0, 2.0]
     """
 
-    _rules = (
-        PerExampleOptimizer._rules
-        | fishers.RULES
-        | {
-            "fisher": one_of("exact", "sampled", "empirical"),
-            "decay": FRACTION,
-            "max_dim": LIMIT,
-            "refresh_every": COUNT,
-        }
-    )
-    _same_in_all_groups = (*fishers.SAME_IN_ALL_GROUPS, "max_dim")
-    _added_options: ClassVar[dict[str, Any]] = {"mixing": "exact"}
+    _rules = PerExampleOptimizer._rules | {
+        **fishers.RULES,
+        "fisher": shared(one_of("exact", "sampled", "empirical")),
+        "damping": POSITIVE,
+        "decay": FRACTION,
+        "max_dim": shared(LIMIT),
+        "refresh_every": COUNT,
+    }
 
     def __init__(
         self,
@@ -82,7 +78,7 @@ class KFAC(PerExampleOptimizer):
         return by_side(pairs) | {"diagonal": g.select(others).second_moment() if others else {}}
 
     def _request(self, examples: Examples) -> Reading:
-        read_rows = fishers.request_rows(examples, self._slots()[0], self._ranks().rank)
+        read_rows = fishers.request_rows(examples, slots_of(self)[0])
 
         def read(hooks: Factors) -> Batch:
             rows, _ = read_rows()
@@ -99,7 +95,7 @@ class KFAC(PerExampleOptimizer):
             for slot in slots
             if slot.name in batch.means.get("diagonal", {})
             and _is_weight(slot.parameter)
-            and "diagonal" not in self.state.get(slot.parameter, {})
+            and slot.peek("diagonal") is None
         ]
         if names:
             warn(
@@ -129,7 +125,7 @@ class KFAC(PerExampleOptimizer):
             else:
                 spectrum = partial(_damped_product, damping=options["damping"])
                 results.append(divide_in_eigenbasis(slot, spectrum, slot.name in batch.masked))
-        fishers.count_step(self._slots()[0])
+        fishers.count_step(slots_of(self)[0])
         warn_if_inaccurate(overall_error(results), "damping")
         return [direction for direction, _ in results]
 

@@ -1,27 +1,29 @@
 """Natural gradient descent, solved exactly."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from exgrad import Gradients, gradients
+from exgrad import Gradients, stream
 from exgrad.checks import as_float64
 from exgrad.data import Group
 from exgrad.errors import ExgradError
 from exgrad.optim.base import PerExampleOptimizer
-from exgrad.optim.damping import adapted
 from exgrad.optim.engine import fisher as fishers
 from exgrad.optim.engine.batch import Batch
 from exgrad.optim.engine.changes import Factors
-from exgrad.optim.engine.checked import Slot
-from exgrad.optim.engine.options import FLAG, one_of
+from exgrad.optim.engine.options import FLAG, POSITIVE, one_of, shared
 from exgrad.optim.engine.passes import Examples, Reading
+from exgrad.optim.engine.slots import Slot, slots_of
 from exgrad.optim.engine.trees import Tree, require_finite
 from exgrad.optim.linalg.damped_fisher import DampedFisher
 from exgrad.optim.linalg.damped_system import require_room
 from exgrad.optim.linalg.rows import Columns, Rows
+
+_DAMPING_FACTOR = 1.5
+_LOWEST_DAMPING, _HIGHEST_DAMPING = 1e-4, 1e4
 
 
 class _Piece(NamedTuple):
@@ -51,16 +53,12 @@ class NaturalGradient(PerExampleOptimizer):
     [1.0, 2.0]
     """
 
-    _rules = (
-        PerExampleOptimizer._rules
-        | fishers.RULES
-        | {
-            "fisher": one_of("exact", "sampled", "empirical", "improved"),
-            "adapt_damping": FLAG,
-        }
-    )
-    _same_in_all_groups = (*fishers.SAME_IN_ALL_GROUPS, "damping", "adapt_damping")
-    _added_options: ClassVar[dict[str, Any]] = {"mixing": "exact"}
+    _rules = PerExampleOptimizer._rules | {
+        **fishers.RULES,
+        "fisher": shared(one_of("exact", "sampled", "empirical", "improved")),
+        "damping": shared(POSITIVE),
+        "adapt_damping": shared(FLAG),
+    }
 
     def __init__(
         self,
@@ -76,19 +74,14 @@ class NaturalGradient(PerExampleOptimizer):
         mixing: str = "exact",
         group: Group = None,
     ) -> None:
-        options: dict[str, Any] = {
-            "fisher": fisher,
-            "samples": samples,
-            "seed": seed,
-            "mixing": mixing,
-            "adapt_damping": adapt_damping,
-        }
-        super().__init__(params, lr, group=group, damping=damping, weight_decay=weight_decay, **options)
+        source: dict[str, Any] = {"fisher": fisher, "samples": samples, "seed": seed, "mixing": mixing}
+        options: dict[str, Any] = {"adapt_damping": adapt_damping, "weight_decay": weight_decay}
+        super().__init__(params, lr, group=group, damping=damping, **source, **options)
 
     def _request(self, examples: Examples) -> Reading:
         self._check_rows(fishers.count_rows(examples, self.param_groups[0]), examples.parameters)
         roots = _output_gradient_norms(examples) if self._option("fisher") == "improved" else None
-        read_rows = fishers.request_rows(examples, self._slots()[0], self._ranks().rank)
+        read_rows = fishers.request_rows(examples, slots_of(self)[0])
 
         def read(hooks: Factors) -> Batch:
             rows, signs = read_rows()
@@ -119,7 +112,7 @@ class NaturalGradient(PerExampleOptimizer):
         pieces = [piece.rows._times(masks) if masks else piece.rows for piece in batch["rows"]]
         numbers = torch.cat([piece.numbers.to(columns.device).double() for piece in batch["rows"]])
         gradient = columns.flatten({slot.name: slot.grad for slot in slots})
-        ranks, damping = self._ranks(), self._next_damping(slots)
+        ranks, damping = self._team.ranks(self), self._next_damping(slots)
         with ranks.together():
             if self._option("fisher") == "improved":
                 targets = numbers.square() * _scale_along_mean(Rows(pieces, columns), gradient)
@@ -130,20 +123,25 @@ class NaturalGradient(PerExampleOptimizer):
             require_finite(direction, {})
         for slot in slots:
             slot.count_step()
-        fishers.count_step(self._slots()[0])
+        fishers.count_step(slots_of(self)[0])
         if self._option("adapt_damping"):
             self._remember(slots, direction, damping)
         return [direction[slot.name] for slot in slots]
 
     def _next_damping(self, slots: list[Slot]) -> float:
+        """From the loss's slopes along the last step: at its start, and on the new batch at its end.
+
+        The Levenberg-Marquardt rule asks the batch that chose the step. A small batch nearly always approves of its
+        own step, so that rule lowers the damping until training diverges.
+        """
         damping: float = self._option("damping")
-        if not self._option("adapt_damping"):
+        moved = [slot for slot in slots if slot.peek("slope")]
+        before = sum(slot.state["slope"] for slot in moved)
+        if not (before and self._option("adapt_damping")):
             return damping
-        states = {
-            slot.name: state for slot in slots if "last_step" in (state := self.state.get(slot.parameter, {}))
-        }
-        after = sum(_inner(states[s.name]["last_step"], s.grad) for s in slots if s.name in states)
-        return adapted(damping, sum(state["slope"] for state in states.values()), after)
+        after = sum(_inner(slot.state["last_step"], slot.grad) for slot in moved)
+        wanted: float = damping * _DAMPING_FACTOR ** max(-1.0, min(after / abs(before), 1.0))
+        return max(min(damping, _LOWEST_DAMPING), min(wanted, max(damping, _HIGHEST_DAMPING)))
 
     def _remember(self, slots: list[Slot], direction: Tree, damping: float) -> None:
         for group in self.param_groups:
@@ -153,7 +151,7 @@ class NaturalGradient(PerExampleOptimizer):
             slot.state.update(last_step=step, slope=_inner(step, slot.grad))
 
     def _parameters_of(self, batch: Batch) -> Tree:
-        known = {slot.name: slot.parameter for slot in self._slots()}
+        known = self._parameters()
         return {name: known[name] for name in batch["rows"][0].names}
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
@@ -168,13 +166,14 @@ def _inner(first: Tensor, second: Tensor) -> float:
 def _output_gradient_norms(examples: Examples) -> Tensor:
     assert examples.outputs is not None
     try:
-        norms: Tensor = gradients(examples.losses, examples.outputs).norms()
+        with stream(examples.losses, examples.outputs) as g:  # which keeps float16 in range
+            norms = g.norms()
     except ExgradError as error:
         raise ExgradError(
             "The losses cannot be differentiated by outputs, which must come from the same forward pass and "
             "not be detached. Pass the very tensor that the losses were computed from."
         ) from error
-    return norms
+    return torch.as_tensor(norms.result())
 
 
 def _scale_along_mean(rows: Rows, gradient: Tensor) -> float:

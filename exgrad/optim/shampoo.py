@@ -12,8 +12,8 @@ from exgrad.checks import as_float64
 from exgrad.data import Group
 from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine.batch import Batch, Law
-from exgrad.optim.engine.checked import Slot
-from exgrad.optim.engine.options import COUNT, FLAG, LIMIT, POSITIVE
+from exgrad.optim.engine.options import COUNT, FLAG, LIMIT, POSITIVE, shared
+from exgrad.optim.engine.slots import Slot
 from exgrad.optim.linalg.kronecker import SIDES, blank_sides, by_side, divide_in_eigenbasis
 from exgrad.optim.linalg.rounding import overall_error, warn_if_inaccurate
 from exgrad.solvers.dense import as_matrix
@@ -35,11 +35,10 @@ class ExactShampoo(PerExampleOptimizer):
 
     _rules = PerExampleOptimizer._rules | {
         "eps": POSITIVE,
-        "max_dim": LIMIT,
+        "max_dim": shared(LIMIT),
         "refresh_every": COUNT,
-        "per_example": FLAG,
+        "per_example": shared(FLAG),
     }
-    _same_in_all_groups = (*PerExampleOptimizer._same_in_all_groups, "max_dim")
     _follows_sum = True
     _laws = dict.fromkeys(SIDES, Law(2))
 

@@ -1,17 +1,14 @@
 """The statistics of some examples: how they follow a change of the gradients, and join over calls and ranks."""
 
-import io
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from exgrad import Gradients
 from exgrad.checks import describe
-from exgrad.data import Ranks
 from exgrad.errors import ExgradError
 from exgrad.optim.engine.changes import Factors
 from exgrad.optim.engine.trees import Tree, local, wide
@@ -130,26 +127,6 @@ class Batch:
             both.pieces[statistic] = first.pieces.get(statistic, []) + second.pieces.get(statistic, [])
         return both
 
-    def joined(self, ranks: Ranks, parameters: Tree) -> "Batch":
-        """The batch of every rank's examples, in rank order: one gather and one flat all-reduce."""
-        forms = {
-            (key, name): (t.shape, t.dtype) for key, tree in self.means.items() for name, t in tree.items()
-        }
-        packed = {statistic: [_packed(pieces)] for statistic, pieces in self.pieces.items()}
-        gathered = ranks.gather_objects((replace(self, means={}, pieces=packed), forms))
-        joined = sum((outline for outline, _ in gathered), Batch())
-        first = next(iter(parameters.values()))
-        joined.pieces = {key: _unpacked(shares, first.device) for key, shares in joined.pieces.items()}
-
-        # A rank lacks the statistics of a parameter that its examples did not use.
-        forms = {key: form for _, theirs in gathered for key, form in theirs.items()}
-        for (statistic, name), (shape, dtype) in forms.items():
-            mean = self.means.get(statistic, {}).get(name)
-            mean = parameters.get(name, first).new_zeros(shape, dtype=dtype) if mean is None else mean
-            joined.means.setdefault(statistic, {})[name] = mean * (self.size / joined.size)
-        ranks.sum_([mean for tree in joined.means.values() for mean in tree.values()])
-        return joined
-
 
 def used(tree: Any, unused: Collection[str]) -> Tree:
     """`tree` in the precision of statistics, without the parameters that the losses do not depend on."""
@@ -186,20 +163,3 @@ def _cannot_follow(statistic: str, name: str, factor: float | Tensor | None) -> 
         change = f"The gradient of {name} is {factor:.3g} times that of the examples' mean loss"
         remedy = "Do not clip it, and weight each accumulated loss by its share of the examples"
     return f"{change}, which the statistic {statistic!r} cannot follow. {remedy}."
-
-
-def gather_pieces(pieces: list[Any], ranks: Ranks, device: torch.device) -> list[Any]:
-    """Every rank's pieces, in rank order."""
-    return pieces if ranks.size == 1 else _unpacked(ranks.gather_objects(_packed(pieces)), device)
-
-
-def _packed(pieces: list[Any]) -> bytes:
-    file = io.BytesIO()
-    torch.save(pieces, file)
-    return file.getvalue()
-
-
-def _unpacked(shares: list[bytes], device: torch.device) -> list[Any]:
-    # A rank reads its own pieces back too, so that all compute on the same bytes and round alike.
-    files = map(io.BytesIO, shares)
-    return [piece for file in files for piece in torch.load(file, map_location=device, weights_only=False)]

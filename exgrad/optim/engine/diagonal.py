@@ -5,8 +5,8 @@ from torch import Tensor
 
 from exgrad.optim.engine.batch import Batch, Law, used
 from exgrad.optim.engine.changes import Factors
-from exgrad.optim.engine.checked import Slot
 from exgrad.optim.engine.passes import Examples, Reading
+from exgrad.optim.engine.slots import Slot
 
 
 def request(examples: Examples) -> Reading:

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from exgrad import Gradients, gauss_newton
 from exgrad.errors import ExgradError
-from exgrad.optim.engine.checked import Slot
-from exgrad.optim.engine.options import COUNT, POSITIVE, SEED
+from exgrad.optim.engine.options import COUNT, SEED, shared
 from exgrad.optim.engine.passes import Examples
+from exgrad.optim.engine.slots import Slot
 
-RULES = {"damping": POSITIVE, "samples": COUNT, "seed": SEED}
-SAME_IN_ALL_GROUPS = ("fisher", "samples", "seed", "mixing")
+RULES = {"samples": shared(COUNT), "seed": shared(SEED)}
 
 
 def count_rows(examples: Examples, options: dict[str, Any]) -> int:
@@ -30,7 +29,7 @@ def count_rows(examples: Examples, options: dict[str, Any]) -> int:
     return len(examples.losses) * (options["samples"] if options["fisher"] == "sampled" else 1)
 
 
-def request_rows(examples: Examples, first: Slot, rank: int) -> Callable[[], tuple[Gradients, Tensor]]:
+def request_rows(examples: Examples, first: Slot) -> Callable[[], tuple[Gradients, Tensor]]:
     """What gives the rows u and their signs, once the backward pass has ended."""
     options, losses = first.options, examples.losses
     count = count_rows(examples, options)
@@ -39,7 +38,9 @@ def request_rows(examples: Examples, first: Slot, rank: int) -> Callable[[], tup
         return lambda: (g.result(), ones)
     # Another seed for every step, call and rank, which a resumed run finds again.
     step = first.peek("steps_taken", 0)
-    seeds = np.random.SeedSequence(options["seed"] % 2**64, spawn_key=(step, examples.earlier, rank))
+    seeds = np.random.SeedSequence(
+        options["seed"] % 2**64, spawn_key=(step, examples.earlier, examples.ranks.rank)
+    )
     curvature = gauss_newton(
         losses,
         examples.outputs,

@@ -1,97 +1,68 @@
 """The values that each hyper-parameter may take."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from exgrad.errors import ExgradError
 
-# A reader returns a plain value, which `torch.load(weights_only=True)` accepts, or raises TypeError.
-Reader = Callable[[Any], Any]
+
+class Rule(NamedTuple):
+    expected: str
+    accepts: Callable[[Any], bool]
+    plain: Callable[[Any], Any]  # makes a value that `torch.load(weights_only=True)` accepts
+    is_shared: bool = False  # it acts on all parameters at once, so all groups must agree
+    former: Any = None  # what stored states meant that are older than the hyper-parameter
 
 
-def _number(accepts: Callable[[float], bool]) -> Reader:
-    def read(value: Any) -> float:
-        if isinstance(value, Tensor) and value.numel() == 1:
-            value = value.item()
-        if isinstance(value, bool) or not isinstance(value, float | Real):
-            raise TypeError
-        if not (math.isfinite(value) and accepts(float(value))):
-            raise TypeError
-        return float(value)
+def _number(expected: str, within: Callable[[float], bool]) -> Rule:
+    def accepts(value: Any) -> bool:
+        value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+        return isinstance(value, Real) and not isinstance(value, bool) and within(float(value))
 
-    return read
-
-
-def _count(value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise TypeError
-    return int(value)
-
-
-def _seed(value: Any) -> int:
-    if not isinstance(value, Integral):
-        raise TypeError
-    return int(value)
-
-
-def _betas(value: Any) -> tuple[float, float]:
-    if len(value) != 2:
-        raise TypeError
-    return _fraction(value[0]), _fraction(value[1])
-
-
-_fraction = _number(lambda value: 0 <= value < 1)
-
-Rule = tuple[Reader, str]
+    return Rule(expected, accepts, float)
 
 
 def one_of(*choices: object) -> Rule:
-    def read(value: Any) -> object:
-        if value not in choices:
-            raise TypeError
-        return choices[choices.index(value)]
-
-    return read, " or ".join(map(repr, choices))
+    return Rule(
+        " or ".join(map(repr, choices)), choices.__contains__, lambda value: choices[choices.index(value)]
+    )
 
 
 def optional(rule: Rule) -> Rule:
-    read, expected = rule
-    return (lambda value: None if value is None else read(value)), f"None or {expected}"
+    return Rule(
+        f"None or {rule.expected}",
+        lambda value: value is None or rule.accepts(value),
+        lambda value: None if value is None else rule.plain(value),
+    )
 
 
-NON_NEGATIVE: Rule = _number(lambda value: value >= 0), "a finite number, 0 or more"
-POSITIVE: Rule = _number(lambda value: value > 0), "a finite number above 0"
-FRACTION: Rule = _fraction, "a number from 0 up to, but not including, 1"
-BETAS: Rule = _betas, "two numbers from 0 up to, but not including, 1"
-COUNT: Rule = _count, "a whole number, 1 or more"
+def shared(rule: Rule) -> Rule:
+    return rule._replace(is_shared=True)
+
+
+NON_NEGATIVE = _number("a finite number, 0 or more", lambda value: 0 <= value < math.inf)
+POSITIVE = _number("a finite number above 0", lambda value: 0 < value < math.inf)
+FRACTION = _number("a number from 0 up to, but not including, 1", lambda value: 0 <= value < 1)
+BETAS = Rule(
+    "two numbers from 0 up to, but not including, 1",
+    lambda value: hasattr(value, "__len__") and len(value) == 2 and all(map(FRACTION.accepts, value)),
+    lambda value: tuple(map(float, value)),
+)
+SEED = Rule("a whole number", lambda value: isinstance(value, Integral), int)
+COUNT = Rule("a whole number, 1 or more", lambda value: SEED.accepts(value) and POSITIVE.accepts(value), int)
 LIMIT = optional(COUNT)
-SEED: Rule = _seed, "a whole number"
 FLAG = one_of(True, False)
-MIXING = one_of("exact", "split")
 
 
-def read_options(group: dict[str, Any], rules: dict[str, Rule]) -> dict[str, Any]:
+def read_options(group: Mapping[str, Any], rules: Mapping[str, Rule]) -> dict[str, Any]:
     """The group's hyper-parameters as plain values."""
-    options = {}
-    for name, (read, expected) in rules.items():
-        try:
-            options[name] = read(group.get(name))
-        except TypeError:
+    for name, rule in rules.items():
+        if not rule.accepts(group.get(name)):
             raise ExgradError(
-                f"{name} is {group.get(name)!r}, for which the update is not defined. Pass {expected}."
-            ) from None
-    return options
-
-
-def require_same(groups: list[dict[str, Any]], names: tuple[str, ...]) -> None:
-    for name in names:
-        values = [group.get(name) for group in groups]
-        if any(value != values[0] for value in values):
-            raise ExgradError(
-                f"{name} differs between the parameter groups ({values}), but it applies to all parameters "
-                "at once. Set it on the optimizer and not in a group."
+                f"{name} is {group.get(name)!r}, for which the update is not defined. Pass {rule.expected}."
             )
+    return {name: rule.plain(group.get(name)) for name, rule in rules.items()}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from exgrad.data import Ranks
 from exgrad.eager import eager
 from exgrad.errors import ExgradError
 from exgrad.optim.engine.batch import Batch, used
@@ -31,20 +32,25 @@ _UNEVEN_RANKS = (
 class Examples:
     """What one call of `backward` or `reduce` was given, and the stream of its gradients."""
 
-    def __init__(self, losses: Tensor, outputs: Any, parameters: Tree, mixing: Any) -> None:
+    def __init__(self, losses: Tensor, outputs: Any, parameters: Tree, mixing: Any, ranks: Ranks) -> None:
         self.losses, self.outputs, self.parameters = losses, outputs, parameters
+        self.ranks = ranks
         self.stream = StepStream(losses, parameters, mixing=mixing)
         self.size = self.stream.total_count  # under FSDP2, of all ranks
         self.unused = set.intersection(*self.stream.of_all_ranks(set(self.stream.unused_parameters)))
         self.is_streamed = False  # whether anything was asked of the stream
         self.earlier = 0  # how many examples the step has already
-        if self.size and all(
-            name in self.unused or is_sharded(p) != self.stream.is_sharded for name, p in parameters.items()
-        ):
+        are_gathered = self.stream.is_sharded and not any(map(is_sharded, parameters.values()))
+        if are_gathered or (self.size and self.unused == parameters.keys()):
             raise ExgradError(
                 "None of the parameters is in the losses' graph: they came from another model, or were replaced by "
                 "sharded ones. Build the optimizer right after fully_shard. FSDP1 and DeepSpeed are not supported."
             )
+
+    @property
+    def is_part(self) -> bool:
+        """Whether the step has other examples too."""
+        return self.earlier > 0 or self.ranks.size > 1
 
     def ask(self) -> StepStream:
         self.is_streamed = True

@@ -4,12 +4,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Literal
 
+import torch
+from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from exgrad.optim.engine.batch import Batch
+from exgrad.optim.engine.batch import Batch, blend
 from exgrad.optim.engine.changes import factors_between
-from exgrad.optim.engine.trees import Tree, grads_of, is_sharded, peaks
+from exgrad.optim.engine.trees import Tree, grads_of, is_sharded, local, peaks
 
 Route = Literal["backward", "reduce"]
 
@@ -31,6 +33,9 @@ class Pending:
         self.until_reset = ExitStack()
         self.reset(parameters)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pending, ({},)  # as a copy of a parameter has no `.grad`
+
     def reset(self, parameters: Tree) -> None:
         """Start a new batch. What `.grad` holds now is left over, and `backward` may replace it."""
         self.until_reset.close()
@@ -51,6 +56,17 @@ class Pending:
         for node in [get_gradient_edge(p).node for p in parameters.values() if not is_sharded(p)]:
             hook = node.register_hook(self._note_ordinary_pass)
             self.until_reset.callback(lambda hook, _: hook.remove(), hook, node)
+
+    def keep_with_mean(self, earlier: Batch, batch: Batch, gradient: Tree, parameters: Tree) -> None:
+        """Make `.grad` the mean gradient of both batches, given that of the later one."""
+        if earlier.size:
+            gradient = blend(grads_of(parameters), gradient, batch.size / (earlier.size + batch.size))
+        for name, parameter in parameters.items():
+            parameter.grad = _laid_out_like(parameter, gradient[name]) if name in gradient else None
+        self.keep(earlier + batch, "backward", parameters)
+        for parameter in (parameters[name] for name in batch.names):
+            for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
+                hook(parameter)
 
     def before_pass(self, route: Route, parameters: Tree) -> Batch:
         """The batch that the next examples add to."""
@@ -88,3 +104,15 @@ class Pending:
 
     def _note_ordinary_pass(self, *_: Any) -> None:
         self.batch.refusal = _FOREIGN
+
+
+def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    if (
+        gradient.dtype == parameter.dtype
+        and gradient.stride() == parameter.stride()
+        and not is_sharded(parameter)
+    ):
+        return gradient
+    result = torch.empty_like(parameter)
+    local(result).copy_(gradient)
+    return result

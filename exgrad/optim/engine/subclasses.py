@@ -10,7 +10,8 @@ from exgrad import Gradients
 from exgrad.checks import describe
 from exgrad.errors import ExgradError
 from exgrad.optim.engine.batch import Batch, Law
-from exgrad.optim.engine.checked import Slot
+from exgrad.optim.engine.passes import Examples
+from exgrad.optim.engine.slots import Slot
 from exgrad.optim.engine.trees import Tree, local
 
 Statistics = Callable[[Gradients], Any]
@@ -23,7 +24,22 @@ def is_ours(method: Callable[..., Any]) -> bool:
     return method.__module__.startswith("exgrad.")
 
 
-def probe_laws(statistics: Statistics, g: Gradients, batch: Batch, parameters: Tree) -> dict[str, Law]:
+class Probe:
+    """Tries a subclass's `statistics` on the first gradients that can tell how they behave."""
+
+    def __init__(self) -> None:
+        self._laws: dict[str, Law] = {}
+        self._are_means = False
+
+    def laws(self, statistics: Statistics, g: Gradients, batch: Batch, examples: Examples) -> dict[str, Law]:
+        if examples.is_part and not self._are_means:
+            self._are_means = _require_means(statistics, g, batch)
+        if batch.means.keys() - self._laws.keys():
+            self._laws = _laws(statistics, g, batch, examples.parameters) | self._laws
+        return self._laws
+
+
+def _laws(statistics: Statistics, g: Gradients, batch: Batch, parameters: Tree) -> dict[str, Law]:
     """How each mean of `batch` follows a factor on the gradients. One that is zero or not finite cannot tell."""
     factors = (-_PROBE, 1 / _PROBE)
     larger, smaller = (Batch.of(statistics(g._times(dict.fromkeys(parameters, f))), g).means for f in factors)
@@ -44,9 +60,9 @@ def probe_laws(statistics: Statistics, g: Gradients, batch: Batch, parameters: T
     return laws
 
 
-def require_means(statistics: Statistics, g: Gradients, whole: Batch) -> bool:
+def _require_means(statistics: Statistics, g: Gradients, whole: Batch) -> bool:
     """Raise unless the statistics of two parts of `g` average to those of the `whole`. False if `g` cannot tell."""
-    if len(g) < 2:
+    if len(g) < 2 or not all(_size(tree) < math.inf for tree in whole.means.values()):
         return False
     first, second = (Batch.of(statistics(part), part) for part in (g[:1], g[1:]))
     for statistic, tree in (first + second).means.items():
@@ -67,7 +83,7 @@ def _agree(tree: Tree, expected: Tree, factor: float = 1.0) -> bool:
     if any(mean.shape != expected[name].shape for name, mean in tree.items()):
         return False
     error = _size({name: mean / factor - expected[name] for name, mean in tree.items()})
-    return not error > _TOLERANCE * _size(expected)
+    return error <= _TOLERANCE * _size(expected)
 
 
 def checked_directions(directions: Any, slots: list[Slot]) -> list[Tensor]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from exgrad.data import Ranks
 from exgrad.errors import ExgradError
-from exgrad.optim.engine.batch import gather_pieces
+from exgrad.optim.engine.team import gather_pieces
 from exgrad.optim.least_squares.residuals import Residuals
 from exgrad.optim.linalg.damped_system import DampedSystem, OverColumns, OverRows, require_room
 from exgrad.optim.linalg.rounding import FLOAT64_EPS

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from exgrad.factors import eigenbasis
-from exgrad.optim.engine.checked import Slot
+from exgrad.optim.engine.slots import Slot
 from exgrad.optim.linalg.rounding import FLOAT64_EPS
 from exgrad.solvers.dense import as_matrix
 
