@@ -86,6 +86,16 @@ def monitored(model, ids):
     return dict(readings)
 
 
+def optimized(kind, backward):
+    def step(model, ids):
+        if not hasattr(model, "optimizer"):
+            model.optimizer = kind(model.parameters())
+        backward(model.optimizer, exgrad.losses.causal_lm(model(ids), ids))
+        model.optimizer.step()
+
+    return step
+
+
 def opacus(model, ids):
     from opacus.grad_sample import GradSampleModuleFastGradientClipping
 
@@ -110,6 +120,9 @@ STEPS = {
         lambda g, model: g.clip(dict.fromkeys(dict(model.named_parameters()), 0.1)).sum(), backward=False
     ),
     "monitor": monitored,
+    "torch-adam": optimized(torch.optim.Adam, lambda _, losses: losses.mean().backward()),
+    "adam-reduce": optimized(exgrad.optim.ExactAdam, lambda adam, losses: adam.reduce(losses).backward()),
+    "adam-backward": optimized(exgrad.optim.ExactAdam, exgrad.optim.ExactAdam.backward),
     "opacus": opacus,
 }
 
