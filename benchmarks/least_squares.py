@@ -1,8 +1,6 @@
-"""The Jacobian's time beside torch.func's, and where the rest of a step's time goes. On one thread.
+"""The Jacobian's time beside torch.func's, and where the rest of a step's time goes. On one thread."""
 
-python -m benchmarks.least_squares
-"""
-
+import argparse
 import statistics
 import time
 from collections import Counter
@@ -20,7 +18,6 @@ from exgrad.optim.linalg.rows import FormedRows
 from experiments.least_squares.problems import PROBLEMS, VISCOSITY
 from experiments.least_squares.report import print_table
 
-ROUNDS, STEPS = 15, 60
 PARTS = {
     "closure": [(Residuals, "_call")],
     "Jacobian": [(Residuals, "linearize"), (FormedRows, "__init__")],
@@ -31,7 +28,7 @@ PARTS = {
 
 
 def ours(problem, model, points):
-    return torch.cat([exgrad.gradients(block, model).flat() for block in problem.residuals(model, *points)])
+    return torch.cat([exgrad.jacobians(block, model).flat() for block in problem.residuals(model, *points)])
 
 
 def torch_func(name, model, points, outer):
@@ -57,12 +54,12 @@ def torch_func(name, model, points, outer):
 
 
 def seconds(function):
-    started = time.perf_counter()
+    started = time.process_time()
     function()
-    return time.perf_counter() - started
+    return time.process_time() - started
 
 
-def jacobian_row(name, model, points):
+def jacobian_row(name, model, points, rounds):
     contenders = [
         lambda: ours(PROBLEMS[name], model, points),
         lambda: torch_func(name, model, points, jacfwd),
@@ -71,8 +68,8 @@ def jacobian_row(name, model, points):
     jacobian, *others = (contender() for contender in contenders)
     for other in others:
         torch.testing.assert_close(jacobian, other)
-    rounds = [[seconds(contender) for contender in contenders] for _ in range(ROUNDS)]
-    own, *theirs = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
+    turns = [[seconds(contender) for contender in contenders] for _ in range(rounds)]
+    own, *theirs = (1e3 * statistics.median(times) for times in zip(*turns, strict=True))
     return [
         name,
         "{:,} x {:,}".format(*jacobian.shape),
@@ -82,14 +79,14 @@ def jacobian_row(name, model, points):
     ]
 
 
-def step_row(name, model, points):
+def step_row(name, model, points, steps):
     spent, calls = Counter(), Counter()
 
     def timed(part, method):
         def wrapper(*arguments):
-            started = time.perf_counter()
+            started = time.process_time()
             result = method(*arguments)
-            spent[part] += time.perf_counter() - started
+            spent[part] += time.process_time() - started
             calls[part] += 1
             return result
 
@@ -100,19 +97,27 @@ def step_row(name, model, points):
         for part, methods in PARTS.items():
             for owner, method in methods:
                 patches.enter_context(mock.patch.object(owner, method, timed(part, getattr(owner, method))))
-        total = sum(seconds(lambda: optimizer.step(closure)) for _ in range(STEPS))
+        total = sum(seconds(lambda: optimizer.step(closure)) for _ in range(steps))
     shares = [f"{part / total:.0%}" for part in (*map(spent.get, PARTS), total - spent.total())]
-    return [name, f"{1e3 * total / STEPS:.0f}", f"{calls['closure'] / STEPS:.1f}", *shares]
+    return [name, f"{1e3 * total / steps:.0f}", f"{calls['closure'] / steps:.1f}", *shares]
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="one problem, and one step")
+    quick = parser.parse_args().quick
+    rounds, steps = (1, 1) if quick else (15, 60)
     torch.set_num_threads(1)
     torch.manual_seed(1)
     cases = [(name, problem.network(), problem.points()) for name, problem in PROBLEMS.items()]
+    cases = cases[:1] if quick else cases
     print_table(
-        ["problem", "N x P", "exgrad, ms", "torch.func, ms", "ratio"], [jacobian_row(*case) for case in cases]
+        ["problem", "N x P", "exgrad, ms", "torch.func, ms", "ratio"],
+        [jacobian_row(*case, rounds) for case in cases],
     )
-    print_table(["problem", "step, ms", "closure calls", *PARTS, "rest"], [step_row(*case) for case in cases])
+    print_table(
+        ["problem", "step, ms", "closure calls", *PARTS, "rest"], [step_row(*case, steps) for case in cases]
+    )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks import families
-from experiments.curvature import norms
 
 
 def cross_entropy(outputs, targets):
@@ -59,6 +58,12 @@ def classifier(model, *shape):
 def mlp(*widths, batch, activation=nn.ReLU):
     layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())]
     return classifier(nn.Sequential(*layers[:-1]), batch, widths[0])
+
+
+def trained(name):
+    from experiments.curvature import norms
+
+    return Workload(*norms.trained(name, 400, 64))
 
 
 def cnn():
@@ -211,10 +216,7 @@ FAMILIES = {
         families.MessagePassing(), families.Graphs.random(64), torch.randint(10, (64,))
     ),
 }
-TRAINED = {
-    "digits-cnn": lambda: Workload(*norms.trained("CNN", 400, 64)),
-    "digits-transformer": lambda: Workload(*norms.trained("Transformer", 400, 64)),
-}
+TRAINED = {"digits-cnn": partial(trained, "CNN"), "digits-transformer": partial(trained, "Transformer")}
 WORKLOADS = {**MAIN, **HESSIAN, **TRAINED, **FURTHER, **FAMILIES, "bilinear": bilinear}
 
 

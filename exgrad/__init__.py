@@ -13,6 +13,7 @@ from exgrad.first_order.check import check
 from exgrad.first_order.directional import directional
 from exgrad.first_order.entry import grad, gradients, input_gradients
 from exgrad.first_order.gradients import Gradients
+from exgrad.first_order.jacobians import jacobians
 from exgrad.ops.custom import register_rule
 from exgrad.streaming import Stream, stream
 
@@ -32,6 +33,7 @@ __all__ = [
     "gradients",
     "hessians",
     "input_gradients",
+    "jacobians",
     "losses",
     "register_rule",
     "stream",

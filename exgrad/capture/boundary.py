@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from itertools import chain
+from math import prod
 from typing import TypeAlias
 
 from exgrad.capture import slow
@@ -17,7 +18,7 @@ from exgrad.graph.topology import Link, Mask, Topology
 from exgrad.ops.base import MIXED, OPS, UNKNOWN, Unowned
 from exgrad.ownership.owners import simplest
 from exgrad.ownership.probe import Verdicts
-from exgrad.ownership.structure import Ownership, State, parameter_views
+from exgrad.ownership.structure import Ownership, State, data_rows, parameter_views
 
 Inputs: TypeAlias = list[tuple[int, Link]]  # some of a vertex's, with their slots
 
@@ -103,6 +104,15 @@ class Division:
             if self._count in graph.shape(link):
                 found.append((reach(link), slow.mixed(f"by {graph.nodes[vertex].name} after it")))
         return found
+
+    def rows_of_several_losses(self) -> list[Link]:
+        """The shared inputs that hold a batch, whose outputs (row, ...) were flattened into the losses."""
+        graph, boundary = self._graph, self.boundary
+        views = parameter_views(graph.topology)
+        computed = [link for used in boundary.uses.values() for _, link in used if link.vertex not in views]
+        owned = [node for at, node in enumerate(graph.nodes) if at not in boundary.shared] if computed else []
+        rows = {shape[0] for node in owned for shape in node.shapes if shape and prod(shape) == self._count}
+        return [link for link in computed if (rows - {1, self._count}) & set(data_rows(graph, link))]
 
     def _batch_tables(self) -> list[tuple[int, Link]]:
         tables = self.boundary.computed_tables

@@ -161,6 +161,8 @@ class Capture:
             findings.costs.append(((1 << len(self.targets)) - 1, cost))
         for targets, reason in division.slow_targets():
             findings.leave_to_loop(targets, reason)
+        for link in division.rows_of_several_losses():
+            findings.note_slow(self.graph.topology.reach(link), slow.SEVERAL_OUTPUTS)
         return findings
 
     def listener(

@@ -57,6 +57,11 @@ UNCLAIMED_ROWS = SlowReason(
 DATA_PARALLEL = SlowReason(
     "nn.DataParallel copies them to each device", "Use DistributedDataParallel, or call model.module"
 )
+SEVERAL_OUTPUTS = SlowReason(
+    "examples are mixed, since several losses come from each row of the batch",
+    "Sum the losses that share rows, such as a sequence's tokens, into one, or pass them to exgrad.jacobians",
+    mixes=True,
+)
 COMPLEX = SlowReason("complex arithmetic has no rule", "Write it with real and imaginary parts")
 
 

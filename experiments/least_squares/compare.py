@@ -1,18 +1,18 @@
 """Levenberg-Marquardt with its defaults against tuned Adam and L-BFGS, for equal seconds on one thread.
 
-python -m experiments.least_squares.compare tune [PROBLEM ...]    # the rivals' settings, by CPU time
-python -m experiments.least_squares.compare race [PROBLEM ...]    # on an idle machine; both resume
-python -m experiments.least_squares.report                        # the table and the plot
+python -m experiments.least_squares.compare tune [PROBLEM ...]    # the rivals' settings
+python -m experiments.least_squares.compare race [PROBLEM ...]    # the table and the plot; both resume
 """
 
+import argparse
 import json
 import math
-import sys
-import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from experiments.least_squares import report
 from experiments.least_squares.methods import METHODS, Budget
 from experiments.least_squares.problems import PROBLEMS
 from experiments.least_squares.runs import Runs
@@ -27,14 +27,13 @@ RATES, HISTORIES, ADAM_SHARES = (
 MEASUREMENTS = 40
 
 
-def train(name, method, options, seed, clock):
+def train(problem, method, options, seed):
     """``[(seconds, steps, error)]``. Only steps that end within the budget count."""
-    problem = PROBLEMS[name]
     torch.manual_seed(seed)
     model = problem.network()
     residuals = problem.closure(model, problem.points())
     curve = [(0.0, 0, problem.error(model))]
-    budget = Budget(problem.seconds, clock)
+    budget = Budget(problem.seconds)
     for steps, _ in enumerate(METHODS[method](model, residuals, budget, **options), start=1):
         seconds = budget.elapsed
         if seconds > problem.seconds:
@@ -45,9 +44,8 @@ def train(name, method, options, seed, clock):
 
 
 def curve(runs, name, method, options, seed):
-    clock = time.process_time if seed == TUNING_SEED else time.perf_counter
     key = name, method, json.dumps(options), seed
-    return runs.curve(key, lambda: train(name, method, options, seed, clock))
+    return runs.curve(key, lambda: train(PROBLEMS[name], method, options, seed))
 
 
 def tuned(runs, name):
@@ -79,16 +77,31 @@ def race(runs, name):
     return {method: [curves[method] for curves in by_seed] for method in METHODS}
 
 
-def main(stage, *names):
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("stage", nargs="?", choices=["tune", "race"], default="race")
+    parser.add_argument("problems", nargs="*", default=list(PROBLEMS), help=", ".join(PROBLEMS))
+    parser.add_argument("--quick", action="store_true", help="a moment of each method, with nothing stored")
+    options = parser.parse_args()
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer of a process spends a second on imports
+    if options.quick:
+        problem = replace(PROBLEMS["regression"], seconds=0.1)
+        settings = {}, {"lr": 0.03}, {"history": 10}, {"lr": 0.03, "history": 10, "until": 0.5}
+        curves = {m: [train(problem, m, chosen, 1)] for m, chosen in zip(METHODS, settings, strict=True)}
+        report.print_errors({"regression": curves})
+        return
     runs = Runs(RUNS)
-    for name in names or PROBLEMS:
+    for name in options.problems:
         print(name, tuned(runs, name), flush=True)
-        if stage == "race":
-            for method, curves in race(runs, name).items():
-                print(f"  {method}:", *(f"{one[-1][2]:.1e}" for one in curves), flush=True)
+    if options.stage == "race":
+        results = {name: race(runs, name) for name in options.problems}
+        report.print_errors(results)
+        if len(results) == len(PROBLEMS):
+            report.plot(results)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:] or ["race"])
+    main()

@@ -8,9 +8,9 @@ from exgrad.optim import LevenbergMarquardt
 
 
 class Budget:
-    """Seconds of training. Measuring the error does not count."""
+    """Seconds of the processor for training. Measuring the error does not count."""
 
-    def __init__(self, seconds, clock=time.perf_counter):
+    def __init__(self, seconds, clock=time.process_time):
         self.seconds, self._clock, self._start = seconds, clock, clock()
 
     @property

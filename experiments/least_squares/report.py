@@ -1,14 +1,12 @@
-"""Print the table, and draw the plot in docs/images, from the stored runs."""
+"""The table of errors, and the plot in docs/images."""
 
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
 
-from experiments.least_squares.compare import RUNS, race, tuned
 from experiments.least_squares.methods import METHODS
 from experiments.least_squares.problems import PROBLEMS
-from experiments.least_squares.runs import Runs
 
 IMAGES = Path(__file__).parents[2] / "docs" / "images"
 
@@ -46,17 +44,3 @@ def plot(results):
     panels[0].set(ylabel="relative L2 error", ylim=(1e-9, 3))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(IMAGES / "least-squares.png", dpi=90)
-
-
-def main():
-    runs = Runs(RUNS, frozen=True)
-    results = {name: race(runs, name) for name in PROBLEMS}
-    print_errors(results)
-    for name, by_method in results.items():
-        steps = [np.median([curve[-1][STEPS] for curve in curves]) for curves in by_method.values()]
-        print(name, tuned(runs, name)["Adam, then L-BFGS"], "steps:", *steps)
-    plot(results)
-
-
-if __name__ == "__main__":
-    main()

@@ -6,10 +6,11 @@ FORMAT_VERSION = 1
 
 
 class Runs:
-    """One JSON line per run. With ``frozen``, a run that is missing raises KeyError."""
+    """One JSON line per run."""
 
-    def __init__(self, path, *, frozen=False):
-        self._path, self._frozen, self._curves = path, frozen, {}
+    def __init__(self, path):
+        self._path = path
+        self._curves = {}
         for line in path.read_text().splitlines() if path.exists() else []:
             try:
                 run = json.loads(line)
@@ -21,7 +22,7 @@ class Runs:
 
     def curve(self, key, train):
         """The curve stored under ``key``, which ``train()`` gives the first time."""
-        if key not in self._curves and not self._frozen:
+        if key not in self._curves:
             self._curves[key] = train()
             run = {"format_version": FORMAT_VERSION, "key": key, "curve": self._curves[key]}
             self._path.parent.mkdir(exist_ok=True)

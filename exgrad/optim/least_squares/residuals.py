@@ -1,56 +1,24 @@
 """A closure's residuals as one vector, and their Jacobian as per-example gradients."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from itertools import combinations, product
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from exgrad import Gradients, gradients
-from exgrad.errors import ExgradError, SlowPathWarning, warn
+from exgrad import Gradients, jacobians
+from exgrad.eager import uncompiled
+from exgrad.errors import ExgradError
 from exgrad.optim.linalg.rows import Columns
 
 Closure = Callable[[], Tensor | Sequence[Tensor]]
-
-_MOST_FLATTENED_COMPONENTS = 12
-
-
-class Layout(NamedTuple):
-    """How a block of residuals splits into components, each with one residual per point.
-
-    Two residuals of one point pass through the same rows of every layer, so one backward pass cannot tell their
-    gradients apart. Each component takes a pass of its own.
-    """
-
-    shape: tuple[int, ...]
-    component_axes: tuple[int, ...]
-
-    @property
-    def passes(self) -> int:
-        return math.prod(self.shape[axis] for axis in self.component_axes)
-
-    def arrange(self, block: Tensor) -> Tensor:
-        """The block with its components first."""
-        return block.reshape(self.shape).movedim(self.component_axes, tuple(range(len(self.component_axes))))
-
-    def components(self, block: Tensor) -> Iterator[Tensor]:
-        arranged = self.arrange(block)
-        for index in product(*map(range, arranged.shape[: len(self.component_axes)])):
-            yield arranged[index].reshape(-1)
-
-
-# By a block's position, its last shape and the layout that suited it.
-Layouts = dict[int, tuple[torch.Size, Layout]]
 
 
 class Residuals:
     """The residuals of one step, which the closure gives anew wherever the parameters are moved to."""
 
-    def __init__(self, closure: Closure, columns: Columns, layouts: Layouts) -> None:
-        self._closure, self._columns, self._layouts = closure, columns, layouts
+    def __init__(self, closure: Closure, columns: Columns) -> None:
+        self._closure, self._columns = closure, columns
         self._random_states = _random_states(columns.model_device)
         self._blocks = self._call()
         self._shapes = [block.shape for block in self._blocks]
@@ -59,17 +27,18 @@ class Residuals:
     def linearize(self) -> tuple[Tensor, list[Gradients]]:
         """r and the rows of J where the step starts. The graph is let go."""
         blocks, self._blocks = self._blocks, []
+        parameters = self._columns.parameters
         pieces, refusals = [], []
         with torch.enable_grad():
-            for position, block in enumerate(blocks):
+            for block in filter(Tensor.numel, blocks):
                 try:
-                    pieces += self._differentiate(position, block) if block.numel() else []
+                    pieces.append(jacobians(block, parameters))
                 except ExgradError as error:
                     # A block that no trainable parameter reaches has rows of zeros. Any other fault shows again.
-                    zero = next(iter(self._columns.parameters.values())).flatten()[:0].sum()
-                    pieces += self._differentiate(position, block + zero.to(block))
+                    zero = next(iter(parameters.values())).flatten()[:0].sum()
+                    pieces.append(jacobians(block + zero.to(block), parameters))
                     refusals.append(error)
-        if refusals and len(refusals) == sum(block.numel() > 0 for block in blocks):
+        if refusals and len(refusals) == len(pieces):
             raise refusals[0]
         return self._flatten(blocks), pieces
 
@@ -91,7 +60,7 @@ class Residuals:
 
     def _call(self) -> list[Tensor]:
         # Even a value alone needs a graph, since a residual may hold derivatives by the inputs.
-        with torch.enable_grad():
+        with torch.enable_grad(), uncompiled():
             result = self._closure()
         blocks: list[Any] = list(result) if isinstance(result, list | tuple) else [result]
         for block in blocks:
@@ -105,43 +74,7 @@ class Residuals:
 
     def _flatten(self, blocks: list[Tensor]) -> Tensor:
         empty = torch.empty(0, dtype=torch.float64, device=self._columns.device)
-        parts = [
-            self._layouts[at][1].arrange(block.detach()) for at, block in enumerate(blocks) if block.numel()
-        ]
-        return torch.cat([empty, *(part.reshape(-1).to(empty.device).double() for part in parts)])
-
-    def _differentiate(self, position: int, block: Tensor) -> list[Gradients]:
-        parameters = self._columns.parameters
-        if position not in self._layouts or self._layouts[position][0] != block.shape:
-            candidates = _candidates(block)
-            for layout in candidates:
-                with suppress(ExgradError):  # any other fault shows again below
-                    pieces = [gradients(part, parameters, strict=True) for part in layout.components(block)]
-                    self._layouts[position] = block.shape, layout
-                    return pieces
-            pieces = [gradients(part, parameters) for part in candidates[0].components(block)]
-            warn(
-                f"Block {position} of the residuals, of shape {tuple(block.shape)}, needs a backward pass per "
-                "residual. If it joins several equations at the same points, return them as a list instead.",
-                SlowPathWarning,
-            )
-            self._layouts[position] = block.shape, candidates[0]
-            return pieces
-        return [gradients(part, parameters) for part in self._layouts[position][1].components(block)]
-
-
-def _candidates(block: Tensor) -> list[Layout]:
-    """The layouts that a block may have, those with the fewest passes first. Only the graph tells which is right."""
-    shape = tuple(size for size in block.shape if size > 1) or (1,)
-    layouts = [
-        Layout(shape, axes) for count in range(len(shape)) for axes in combinations(range(len(shape)), count)
-    ]
-    if len(shape) == 1:  # perhaps a flattened matrix, or equations joined end to end
-        for components in range(2, _MOST_FLATTENED_COMPONENTS + 1):
-            if not shape[0] % components:
-                points = shape[0] // components
-                layouts += [Layout((points, components), (1,)), Layout((components, points), (0,))]
-    return sorted(layouts, key=lambda layout: layout.passes)
+        return torch.cat([empty, *(block.detach().reshape(-1).to(empty.device).double() for block in blocks)])
 
 
 def _random_states(device: torch.device) -> list[Tensor]:

@@ -13,21 +13,33 @@ _PROBE = 0.1  # the finite difference for the acceleration, as a share of the st
 _MOST_ACCELERATION = 0.75  # ‖a‖ / ‖v‖, past which the expansion means nothing
 _CORRECTIONS = 8
 _GOOD_GAIN = 0.9
+_CRAWL = 1e-6  # a share of the loss
 
 
 @dataclass
 class Outcome:
     step: Tensor | None
+    loss: float
     next_damping: float
 
 
 class StepSearch:
     """`rates` multiplies the step entry by entry. The *gain* of a step is its decrease over the predicted one."""
 
-    def __init__(self, problem: Linearization, rates: Tensor, eps: float) -> None:
+    def __init__(self, problem: Linearization, rates: Tensor) -> None:
         self._problem, self._rates = problem, rates
-        self._negligible = 4 * eps * problem.loss
+        self._negligible = 4 * problem.eps * problem.loss
         self.finite_trials = self.failed_trials = 0
+
+    def lightened(self, damping: float) -> float:
+        """The damping, lowered for as long as it alone keeps the step from making progress."""
+        problem = self._problem
+        while damping > 1e-300 and problem.system.damp(damping):
+            decrease = problem.decrease(problem.cancel(problem.r))
+            if decrease >= _CRAWL * problem.loss or decrease >= problem.decrease(problem.undamped) / 10:
+                break
+            damping /= 10
+        return damping
 
     def run(self, damping: float, drift: Tensor | None, *, geodesic: bool) -> Outcome | None:
         """Raise the damping until a step succeeds. `drift` is the momentum's share of the step."""
@@ -44,8 +56,8 @@ class StepSearch:
                 continue  # the rates, the drift or an inaccurate solve have spoilt the step
             if predicted <= self._negligible:
                 # The loss cannot judge so short a step, but the gradient still gives it digits.
-                is_no_worse = trial == 1 and self._evaluate(velocity)[1] <= problem.loss
-                return Outcome(velocity, tried / 10) if is_no_worse else None
+                loss = self._evaluate(velocity)[1] if trial == 1 else math.inf
+                return Outcome(velocity, loss, tried / 10) if loss <= problem.loss else None
             step = velocity
             if geodesic:
                 acceleration = self._acceleration(velocity, target)
@@ -67,7 +79,7 @@ class StepSearch:
                 )
                 factor = _damping_factor((problem.loss - loss) / predicted)
             if loss < problem.loss:
-                return Outcome(step, tried * factor)
+                return Outcome(step, loss, tried * factor)
         return None
 
     def _velocity(self, drift: Tensor | None) -> Tensor:

@@ -20,12 +20,14 @@ class DampedSystem:
 
     def __init__(self, rows: Rows, matrix: Tensor, *, symmetric: bool = True) -> None:
         self.rows, self.matrix, self._symmetric = rows, matrix, symmetric
-        self.damping = 0.0
+        self.damping: float | Tensor = 0.0
         self._cholesky: Tensor | None = None
         self._lu: tuple[Tensor, Tensor] | None = None
 
-    def damp(self, damping: float) -> bool:
+    def damp(self, damping: float | Tensor) -> bool:
         """Use this damping from now on. Returns whether the matrix is then positive definite."""
+        if damping is self.damping and self._cholesky is not None:
+            return True  # the factor is at hand
         self.damping, self._cholesky, self._lu = damping, None, None
         if self._symmetric:
             factor, failed = torch.linalg.cholesky_ex(self._damped())
@@ -60,7 +62,8 @@ class DampedSystem:
 class OverColumns(DampedSystem):
     """The P x P side. Each of `ranks` holds rows of its own, and passes their `weights` and targets."""
 
-    def __init__(self, rows: FormedRows, ranks: Ranks, weights: Tensor | None = None) -> None:
+    def __init__(self, rows: Rows, ranks: Ranks, weights: Tensor | None = None) -> None:
+        assert isinstance(rows, FormedRows)
         super().__init__(rows, rows.normal_matrix(weights))
         self._ranks = ranks
         ranks.sum_([self.matrix])

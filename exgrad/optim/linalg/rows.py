@@ -1,6 +1,5 @@
 """A matrix U whose rows are per-example gradients, with a column per parameter entry. Vectors are flat float64."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate, combinations_with_replacement, pairwise
 
@@ -51,15 +50,12 @@ class Columns:
 class Rows:
     """U as the factored gradients of several calls, in the model's precision. No row is ever formed.
 
-    `stretch` multiplies each parameter's columns by a number.
+    `stretch` multiplies each column by a number. A parameter whose numbers differ has its columns formed.
     """
 
-    def __init__(
-        self, pieces: list[Gradients], columns: Columns, stretch: dict[str, float] | None = None
-    ) -> None:
+    def __init__(self, pieces: list[Gradients], columns: Columns) -> None:
         self.columns, self._pieces = columns, pieces
-        self._stretch = stretch or dict.fromkeys(columns.parameters, 1.0)
-        self.stretch = columns.spread(self._stretch)
+        self.stretch = torch.ones(columns.count, dtype=torch.float64, device=columns.device)
         self._spans = _spans([len(piece) for piece in pieces])
 
     def __len__(self) -> int:
@@ -68,6 +64,14 @@ class Rows:
     @property
     def can_be_formed(self) -> bool:
         return len(self) ** 2 * self.columns.count <= _AFFORDABLE_PRODUCTS
+
+    def stretch_by(self, factors: Tensor) -> None:
+        self.stretch = self.stretch * factors
+
+    def column_squares(self) -> Tensor:
+        """The diagonal of UᵀU."""
+        parts = (len(piece) * self.columns.flatten(piece.second_moment()) for piece in self._pieces)
+        return sum(parts, torch.zeros_like(self.stretch)) * self.stretch.square()
 
     def times(self, vector: Tensor) -> Tensor:
         """U v."""
@@ -93,37 +97,50 @@ class Rows:
         return gram.triu_().add_(gram.triu(1).T)
 
     def _add_products(self, block: Tensor, first: int, second: int) -> None:
-        alike = defaultdict(list)
-        for name, factor in self._stretch.items():
-            alike[factor].append(name)
-        for factor, names in alike.items():
-            ours, theirs = self._pieces[first], self._pieces[second]
-            if len(alike) > 1:
-                ours, theirs = ours.select(names), theirs.select(names)
-            block.add_(ours.gram(None if first == second else theirs).to(block.device), alpha=factor**2)
+        ours, theirs = self._pieces[first], self._pieces[second]
+        if (self.stretch == self.stretch[0]).all():
+            block.addcmul_(
+                ours.gram(None if first == second else theirs).to(block.device), self.stretch[0] ** 2
+            )
+            return
+        for name, factors in zip(
+            self.columns.parameters, self.stretch.split(self.columns.sizes), strict=True
+        ):
+            left, right = ours.select([name]), theirs.select([name])
+            if factors.numel() and (factors == factors[0]).all():
+                block.addcmul_(
+                    left.gram(None if first == second else right).to(block.device), factors[0] ** 2
+                )
+            else:
+                block.addmm_(
+                    left.flat().to(block.device) * factors**2, right.flat().to(block.device).double().T
+                )
 
 
 class FormedRows(Rows):
     """U in float64, whatever the model's precision. If it exceeds `max_bytes`, each use forms it chunk by chunk."""
 
-    def __init__(
-        self,
-        pieces: list[Gradients],
-        columns: Columns,
-        stretch: dict[str, float] | None = None,
-        max_bytes: int = MAX_BYTES,
-    ) -> None:
+    def __init__(self, pieces: list[Gradients], columns: Columns, max_bytes: int = MAX_BYTES) -> None:
         height = max(1, max_bytes // (8 * columns.count))
         chunks = [
             piece if len(piece) <= height else piece[start : start + height]
             for piece in pieces
             for start in range(0, len(piece), height)
         ]
-        super().__init__(chunks, columns, stretch)
-        self._is_stretched = any(factor != 1 for factor in self._stretch.values())
+        super().__init__(chunks, columns)
+        self._is_stretched = False
         self._kept: list[Tensor] = []
         if len(self) <= height:
             self._kept = [self._formed(at) for at in range(len(chunks))]
+
+    def stretch_by(self, factors: Tensor) -> None:
+        super().stretch_by(factors)
+        self._is_stretched = True
+        for chunk in self._kept:
+            chunk.mul_(factors)
+
+    def column_squares(self) -> Tensor:
+        return sum((chunk.square().sum(0) for _, chunk in self._chunks()), torch.zeros_like(self.stretch))
 
     def times(self, vector: Tensor) -> Tensor:
         return torch.cat([vector[:0], *(chunk @ vector for _, chunk in self._chunks())])

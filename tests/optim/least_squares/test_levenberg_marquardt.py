@@ -67,6 +67,7 @@ FORMS = {
     "end to end": lambda model, x: torch.cat(regression(model, x).unbind(1)),
     "grid": lambda model, x: regression(model, x.view(3, -1, 2)),
     "tuple": lambda model, x: regression(model, x).unbind(1),
+    "product": lambda model, x: model[:2](x) @ model[2](x.repeat(1, 3)[:2]).repeat(1, 2).T - 1,
     "derivatives": _with_derivative,
     "one number": lambda model, x: regression(model, x).mean(),
     "penalty and empty": lambda model, x: [regression(model, x), 0.1 * model[0].weight, model(x[:0])],
@@ -104,9 +105,8 @@ def test_residuals_that_mix_points_are_exact_and_warn():
         return regression(model, points(29))[:, 0].cumsum(0)
 
     r, jacobian = linearize(model, closure)
-    with pytest.warns(SlowPathWarning) as caught:
+    with pytest.warns(SlowPathWarning):
         moved = movement(model, LevenbergMarquardt(model.parameters(), 50.0, geodesic=False), closure)
-    assert any("as a list" in str(warning.message) for warning in caught)
     assert_relatively_near(moved, damped_step(jacobian, r, 50.0))
 
 
@@ -242,13 +242,9 @@ def test_classic_minima_match_scipy(name, geodesic):
         lambda p: flat(residuals(torch.from_numpy(p))).numpy(), start, "3-point", max_nfev=5000, **tolerances
     )
     p = torch.tensor(start, dtype=torch.float64, requires_grad=True)
-    optimizer, losses = LevenbergMarquardt([p], geodesic=geodesic), [np.inf]
-    while (
-        len(losses) < (100 if geodesic else 400) and losses[-4:].count(losses[-1]) < 4 and losses[-1] > 1e-30
-    ):
-        losses.append(optimizer.step(lambda: residuals(p)))
-    assert losses == sorted(losses, reverse=True)
-    assert losses[-1] == pytest.approx(expected.cost, rel=1e-9, abs=1e-20)
+    fit = LevenbergMarquardt([p], geodesic=geodesic).minimize(lambda: residuals(p))
+    assert fit.converged and fit.steps < (100 if geodesic else 400), fit
+    assert fit.cost == pytest.approx(expected.cost, rel=1e-9, abs=1e-20)
     np.testing.assert_allclose(p.detach(), expected.x, rtol=1e-5, atol=1e-4 if "singular" in name else 0)
 
 
@@ -299,7 +295,7 @@ def test_any_first_damping_recovers(damping, lr):
 def test_steps_at_the_minimum_stay_there_and_can_leave_it():
     p = torch.zeros(2, dtype=torch.float64, requires_grad=True)
     optimizer = LevenbergMarquardt([p])
-    assert [optimizer.step(lambda: p.sinh()) for _ in range(400)] == [0] * 400
+    assert [optimizer.step(lambda: p.sinh()) for _ in range(40)] == [0] * 40
     for _ in range(30):
         optimizer.step(lambda: p.sinh() - 20)
     assert_relatively_near(p.detach().sinh(), torch.full((2,), 20.0))

@@ -1,0 +1,71 @@
+"""Whether a fit has converged. No test here depends on the damping, or on the parameters' units."""
+
+from dataclasses import dataclass
+
+import torch
+
+from exgrad.optim.least_squares.linearization import Linearization
+
+Verdict = tuple[bool, str] | None  # whether the fit has converged and why, or None if it should go on
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What `LevenbergMarquardt.minimize` reached: the final `cost` ½‖r‖², after `steps` Jacobians."""
+
+    cost: float
+    steps: int
+    converged: bool
+    reason: str
+
+
+def verdict(problem: Linearization, cost: float, tolerance: float | None) -> Verdict:
+    """On a step that led to `cost`."""
+    tolerance = problem.eps**0.9 if tolerance is None else tolerance
+    if cost >= problem.loss / 2 and problem.loss <= _rounding(problem):
+        return True, "the residuals are zero, to their rounding error"
+    if problem.loss - cost > tolerance * problem.loss:
+        return None
+    if problem.decrease(problem.undamped) <= tolerance * problem.loss:
+        reason = "an undamped step would lower the cost by less than the tolerance"
+    elif cost < problem.loss:
+        return None
+    elif _is_in_a_bowl(problem):
+        reason = "the cost is at a minimum, to its rounding error"
+    else:
+        return False, "no step lowers the cost, as on a plateau or at a kink. Start from other values"
+    if _has_faded_entries(problem):
+        return (
+            False,
+            "the fit is on a plateau, where a parameter has lost its effect. Start from other values",
+        )
+    return True, reason
+
+
+def _rounding(problem: Linearization) -> float:
+    """The cost that rounding the parameters would explain. Those that all shrink to zero keep their earlier size."""
+    is_zero = (problem.start.abs() <= problem.eps**0.5 * problem.largest).all()
+    sizes = problem.largest if is_zero else problem.start
+    return (2 * problem.eps * (problem.column_norms * sizes).norm().item()) ** 2
+
+
+def _is_in_a_bowl(problem: Linearization) -> bool:
+    """Whether, along the undamped step, the true curvature outweighs the slope within a tiny distance."""
+    moves = (problem.undamped * problem.stretch / problem.largest).abs().nan_to_num(posinf=0)
+    step = problem.undamped * (problem.eps ** (1 / 3) / moves.max().item() if moves.any() else 1)
+    change = problem.times(step)
+    # Second order only: in fourth order the cost also rises on both sides of a curved valley's floor.
+    rise = min(problem.dot(problem.r, problem.at(side * step) - problem.r) for side in (1, -1))
+    return rise + problem.half_square(change) > 2 * abs(problem.dot(problem.r, change))
+
+
+def _has_faded_entries(problem: Linearization) -> bool:
+    """Whether some entries do not reach the unfitted residuals here, although they do at other values."""
+    unfitted = problem.r.square() > problem.eps**0.5 * problem.loss / problem.count
+    noise = torch.randn(len(unfitted), generator=torch.Generator().manual_seed(0), device="cpu")
+    reach = problem.transposed_times(noise.to(problem.r) * unfitted).abs() / problem.stretch
+    faded = reach <= problem.eps * problem.column_norms
+    others = (
+        problem.at_position(problem.start.masked_fill(faded, value)) for value in (0, 1e30) if faded.any()
+    )
+    return any(problem.half_square((other - problem.r).where(unfitted, 0)) != 0 for other in others)
