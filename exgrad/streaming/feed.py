@@ -29,19 +29,16 @@ class Feed:
 
     def __init__(self, plan: StreamPlan, requests: Sequence[Request], seed: Tensor | None) -> None:
         self._plan, self._requests = plan, requests
-        self._seed = None if seed is None else seed.flatten().to(plan.layout.working)
-        self._weights = None if self._seed is None else self._seed.reciprocal()
+        self._weights = None if seed is None else seed.flatten().to(plan.layout.working).reciprocal()
         self._held: dict[int, EinsumSum] = {}
         self._held_bytes = 0
         self._unfed = dict.fromkeys(range(len(plan.layout.leaves)))
-        self._from_sums: list[Request] = []
         self.findings = plan.findings()
         self.failure: str | None = None
         self._listener: Listener = plan.listener(self.findings, self._hold)
 
     def receive(self, vertex: int, deltas: Grads) -> None:
-        if self._requests:
-            self._attempt(self._listener.receive, vertex, deltas)
+        self._attempt(self._listener.receive, vertex, deltas)
 
     def steps_at_units(self) -> list[Step]:
         """Under FSDP2 a part is a unit, so that all ranks communicate at the same points of their passes."""
@@ -50,28 +47,14 @@ class Feed:
         ends, leave = self._plan.shards.ends(running_pass.below([self._plan.root[0]]))
         return [(node, partial(self._at_end_of_unit, leave, node)) for node in ends]
 
-    def steps_at_leaves(self) -> list[Step]:
-        """For a pass of a multiple of the losses' sum. Reading Σ g_i off it saves a matrix product for each layer."""
-        self._from_sums = [request for request in self._requests if request.sum_divisor]
-        self._requests = [request for request in self._requests if not request.sum_divisor]
-        for request in self._from_sums:
-            request.total = {"sum": {}}
-        graph = self._plan.capture.graph
-        links = enumerate(graph.topology.targets) if self._from_sums else ()
-        return [(graph.edge(link)[0], partial(self._keep_sum, at)) for at, link in links if link]
-
     def finish(self, seeds: Seeds | None) -> None:
         """After the pass. ``seeds`` are for the loop, and None if the graph is gone."""
-        shards, leaves = self._plan.shards, self._plan.layout.leaves
-        if self._requests:
-            self._attempt(self._listener.finish, None if shards else seeds, self._plan.capture.live_owners)
+        shards = self._plan.shards
+        self._attempt(self._listener.finish, None if shards else seeds, self._plan.capture.live_owners)
         for positions in shards.units.values() if shards else [list(self._unfed)]:
             self._feed([at for at in positions if at in self._unfed])
         if self._held and self.failure is None:
             self.failure = "A parameter was used outside its FSDP2 unit. Put it in the unit that uses it."
-        for request in self._from_sums:
-            unused = {leaf.name: leaf.zeros() for leaf in leaves if leaf.name not in request.total["sum"]}
-            request.total["sum"] |= unused
         del self._listener  # it refers to this feed, and holds the graph
 
     def _hold(self, position: int, array: EinsumSum) -> None:
@@ -83,22 +66,13 @@ class Feed:
     def _at_end_of_unit(self, leave: Callable[[Any], list[int]], node: Any, _: Grads) -> None:
         self._feed(leave(node))
 
-    def _keep_sum(self, position: int, gradients: Grads) -> None:
-        assert self._seed is not None
-        gradient, leaf = gradients[0], self._plan.layout.leaves[position]
-        if gradient is None:
-            return
-        for request in self._from_sums:
-            divisor = (self._seed[0] * request.sum_divisor).to(leaf.device)
-            request.total["sum"][leaf.name] = leaf.shaped(gradient.to_dense().to(leaf.working) / divisor)
-
     def _feed(self, positions: Iterable[int]) -> None:
         self._attempt(self._listener.require_intact)
         arrays = {at: self._held.pop(at, None) for at in positions}
         self._held_bytes = 0
         for position in arrays:
             del self._unfed[position]
-        if not arrays or not self._requests:
+        if not arrays:
             return
         part = self._plan.part(arrays, self._weights, self.findings)
         for request in self._requests:

@@ -100,8 +100,10 @@ class StreamPlan:
         """Whether the running pass has each example's δs, given the nodes that it ``reached`` around the losses."""
         graph, boundary = self.capture.graph, self.division.boundary
         owned = [node.grad_fn for at, node in enumerate(graph.nodes) if at not in boundary.shared]
-        uses = [graph.nodes[vertex].grad_fn for vertex in boundary.uses]
-        if not reached.isdisjoint(owned) or not all(map(running_pass.runs, uses)):
+        uses = [graph.nodes[vertex] for vertex in boundary.uses]
+        # A leaf's own hooks are not part of the graph, so its node would get another δ.
+        will_run = all(use.op_type != LEAF and running_pass.runs(use.grad_fn) for use in uses)
+        if not (will_run and reached.isdisjoint(owned)):
             return False
         if self.shards is None and self.capture.may_need_loop(self.division):
             return False
@@ -113,15 +115,11 @@ class StreamPlan:
         spread = _WIDEST_SPREAD_IN_FLOAT16 if self._has_float16 else _WIDEST_SPREAD
         return bool(max(_LEAST_SEED, most / spread) <= least <= most <= _MOST_SEED)
 
-    def has_plain_leaves(self) -> bool:
-        """Whether autograd hands each target the gradient of the losses' graph, as it is."""
-        graph = self.capture.graph
-        nodes = [graph.nodes[link.vertex] for link in graph.topology.targets_at]
-        return self.shards is None and all(
-            node.op_type == LEAF
-            and not node.grad_fn.variable._backward_hooks
-            and running_pass.runs(node.grad_fn)
-            for node in nodes
+    def hands_over_sums(self) -> bool:
+        """Whether the running pass forms the gradient by every target, with no hook on it that the graph counts."""
+        nodes = [self.capture.graph.nodes[link.vertex] for link in self.capture.graph.topology.targets_at]
+        return not self.shards and all(
+            node.op_type == LEAF and running_pass.runs(node.grad_fn) for node in nodes
         )
 
     def own_scale(self, seed: Tensor | None) -> Tensor | None:

@@ -14,13 +14,14 @@ from torch.utils.hooks import RemovableHandle
 from exgrad.eager import eager
 from exgrad.errors import ExgradError
 from exgrad.first_order.arguments import report_slow
-from exgrad.graph.calls import OwnHook, no_side_effects
+from exgrad.graph.calls import Hook, OwnHook, no_side_effects
 from exgrad.graph.nodes import LEAF, Grads
 from exgrad.ops import OPS
 from exgrad.streaming import running_pass
 from exgrad.streaming.feed import Feed, take_own_pass
 from exgrad.streaming.plan import StreamPlan, is_uniform
 from exgrad.streaming.requests import Request
+from exgrad.streaming.totals import totals_from_pass
 
 
 class Watcher:
@@ -101,24 +102,30 @@ class Watcher:
         self.has_other_terms = bool(reached)
         return reached
 
-    def _listen(self, requests: list[Request], deltas: Grads) -> Feed:
+    def _listen(self, requests: list[Request], deltas: Grads) -> Feed | None:
         assert self.seed is not None
-        plan, feed = self._plan, Feed(self._plan, requests, self.seed)
-        steps = feed.steps_at_units()
-        if not self.has_other_terms and plan.has_plain_leaves() and is_uniform(self.seed):
-            steps += feed.steps_at_leaves()
-        for vertex in plan.division.boundary.uses:
-            steps.append(
-                (plan.capture.graph.nodes[vertex].grad_fn, no_side_effects(partial(feed.receive, vertex)))
-            )
-        for node, step in steps:
+        plan, nodes = self._plan, self._plan.capture.graph.nodes
+        sums = [request for request in requests if request.sum_divisor]
+        if sums and not self.has_other_terms and plan.hands_over_sums() and is_uniform(self.seed):
+            for node, hook in totals_from_pass(plan, sums, self.seed[0]):
+                self._hook(node.register_hook, hook)
+            requests = [request for request in requests if not request.sum_divisor]
+        if not requests:
+            return None
+        feed = Feed(plan, requests, self.seed)
+        uses = [
+            (nodes[at].grad_fn, no_side_effects(partial(feed.receive, at)))
+            for at in plan.division.boundary.uses
+        ]
+        for node, step in feed.steps_at_units() + uses:
             if node is plan.root[0]:  # it is about to run, so a hook would come too late
                 step(deltas)
             else:
-                self._handles.append(
-                    node.register_prehook(OwnHook(partial(_call_in_pass, self.pass_id, step)))
-                )
+                self._hook(node.register_prehook, step)
         return feed
+
+    def _hook(self, register: Callable[[Hook], RemovableHandle], hook: Hook) -> None:
+        self._handles.append(register(OwnHook(partial(_call_in_pass, self.pass_id, hook))))
 
     def _take_own_pass(self, requests: list[Request]) -> None:
         if self._failure is None:
@@ -153,9 +160,9 @@ def _call_if_alive(method: weakref.WeakMethod[Any], deltas: Grads) -> None:
         alive(deltas)
 
 
-def _call_in_pass(pass_id: int | None, step: Callable[[Grads], None], deltas: Grads) -> None:
+def _call_in_pass(pass_id: int | None, hook: Hook, *gradients: Grads) -> None:
     if running_pass.pass_id() == pass_id:
-        step(deltas)
+        hook(*gradients)
 
 
 def _copy_to(latest: list[Tensor | None], seed: Tensor | None) -> None:

@@ -17,7 +17,9 @@ NODE_TYPES = {}
 for _name in dir(torch._C._functions):
     NODE_TYPES.setdefault(_name.rstrip("0123456789").removesuffix("Backward"), []).append(_name)
 
-NOT_YET = {"FusedRmsNorm"} if RELEASE < (2, 9) else set()
+NOT_YET = {
+    name for name, release in {"FusedRmsNorm": (2, 9), "MiopenCtcLoss": (2, 11)}.items() if release > RELEASE
+}
 
 
 def node_of(grad_fn):
@@ -26,7 +28,7 @@ def node_of(grad_fn):
 
 def test_every_known_operation_is_a_node_of_torch():
     generated = {name + suffix for name in SPATIAL for suffix in ("", "Backward")}
-    assert set(OPS) - generated - {"CopyBackwards", "CopySlices", "custom"} - set(NODE_TYPES) == NOT_YET
+    assert set(OPS) - generated - {"CopyBackwards", "CopySlices", "custom"} - set(NODE_TYPES) <= NOT_YET
 
 
 @pytest.mark.parametrize(

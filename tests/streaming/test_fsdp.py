@@ -87,6 +87,8 @@ def streams_on_a_rank(rank, rows, setups, shape=None):
         policy = MixedPrecisionPolicy(torch.bfloat16 if setup == "bfloat16" else None, torch.float32)
         model = sharded(Decoder(**SETUPS[setup]), mp_policy=policy, mesh=mesh)
         parameters = oracle.parameters_of(model)
+        losses_of(model(ids), ids).sum().backward()
+        grads = [p.grad.to_local() for p in parameters.values()]
         for kind in PASSES:
             model.zero_grad()
             losses = losses_of(logits := model(ids), ids)
@@ -106,7 +108,7 @@ def streams_on_a_rank(rank, rows, setups, shape=None):
                 tree[n].placements == p.placements for tree in trees.values() for n, p in parameters.items()
             )
             if kind in ("the user's", "another loss"):
-                trees["grad"] = {name: p.grad * len(rows) / len(IDS) for name, p in parameters.items()}
+                torch.testing.assert_close([p.grad.to_local() for p in parameters.values()], grads)
             found[setup, kind] = {
                 "passes": len(passes),
                 **{name: handle.result() for name, handle in by_rank.items()},
@@ -134,7 +136,7 @@ def test_ranks_equal_one_process_on_the_joined_batch(ranks, setups, shape):
             g.flatten(1) * (0.1 / g.flatten(1).norm(dim=1, keepdim=True)).clamp(max=1)
             for g in looped.values()
         ]
-        trees = {"mean": flat.mean(0), "grad": flat.mean(0), "square": flat.square().mean(0)}
+        trees = {"mean": flat.mean(0), "square": flat.square().mean(0)}
         trees |= {"variance": flat.var(0, correction=0), "clipped": torch.cat(clipped, 1).sum(0)}
         trees["clipped as a whole"] = (0.5 / flat.norm(dim=1)).clamp(max=1) @ flat
         for kind in PASSES:

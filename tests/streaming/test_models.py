@@ -62,13 +62,12 @@ def test_the_zoo(name, objective, device):
         assert len(passes) <= count
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if "in_place" in name or number % 10 == 0 else pytest.mark.exhaustive)
-        for number, name in enumerate(ANSWERED)
-    ],
-)
+def some_always(number, name):
+    always = "in_place" in name or "weight_norm" in name or number % 10 == 0
+    return pytest.param(name, marks=() if always else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize("name", [some_always(*case) for case in enumerate(ANSWERED)])
 def test_the_zoo_within_one_checkpoint(name, device):
     case = CASES[name]
     expected = oracle.loop(*case.build(4, case.dtypes[0], device)[1::-1])
