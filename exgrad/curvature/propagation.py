@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -25,7 +24,6 @@ from exgrad.curvature.progress import Progress
 from exgrad.einsum.cost import working_dtype
 from exgrad.einsum.sums import EinsumSum
 from exgrad.first_order.sketch import random_signs
-from exgrad.graph.passes import differentiate
 from exgrad.graph.topology import Link, positions_in
 from exgrad.ownership.owners import ONE_EACH
 
@@ -71,31 +69,34 @@ class Propagation:
                 yield [*self._propagated(probes), *self._of_the_rest(probes.start)]
 
     def _propagated(self, probes: range) -> Iterator[DiagonalPart]:
-        sides = [self._pushed_back(side, probes, bool(number)) for number, side in enumerate(self._sides)]
-        for position, (left, right) in enumerate(zip(*sides, strict=True)):
+        if not self._sides:
+            return
+        noise = self._noise(probes)
+        closed = list(zip(self._closed, noise, strict=False))
+        scaled = list(zip(self._scales, noise[len(closed) :], strict=True))
+        lefts = self._pushed_back(
+            self._sides[0], [local.times_sqrt(e) for local, e in closed], [e * scale for scale, e in scaled]
+        )
+        rights = self._pushed_back(
+            self._sides[1],
+            [local.times_sqrt(e * local.signs) for local, e in closed],
+            [e.div_(scale.masked_fill(scale == 0, torch.inf)) for scale, e in scaled],
+        )
+        for position, (left, right) in enumerate(zip(lefts, rights, strict=True)):
             if left is not None and right is not None:
                 yield DiagonalPart.of(position, left, right)
 
-    def _pushed_back(self, side: Capture, probes: range, is_right: bool) -> Arrays:
+    def _noise(self, probes: range) -> list[Tensor]:
+        """e for each summand, with an axis for the probes, and of a size that makes their sum a mean."""
+        likes = [*(local.signs for local in self._closed), *self._scales]
+        sizes, dtype = [like.numel() for like in likes], self._matrices.layout.working
+        draws = [random_signs([sum(sizes)], (self._seed, probe), dtype, likes[0].device) for probe in probes]
+        parts = torch.stack(draws).mul_(self._probes**-0.5).split(sizes, 1)
+        return [part.view(-1, *like.shape).to(like.device) for part, like in zip(parts, likes, strict=True)]
+
+    def _pushed_back(self, side: Capture, closed: Sequence[Tensor], scaled: Sequence[Tensor]) -> Arrays:
         """a or b, as (probe, example, *axes)."""
-
-        def noise(number: int, like: Tensor) -> Tensor:
-            draw = partial(
-                random_signs, like.shape, dtype=working_dtype(self._dtypes[number]), device=like.device
-            )
-            return torch.stack([draw((self._seed, probe, number)) for probe in probes]).mul_(
-                self._probes**-0.5
-            )
-
-        closed = (
-            local.times_sqrt(noise(number, local.signs).mul_(local.signs if is_right else 1))
-            for number, local in enumerate(self._closed)
-        )
-        scaled = (
-            noise(number, scale).mul_(scale.reciprocal().nan_to_num_(posinf=0) if is_right else scale)
-            for number, scale in enumerate(self._scales, len(self._closed))
-        )
-        seeds = [seed.to(dtype) for seed, dtype in zip(chain(closed, scaled), self._dtypes, strict=True)]
+        seeds = [seed.to(dtype) for seed, dtype in zip([*closed, *scaled], self._dtypes, strict=True)]
         return self._matrices.capture(side, seeds, self._matrices.everything, columns=True)
 
     def _of_the_rest(self, probe: int) -> Iterator[DiagonalPart]:
@@ -104,7 +105,7 @@ class Propagation:
         if not self._left:
             return
         signs = {
-            at: random_signs(leaf.shape, (self._seed, probe, -1 - at), leaf.dtype, leaf.device)
+            at: random_signs(leaf.shape, (self._seed, probe, at + 1), leaf.dtype, leaf.device)
             for at, leaf in enumerate(matrices.layout.leaves)
             if at in self._left
         }
@@ -129,6 +130,7 @@ class Propagation:
         pulled = [
             part for part in both.summed(seeds, create_graph=True) if part is not None and part.requires_grad
         ]
+        pushed = Capture(pulled, [ONE_EACH] * len(pulled), 1, seeds)
         sizes = [torch.zeros_like(seed, dtype=working_dtype(seed.dtype)) for seed in seeds]
         generator = torch.Generator().manual_seed(self._seed % 2**63)
         for _ in range(_PILOTS):
@@ -136,13 +138,9 @@ class Propagation:
             direction = [
                 torch.rand(p.shape, generator=generator, device="cpu").sub_(0.5).to(p) for p in pulled
             ]
-            for size, tangent in zip(sizes, differentiate(pulled, direction, seeds), strict=True):
+            for size, tangent in zip(sizes, pushed.summed(direction), strict=True):
                 size += 0 if tangent is None else tangent.abs()
-        return list(map(_balance, *_halves(sizes)))
-
-
-def _halves(items: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    return items[: len(items) // 2], items[len(items) // 2 :]
+        return list(map(_balance, sizes[: len(found)], sizes[len(found) :]))
 
 
 def _balance(of_input: Tensor, of_gradient: Tensor) -> Tensor:
