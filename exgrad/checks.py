@@ -109,6 +109,11 @@ def _left_in_containers() -> Iterator[int]:
                 yield left + int(counters.get(cache, 0))
 
 
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Sums of many products need at least single precision."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
 @cache
 def float64_device(device: torch.device) -> torch.device:
     """Where to compute in float64, which some accelerators lack."""

@@ -1,10 +1,9 @@
 """K-FAC's factors of a Fisher matrix, and their eigenvectors: what `optim.KFAC` and `influence` share."""
 
-import torch
 from torch import Tensor
 
 from exgrad import Gradients
-from exgrad.checks import as_float64
+from exgrad.checks import as_float64, working_dtype
 from exgrad.solvers.dense import eigen
 
 
@@ -18,7 +17,7 @@ def fisher_factors(
     pairs: dict[str, tuple[Tensor, Tensor] | None] = rows.kronecker_factors(max_dim)
     for name, pair in pairs.items():
         if pair is not None:
-            left, right = (side.to(torch.promote_types(side.dtype, torch.float32)) for side in pair)
+            left, right = (side.to(working_dtype(side.dtype)) for side in pair)
             pairs[name] = left.mul_(len(rows) / count), right
     return pairs
 

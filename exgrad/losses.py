@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from exgrad.checks import describe
+from exgrad.checks import describe, working_dtype
 from exgrad.errors import ExgradError
 
 __all__ = ["causal_lm", "tokens"]
@@ -69,7 +69,7 @@ def causal_lm(
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
-    rows = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
+    rows = logits.flatten(0, 1).to(working_dtype(logits.dtype))
     try:
         each = F.cross_entropy(rows, labels.flatten(), reduction="none", ignore_index=ignore_index)
     except IndexError as error:

@@ -10,7 +10,8 @@ import torch
 
 from exgrad.capture.slow import Findings
 from exgrad.capture.terms import COLUMN, EXAMPLE
-from exgrad.einsum.cost import DEFAULT_MAX_BYTES, working_dtype
+from exgrad.checks import working_dtype
+from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.einsum.expression import Einsum, Indices
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import Node, SavedTensors

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from exgrad.checks import require_count, require_finite_rows
+from exgrad.checks import require_count, require_finite_rows, working_dtype
 from exgrad.cluster import geometry
 from exgrad.cluster.states import FORMAT_VERSION, check_state
 from exgrad.errors import ExgradError
@@ -175,7 +175,7 @@ def _floats(values: Any, name: str) -> Tensor:
         tensor = torch.as_tensor(values if isinstance(values, Tensor | list | tuple) else np.array(values))
     except (TypeError, ValueError, RuntimeError) as error:
         raise ExgradError(f"The {name} are not an array of numbers ({error}). Pass a tensor.") from error
-    return tensor.detach().to("cpu", torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.detach().to("cpu", working_dtype(tensor.dtype))
 
 
 def _similar_side_by_side(centers: Tensor) -> list[int]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from exgrad.checks import describe, require_count
+from exgrad.checks import describe, require_count, working_dtype
 from exgrad.cluster.loader import WeightedLoader
 from exgrad.cluster.priorities import Observations, correction_behind, draw_epoch, probabilities
 from exgrad.cluster.states import FORMAT_VERSION, check_state
@@ -123,9 +123,7 @@ class OnlineSampler:
         """
         rows = self._checked_rows(rows)
         slopes = _slopes(losses, getattr(outputs, "logits", outputs), len(rows))
-        norms = torch.linalg.vector_norm(
-            slopes, dim=1, dtype=torch.promote_types(slopes.dtype, torch.float32)
-        )
+        norms = torch.linalg.vector_norm(slopes, dim=1, dtype=working_dtype(slopes.dtype))
         numbers = torch.stack([losses.detach().reshape(-1).float(), norms.float()])
         clusters = slopes.argmax(1).add_(slopes.argmin(1), alpha=slopes.shape[1])
         results = rows, numbers, clusters

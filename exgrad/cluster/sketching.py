@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from exgrad.checks import require_count, require_finite_rows
+from exgrad.checks import require_count, require_finite_rows, working_dtype
 from exgrad.cluster.clustering import Clustering, check_clustering, numbered
 from exgrad.cluster.geometry import directions
 from exgrad.cluster.partition import partition
@@ -211,7 +211,7 @@ def _flat_inputs(batch: Batch) -> Tensor:
             "Clustering from labels of your own, or cluster the gradients."
         )
     flat = torch.cat([tensor.reshape(count, -1) for tensor in tensors], dim=1)
-    return flat.to(torch.promote_types(flat.dtype, torch.float32))
+    return flat.to(working_dtype(flat.dtype))
 
 
 @lru_cache(maxsize=1)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from exgrad.capture import Capture
+from exgrad.checks import working_dtype
 from exgrad.curvature import hessian_sqrt
 from exgrad.curvature.hessian_sqrt import Columns, Entries, HessianSqrt
 from exgrad.curvature.local_hessians import closed_form_input, curved_vertices, local_hessians
 from exgrad.curvature.matrices import columns_per_pass
-from exgrad.einsum.cost import working_dtype
 from exgrad.errors import ExgradError
 from exgrad.ops.custom import require_twice_differentiable
 from exgrad.ownership.owners import ONE_EACH

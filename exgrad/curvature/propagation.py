@@ -16,12 +16,12 @@ from torch import Tensor
 
 from exgrad.capture import Capture, Options
 from exgrad.capture.terms import COLUMN
+from exgrad.checks import working_dtype
 from exgrad.curvature.closed_form_diagonal import diagonal_by_columns
 from exgrad.curvature.cuts import Cuts
 from exgrad.curvature.local_hessians import local_hessians
 from exgrad.curvature.matrices import Arrays, DiagonalPart, Matrices, Samples, probes_per_pass
 from exgrad.curvature.progress import Progress
-from exgrad.einsum.cost import working_dtype
 from exgrad.einsum.sums import EinsumSum
 from exgrad.first_order.sketch import random_signs
 from exgrad.graph.topology import Link, positions_in

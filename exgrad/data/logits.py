@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from exgrad.checks import working_dtype
+
 _LOGARITHMS = {"Log", "Log1P", "Log2", "Log10", "Xlogy", "BinaryCrossEntropy"}
 _SQUARES = {"MseLoss", "Pow", "SmoothL1Loss", "HuberLoss"}
 _LAYERS = {"Addmm", "Mm", "Bmm", "Mv", "Dot", "Convolution"}
@@ -19,7 +21,7 @@ def with_logits(losses: Tensor, outputs: Tensor, loss: Callable[[Tensor], Tensor
     A squared error keeps its outputs, since it is the likelihood of those.
     """
     in_loss = set(_operations(losses, lambda node: node is outputs.grad_fn))
-    wide = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+    wide = outputs.to(working_dtype(outputs.dtype))
     tolerance = max(1e-4, 4 * torch.finfo(outputs.dtype).eps)
 
     def axis_of_classes(probabilities: Tensor) -> int | None:

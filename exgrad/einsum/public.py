@@ -8,9 +8,9 @@ from math import prod
 import torch
 from torch import Tensor
 
-from exgrad.checks import describe_bytes, require_memory
+from exgrad.checks import describe_bytes, require_memory, working_dtype
 from exgrad.eager import eager
-from exgrad.einsum.cost import DEFAULT_MAX_BYTES, full_precision, working_dtype
+from exgrad.einsum.cost import DEFAULT_MAX_BYTES, full_precision
 from exgrad.einsum.explanation import Explanation, describe
 from exgrad.einsum.expression import Einsum, Indices
 from exgrad.einsum.norms import safe_sqrt, square, squared_norms

@@ -8,8 +8,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from exgrad.checks import describe
-from exgrad.einsum.cost import working_dtype
+from exgrad.checks import describe, working_dtype
 from exgrad.errors import ExgradError
 from exgrad.first_order.arguments import capture_of, check_losses
 from exgrad.first_order.entry import gradients

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from exgrad.einsum.cost import working_dtype
+from exgrad.checks import working_dtype
 from exgrad.errors import ExgradError
 from exgrad.graph.graph import sharded_error
 from exgrad.graph.nodes import Shape

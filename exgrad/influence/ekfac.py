@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import exgrad
-from exgrad.checks import describe, require_count, require_finite_rows
+from exgrad.checks import describe, require_count, require_finite_rows, working_dtype
 from exgrad.data import Batch, Data, Group, Loss, Stream
 from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.data.logits import with_logits
@@ -154,7 +154,7 @@ def _diagonal(source: _FisherRows, bases: Bases) -> dict[str, Tensor]:
     stream = source.stream
     stream.description = "Eigenvalues"
     totals = {
-        name: torch.zeros_like(parameter, dtype=torch.promote_types(parameter.dtype, torch.float32))
+        name: torch.zeros_like(parameter, dtype=working_dtype(parameter.dtype))
         for name, parameter in source.parameters.items()
     }
     for rows, signs, _ in source:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import exgrad
-from exgrad.checks import require_finite_rows, require_memory
+from exgrad.checks import require_finite_rows, require_memory, working_dtype
 from exgrad.data import Batch, Stream
 from exgrad.influence.blocks import Block, default_damping, over_norms
 from exgrad.influence.ekfac import EKFAC, Bases
@@ -110,7 +110,7 @@ def _losses(stream: Stream, batch: Batch, what: str) -> Tensor:
 
 def _query_stacks(queries: Stream, metric: _Metric, max_bytes: int) -> Iterator[tuple[Tensor, Tree]]:
     """The queries' places and vectors, as many at a time as fit. One stack overwrites the last."""
-    dtypes = {name: torch.promote_types(p.dtype, torch.float32) for name, p in metric.parameters.items()}
+    dtypes = {name: working_dtype(p.dtype) for name, p in metric.parameters.items()}
     each = sum(p.numel() * dtypes[name].itemsize for name, p in metric.parameters.items())
     room = max(1, min(queries.size, max_bytes // max(1, each)))
     remedy = "Pass a smaller max_bytes, fewer layers, or a GradientStore as train."

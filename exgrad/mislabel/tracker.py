@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from exgrad.checks import require_count, require_format_version
+from exgrad.checks import require_count, require_format_version, working_dtype
 from exgrad.data import Data, Group, Loss, Stream
 from exgrad.errors import ExgradError, warn
 from exgrad.mislabel import spot_check
@@ -258,4 +258,4 @@ def _as_points(features: Any, size: int) -> Tensor:
             f"features has shape {tuple(points.shape)} or is not finite, so it does not place the {size} "
             "examples. Pass one row of finite numbers per example of the whole data set."
         )
-    return points.reshape(size, -1).to(torch.promote_types(points.dtype, torch.float32))
+    return points.reshape(size, -1).to(working_dtype(points.dtype))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from exgrad.einsum.cost import working_dtype
+from exgrad.checks import working_dtype
 from exgrad.errors import ExgradError
 from exgrad.graph.freshness import NO_DERIVATIVE
 from exgrad.graph.nodes import Node, Reader, SavedTensors

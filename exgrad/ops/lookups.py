@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import embedding as look_up
 from torch.nn.functional import pad
 
-from exgrad.einsum.cost import working_dtype
+from exgrad.checks import working_dtype
 from exgrad.einsum.expression import Factor, axis_names
 from exgrad.einsum.memory import to_device
 from exgrad.einsum.one_hot import OneHot

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from exgrad.einsum.cost import working_dtype
+from exgrad.checks import working_dtype
 from exgrad.einsum.expression import Factor, axis_names
 from exgrad.graph.nodes import Node, Reader, SavedTensors, Shape
 from exgrad.graph.topology import Mask

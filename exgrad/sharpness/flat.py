@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from exgrad.checks import working_dtype
 from exgrad.data import Ranks
 from exgrad.errors import ExgradError
 
@@ -20,7 +21,7 @@ class FlatWeights:
         self.size = sum(p.numel() for p in parameters.values())
         self.device = next(iter(parameters.values())).device
         self.precision = max((p.dtype for p in parameters.values()), key=lambda t: torch.finfo(t).eps)
-        self.dtype = torch.promote_types(self.precision, torch.float32)
+        self.dtype = working_dtype(self.precision)
 
     def zeros(self, *leading: int) -> Tensor:
         return torch.zeros(*leading, self.size, dtype=self.dtype, device=self.device)

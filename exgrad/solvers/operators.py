@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from exgrad.checks import require_memory, within_free_memory
+from exgrad.checks import require_memory, within_free_memory, working_dtype
 
 _BESIDE_THE_BASIS = 3  # vectors: a product, and the two that a backward pass needs to make it
 _SLICE = 2**20  # entries to square at once
@@ -29,7 +29,7 @@ class Operators:
     @property
     def basis_dtype(self) -> torch.dtype:
         """Half precision cannot keep a basis orthogonal."""
-        return torch.promote_types(self.dtype, torch.float32)
+        return working_dtype(self.dtype)
 
     @property
     def vector_bytes(self) -> int:

@@ -11,7 +11,7 @@ from weakref import WeakMethod
 from torch import Tensor
 
 from exgrad.capture import Options
-from exgrad.einsum.cost import working_dtype
+from exgrad.checks import working_dtype
 from exgrad.errors import ExgradError
 from exgrad.first_order.arguments import capture_of, check_losses, check_options, is_empty
 from exgrad.first_order.trees import Layout, Wrt, layout_of, named_tensors

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from exgrad.checks import working_dtype
 from exgrad.data import Batch, Stream
 from exgrad.data.layers import chosen_parameters
 from exgrad.errors import ExgradError
@@ -43,7 +44,7 @@ def measure(stream: Stream, task: Task, resolution: Resolution, *, with_points: 
         for batch in stream:
             rows.append(batch.rows)
             for name, value in _measure_batch(stream, task, batch, resolution, with_points)._asdict().items():
-                wide = torch.promote_types(value.dtype, torch.float32) if value.is_floating_point() else None
+                wide = working_dtype(value.dtype) if value.is_floating_point() else None
                 columns[name].append(value.detach().to("cpu", wide))
         return Checkpoint(*(_gather(stream, rows, columns.pop(name, [])) for name in Checkpoint._fields))
 

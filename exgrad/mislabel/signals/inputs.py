@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from exgrad import input_gradients
+from exgrad.checks import working_dtype
 from exgrad.data.batch import leaves, map_leaves
 from exgrad.errors import ExgradError
 
@@ -125,7 +126,7 @@ class InputProbe:
                 "Pass features=, an array with one row of numbers per example."
             )
         points = torch.cat(parts, 1).cpu()
-        points = points.to(torch.promote_types(points.dtype, torch.float32)).nan_to_num(0, 0, 0)
+        points = points.to(working_dtype(points.dtype)).nan_to_num(0, 0, 0)
         if points.shape[1] <= MAX_POINT_WIDTH:
             return points
         # Later entries are folded onto the first ones with random signs, in the same way at every width.

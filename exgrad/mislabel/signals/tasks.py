@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from exgrad.checks import working_dtype
 from exgrad.data import Loss
 from exgrad.errors import ExgradError
 
@@ -211,7 +212,7 @@ def _paired(outputs: Any, targets: Any, task: str) -> tuple[Tensor, Tensor]:
             f"The model returned {_describe(outputs)} and the targets are {_describe(targets)}, but task={task!r} "
             "needs one target per output. Reshape them, or pass task='loss'."
         )
-    wide = torch.promote_types(outputs.dtype, torch.float32)
+    wide = working_dtype(outputs.dtype)
     return outputs.reshape(len(outputs), -1).to(wide), targets.reshape(len(outputs), -1).to(wide)
 
 
