@@ -51,7 +51,7 @@ def carrying(study, name, make_task):
     """The large batch's search starts from the small one's best rate, and so tells what keeping it costs."""
     makers = {"Adagrad": torch.optim.Adagrad, "exact": ExactAdaGrad, "carrying": recipes.CarryingAdaGrad}
     rates = dict.fromkeys(makers, 2**-3)
-    for batch_size, steps in ((8, 400), (128, 100)):
+    for batch_size, steps in ((8, 300), (128, 60)):
         rivals = {key: (makers[key], rates[key]) for key in makers}
         size = SIZE | {"steps": steps, "batch_size": batch_size, "seeds": 3}
         result = study.compare(f"carrying-{name}-{batch_size}", make_task(), rivals, **size)

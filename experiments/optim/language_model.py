@@ -9,7 +9,10 @@ from exgrad.optim import ExactAdaGrad, ExactAdam
 from experiments.optim.study import Study
 from experiments.optim.tasks import text
 
-SIZES = {"small": {"batch_size": 8, "steps": 500}, "large": {"batch_size": 128, "steps": 100}}
+SIZES = {
+    "small": {"batch_size": 8, "steps": 500, "evaluations": 4},
+    "large": {"batch_size": 64, "steps": 100, "evaluations": 2},
+}
 DECAY = 0.01  # AdamW's default
 
 
@@ -34,12 +37,12 @@ def rivals(large):
     exact = partial(ExactAdam, weight_decay=DECAY)
     return {
         "AdamW": (torch.optim.AdamW, 2**-7 if large else 2**-8),
-        "Muon": (MuonWithAdamW, 2**-6 if large else 2**-8),
-        "Adagrad": (torch.optim.Adagrad, 2**-6),
-        "ExactAdaGrad": (ExactAdaGrad, 2**-8 if large else 2**-6),
-        "ExactAdam, mean square": (exact, 2**-5 if large else 2**-7),
-        "ExactAdam, variance": (partial(exact, statistic="variance"), 2**-5 if large else 2**-7),
-        "ExactAdam, squared mean": (partial(exact, statistic="squared_mean"), 2**-8 if large else 2**-10),
+        "Muon": (MuonWithAdamW, 2**-6 if large else 2**-7),
+        "Adagrad": (torch.optim.Adagrad, 2**-5),
+        "ExactAdaGrad": (ExactAdaGrad, 2**-7 if large else 2**-6),
+        "ExactAdam, mean square": (exact, 2**-6 if large else 2**-7),
+        "ExactAdam, variance": (partial(exact, statistic="variance"), 2**-6 if large else 2**-7),
+        "ExactAdam, squared mean": (partial(exact, statistic="squared_mean"), 2**-9 if large else 2**-11),
     }
 
 
@@ -47,4 +50,4 @@ if __name__ == "__main__":
     study = Study(__doc__, list(SIZES))
     task = text(width=112, depth=2, quick=study.quick)
     for size in study.parts:
-        study.compare(f"decoder-{size}", task, rivals(size == "large"), evaluations=4, **SIZES[size])
+        study.compare(f"decoder-{size}", task, rivals(size == "large"), **SIZES[size])

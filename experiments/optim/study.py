@@ -17,7 +17,7 @@ class Study:
         options = parser.parse_args()
         self.quick = options.quick
         self.folder = options.folder
-        self.parts = options.only[:1] if self.quick else options.only
+        self.parts = options.only
         torch.set_num_threads(1)
 
     def compare(self, title, task, rivals, **settings):

@@ -101,7 +101,7 @@ def compare(
             finished = {}
             if ranks.rank < len(due):
                 name, exponent, its_seed = key = due[ranks.rank]
-                label = f"{name}, rate {2.0**exponent:.2g}, {'tuning' if its_seed == seed else f'seed {its_seed}'}"
+                label = f"{name}, rate {2.0**exponent:.2g}, seed {its_seed}"
                 with progress_bar(label, steps, enabled=progress and ranks.rank == 0) as advance:
                     finished[key] = rivals[name].run(2.0**exponent, its_seed, factors, stops, advance)
             for found in ranks.gather_objects(finished):

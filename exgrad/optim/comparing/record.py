@@ -30,8 +30,7 @@ def describe(task: Task, rivals: dict[str, Rival], with_data: bool) -> Setup:
     """What the runs depend on. A loss that does not fit the model or the data is refused on the way."""
     setup: Setup = {"model": digest(task.stream.model, task.initial_weights, len(task.trainable()))}
     if with_data:
-        setup["training data"] = fingerprint(task.source.read(task.source.chunks)).hex()
-        setup["validation data"] = fingerprint(batch[:2] for batch in task.stream).hex()
+        setup |= task.hashes_of_data()
     losses = task.validation_losses()
     require_finite_rows(losses.isfinite(), "untrained model's validation losses")
     setup["loss"] = losses[:_LOSSES_KEPT].tolist()
@@ -78,7 +77,7 @@ def load(path: Path, setup: Setup) -> tuple[Setup, dict[Key, Run]]:
     try:
         stored = json.loads(path.read_bytes())
         require_format_version(stored["format_version"], _FORMAT_VERSION, str(path))
-        require_same(setup, stored["setup"], str(path), "Pass another folder, or delete that file.")
+        require_same(setup, stored["setup"], str(path), "Pass another folder, or rename a changed rival.")
         return stored["setup"] | setup, {tuple(key): Run(*run) for key, run in stored["runs"]}
     except ExgradError:
         raise

@@ -39,7 +39,8 @@ class Task:
         require_count(batch_size, "batch_size", most=largest, why=", as train yields no batch that large")
         with preserved_random_state():
             first = make_model()
-        self.stream = Stream(first, _whole(validation), loss=loss, chunk_size=chunk_size)
+        self.validation = _whole(validation)
+        self.stream = Stream(first, self.validation, loss=loss, chunk_size=chunk_size)
         if isinstance(first, nn.parallel.DistributedDataParallel):
             raise ExgradError(
                 "make_model wraps the model for several ranks, but a run has one. Return it bare."
@@ -90,6 +91,11 @@ class Task:
             for weight in trainable:
                 weight.requires_grad_()
         return torch.cat(losses).double()
+
+    def hashes_of_data(self) -> dict[str, str]:
+        validation = open_source(self.validation, self.batch_size, seed=0)  # whatever the chunk_size
+        sources = {"training data": self.source, "validation data": validation}
+        return {name: fingerprint(source.read(source.chunks)).hex() for name, source in sources.items()}
 
     def trainable(self) -> list[Tensor]:
         return [weight for weight in self.stream.model.parameters() if weight.requires_grad]

@@ -45,7 +45,7 @@ def test_a_killed_comparison_resumes(tmp_path, monkeypatch):
     started.clear()
     assert quickly(TWO, folder=tmp_path).table.equals(resumed.table)
     assert not started
-    quickly({"sgd": torch.optim.SGD}, folder=tmp_path, seeds=3)
+    quickly({"sgd": torch.optim.SGD}, folder=tmp_path, seeds=3, chunk_size=5)
     assert started == [(whole.table["rate"]["sgd"], 3)]
 
 

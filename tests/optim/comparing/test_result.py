@@ -47,7 +47,7 @@ def test_failures_are_results(capsys):
         "no rate on one side of this one was worse",
     ]
     assert "nan: diverged" in str(result)
-    assert "brittle, rate 1, tuning" in capsys.readouterr().err
+    assert "brittle, rate 1, seed 0" in capsys.readouterr().err
     figure = result.plot()
     figure.canvas.draw()
     assert [len(axes.lines) for axes in figure.axes] == [4, 4, 4]
