@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from exgrad.eager import eager
 from exgrad.graph.freshness import explain_autograd_error
-from exgrad.graph.releases import group_restorer
+from exgrad.graph.releases import group_restorer, running_group
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -48,7 +48,8 @@ def no_side_effects(function: Callable[Arguments, Result]) -> Callable[Arguments
                 try:
                     current.call = undo
                     undo.append(functools.partial(_MODULE_HOOKS.pop, -id(undo), None))
-                    _MODULE_HOOKS[-id(undo)] = CallHook(_keep_buffers)
+                    users_pass = running_group() if outer is None else None
+                    _MODULE_HOOKS[-id(undo)] = CallHook(functools.partial(_keep_buffers, users_pass))
                     return function(*args, **keywords)
                 finally:
                     current.call = outer
@@ -122,8 +123,13 @@ def users_hooks(beside: RemovableHandle) -> list[Hook]:
     return [hook for hook in list(hooks.values()) if not isinstance(hook, OwnHook)] if len(hooks) > 1 else []
 
 
-def _keep_buffers(module: nn.Module, _: object) -> None:
-    """A module that runs within a call is being recomputed for a checkpoint, and must not advance its statistics."""
+def _keep_buffers(users_pass: object, module: nn.Module, _: object) -> None:
+    """A module that runs within a call is being recomputed for a checkpoint, and must not advance its statistics.
+
+    But a recomputation for the user's own pass would have happened anyway, and does all that it would have done.
+    """
+    if users_pass is not None and running_group() == users_pass:
+        return
     for name, buffer in module.named_buffers(recurse=False):
         on_exit(functools.partial(buffer.data.copy_, buffer.detach().clone()))
         on_exit(functools.partial(module._buffers.__setitem__, name, buffer))

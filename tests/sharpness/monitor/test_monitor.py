@@ -28,7 +28,6 @@ from tests.zoo import CASES, select
 from tests.zoo.registry import Path
 
 DATA = batches(5, 8)
-RECOMPUTED_STATISTICS = pytest.mark.xfail(reason="a stream keeps a checkpoint from advancing BatchNorm again")
 
 
 def losses_of(model, batch):
@@ -240,9 +239,7 @@ def stochastic_run(observed, kind, **options):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    "kind", ["plain", "exact", "float16", pytest.param("checkpoint", marks=RECOMPUTED_STATISTICS)]
-)
+@pytest.mark.parametrize("kind", ["plain", "exact", "float16", "checkpoint"])
 def test_it_changes_no_bit_of_the_run(kind):
     assert_same(stochastic_run(True, kind, sharpness_every=3), stochastic_run(False, kind))
 
