@@ -15,7 +15,7 @@ from torch import Tensor
 from exgrad.capture import Capture
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import LEAF
-from exgrad.graph.passes import Stops, deltas_at, post_hooks
+from exgrad.graph.passes import Stops, deltas_at, is_hooked, post_hooks
 from exgrad.graph.topology import Link, Mask
 from exgrad.ops.base import OPS, SHARED, LocalHessian, nonlinear
 from exgrad.ownership.structure import follow
@@ -65,6 +65,8 @@ def closed_form_input(capture: Capture, vertex: int, curved: Mask) -> CurvedInpu
         return None
     if capture.count > 1 and follow(op, node, slot, shape, 0, stride, capture.count) != stride:
         return None
+    if op.elementwise and is_hooked(graph, link, capture.targets[0].device):  # the hook would act on Z too
+        return None
     return CurvedInput(slot, link, stride, prod(shape))
 
 
@@ -95,4 +97,5 @@ def has_saved_jacobian(capture: Capture) -> bool:
         if others or not (only_moves or (op.saves_jacobian and op.saves_jacobian(node, slot))):
             return False
         products += not only_moves
-    return products == 1 and not any(map(post_hooks, graph.nodes))
+    hooked = (is_hooked(graph, link, capture.targets[0].device) for link in topology.downwards)
+    return products == 1 and not any(hooked)

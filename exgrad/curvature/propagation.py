@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -36,12 +37,16 @@ class Propagation:
         self._matrices, self._capture, self._probes, self._seed = matrices, capture, probes, seed
         cuts, graph = Cuts(capture), capture.graph
         closed = local_hessians(capture, ones, cuts.closed) if cuts.closed else {}
-        self._exact: Iterator[DiagonalPart] = iter(())
-        # After training, most noise would come from the loss's few directions, so those are taken exactly.
-        if closed and closed[top := max(closed)].signs.numel() <= 2 * probes * matrices.count:
-            given, local = cuts.closed[top], closed.pop(top)
+        self._exact: list[Iterator[DiagonalPart]] = []
+        # After training, most noise would come from the loss's few directions. So the topmost nodes are taken
+        # exactly, as far as that takes no more passes than the probes do.
+        room = 2 * probes * matrices.count
+        for vertex in sorted(closed, reverse=True):
+            if (room := room - closed[vertex].signs.numel()) < 0:
+                break
+            given, local = cuts.closed[vertex], closed.pop(vertex)
             positions = positions_in(graph.topology.reach(given.link))
-            self._exact = diagonal_by_columns(matrices, capture, given, local, positions, Progress(0))
+            self._exact.append(diagonal_by_columns(matrices, capture, given, local, positions, Progress(0)))
         self._closed = list(closed.values())
         found = cuts.during(partial(capture.summed, [ones], create_graph=True))[1] if cuts.are_open else {}
         self._scales = self._balancing_scales(found) if found else []
@@ -58,7 +63,7 @@ class Propagation:
             self._rest = cuts.during(partial(capture.run, [ones], Options(create_graph=True)))[0].gradients
 
     def samples(self) -> Samples:
-        return Samples(self._exact, self._drawn())
+        return Samples(chain.from_iterable(self._exact), self._drawn())
 
     def _drawn(self) -> Iterator[list[DiagonalPart]]:
         if not self._sides and not self._left:

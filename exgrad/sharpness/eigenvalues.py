@@ -50,8 +50,8 @@ def top_eigenvalue(
     """
     limits = Limits(rtol, max_steps=max_steps, max_bytes=max_bytes, seed=seed)
     with Landscape(model, data, loss, chunk_size, seed, progress, group, layers=layers) as landscape:
-        scaling = None if optimizer is None else preconditioner(optimizer, landscape)
-        if optimizer is not None and scaling is None:
+        scale = None if optimizer is None else preconditioner(optimizer, landscape)
+        if optimizer is not None and scale is None:
             raise ExgradError(
                 "The optimizer has seen no gradient of these parameters yet, so it has nothing to divide by. "
                 "Take a step first, or load its state."
@@ -59,9 +59,14 @@ def top_eigenvalue(
 
         def solve(operators: OperatorFactory) -> float:
             hessian = operators(linear=1)
-            if scaling is not None:
-                hessian = replace(hessian, matvec=scaling.around(hessian.matvec))
-            return float(largest_eigenvalues(hessian, 1, limits))
+
+            def scaled(vectors: Tensor) -> Tensor:
+                assert scale is not None
+                return hessian.matvec(vectors * scale).mul_(scale)
+
+            return float(
+                largest_eigenvalues(hessian if scale is None else replace(hessian, matvec=scaled), 1, limits)
+            )
 
         return Hessians(landscape).solve(solve)
 

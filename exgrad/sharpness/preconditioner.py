@@ -1,7 +1,7 @@
 """What an optimizer does to the curvature: it steps by θ −= lr · D⁻¹ · g, for a diagonal D, and with momentum."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,18 +14,11 @@ from exgrad.sharpness.flat import FlatWeights
 Options: TypeAlias = dict[str, Any]
 
 
-class Preconditioner(NamedTuple):
-    """``scale`` is D^−½ as a flat vector, with zeros for the entries that the optimizer has not yet moved."""
+def preconditioner(optimizer: Optimizer, weights: FlatWeights) -> Tensor | None:
+    """D^−½ as a flat vector, with zeros for the entries that the optimizer has not yet moved.
 
-    scale: Tensor
-
-    def around(self, multiply: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        """From the product with H, that with D^−½·H·D^−½."""
-        return lambda vectors: multiply(self.scale * vectors).mul_(self.scale)
-
-
-def preconditioner(optimizer: Optimizer, weights: FlatWeights) -> Preconditioner | None:
-    """The optimizer's present D. None before an adaptive method's first step; an error if it has no diagonal."""
+    None before an adaptive method's first step, and an error for a method that has no such diagonal.
+    """
     while isinstance(getattr(optimizer, "optimizer", None), Optimizer):  # Accelerate's wrapper
         optimizer = optimizer.optimizer  # type: ignore[attr-defined]
     inverse = _inverse_of(optimizer)
@@ -42,7 +35,7 @@ def preconditioner(optimizer: Optimizer, weights: FlatWeights) -> Preconditioner
         if parameter in groups and (inverse is _identity or float(state.get("step", bool(state)))):
             state = {key: torch.as_tensor(value).to(scale) for key, value in state.items() if key in _KEYS}
             part.view(parameter.shape).add_(inverse(groups[parameter], state))
-    return Preconditioner(scale.sqrt_()) if scale.any() else None
+    return scale.sqrt_() if scale.any() else None
 
 
 def _inverse_of(optimizer: Optimizer) -> Callable[[Options, Options], Tensor | float]:

@@ -3,6 +3,7 @@
 python -m experiments.sharpness.edge
 """
 
+import argparse
 import json
 
 import matplotlib.pyplot as plt
@@ -75,6 +76,11 @@ def plot(histories):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="only measure a small untrained network")
+    if parser.parse_args().quick:
+        print(top_eigenvalue(network((784, 20, 10), seed=0), examples("test", 100), loss=squared_error))
+        return
     data, histories = examples("train", 1000), {}
     print("| rate | steps | loss | accuracy | 2 / rate | sharpness | published | non-uniformity |")
     for lr, steps in STEPS.items():

@@ -72,3 +72,14 @@ def test_bad_arguments(run):
     }.items():
         with pytest.raises(exgrad.ExgradError, match=message):
             mean.eigenpairs(**options)
+
+
+def test_the_top_pair_within_three_vectors_and_with_a_bar(run, capsys):
+    dense, mean = dense_matrices("hessians", *run).mean(0), curvature("hessians", *run).mean()
+    assert_close(mean.eigenvalues(max_bytes=0, progress=False), torch.linalg.eigvalsh(dense)[-1:], 1e-9)
+    assert not capsys.readouterr().err
+    value, vector = mean.eigenpairs(max_bytes=3 * dense[0].nbytes, progress=True)
+    assert_close(flatten(vector) @ dense, value * flatten(vector), 1e-6)
+    assert "eigenvalues" in capsys.readouterr().err
+    with pytest.raises(exgrad.ExgradError, match="max_bytes"):
+        mean.eigenvalues(max_bytes="1 GB")

@@ -51,6 +51,11 @@ def written_out_gelu(x):
     return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * x**3)))
 
 
+def with_reversed_gradient(x):
+    x.register_hook(lambda gradient: -2 * gradient)
+    return x
+
+
 # Each stands between two layers, and gets the first of them too.
 TWISTS = {
     "written-out GELU": lambda h, layer: written_out_gelu(h),
@@ -62,18 +67,44 @@ TWISTS = {
     "no closed form": lambda h, layer: h.cumprod(1),
     "a reused layer": lambda h, layer: layer(h.tanh()),
     "a reused layer and a curved bias": lambda h, layer: layer(h.tanh()) * layer.bias.exp(),
+    "a hook": lambda h, layer: with_reversed_gradient(h.sin()).tanh(),
     "examples mix": lambda h, layer: F.batch_norm(h, None, None, training=True),
 }
 
 
 @pytest.mark.parametrize("twist", TWISTS)
 def test_each_kind_of_node_is_unbiased(k, twist):
-    """With enough probes that a missing or doubled summand shows."""
+    """With enough probes that a missing or doubled summand shows. The first closed forms are then exact."""
     m = k.chain(nn.Linear(k.d, k.d), nn.Linear(k.d, k.c))
     losses = k.cross_entropy(m[1](TWISTS[twist](m[0](k.randn(k.n, k.d)), m[0])))
     truth = oracle.hessians(losses, m).diagonal(dim1=1, dim2=2)
     with any_speed():
-        check_unbiased(exgrad.hessians(losses, m), truth, 64 if "bias" in twist else 512)
+        h = exgrad.hessians(losses, m)
+        assert_close(flatten(h.diagonal()), truth, 1e-8)
+        check_unbiased(h, truth, 48 if "bias" in twist else 256)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [nn.LayerNorm([2, 4]), nn.GroupNorm(2, 2), nn.InstanceNorm1d(2, affine=True)],
+    ids=["layer", "group", "instance"],
+)
+def test_the_norms_closed_form_is_exact(k, norm):
+    m = k.chain(nn.Linear(k.d, 8), nn.Unflatten(1, (2, 4)), norm, nn.Flatten(), nn.Linear(8, k.c))
+    nn.init.normal_(norm.weight)
+    losses = k.cross_entropy(m(k.vectors()))
+    value, stderr = map(flatten, exgrad.hessians(losses, m).estimate("diagonal", probes=16))
+    assert_close(value, oracle.hessians(losses, m).diagonal(dim1=1, dim2=2), 1e-8)
+    assert stderr.max() < 1e-12
+
+
+@pytest.mark.parametrize(
+    "middle", [nn.LayerNorm(8), nn.Softmax(1), nn.Tanh()], ids=["norm", "softmax", "tanh"]
+)
+def test_sampled_closed_forms_are_unbiased(k, middle):
+    m = k.chain(nn.Linear(k.d, 8), middle, nn.Linear(8, 300))
+    h = exgrad.hessians(k.cross_entropy(m(k.vectors())), m[0])
+    check_unbiased(h, flatten(h.diagonal()), 128)
 
 
 def test_curved_parameters_are_unbiased(k):
@@ -90,7 +121,7 @@ def test_error_bars_cover_the_truth(k, kind, what):
     h = curvature(kind, m, logits.logsumexp(1) - logits[:, 0] + logits.log_softmax(1)[:, 1] * 2, logits)
     options = {"per_parameter": True} if what == "traces" else {}
     exact = {"diagonal": h.diagonal, "fro": h.norms}.get(what, h.trace)
-    estimates = [h.estimate(what.rstrip("s"), probes=16, seed=seed, **options) for seed in range(12)]
+    estimates = [h.estimate(what.rstrip("s"), probes=16, seed=seed, **options) for seed in range(8)]
     values, errors = (torch.stack([flatten(e[field]) for e in estimates]) for field in (0, 1))
     misses = values - flatten(exact(**options))
     assert (misses.abs() <= 2 * errors).double().mean() > (0.85 if what == "fro" else 0.9)

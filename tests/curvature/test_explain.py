@@ -8,6 +8,7 @@ from torch import nn
 from torch._C._functorch import get_unwrapped, is_batchedtensor
 
 import exgrad
+from exgrad import checks
 from exgrad.curvature import gauss_newton, matrices
 from tests.core.checks import any_speed, curvature
 from tests.zoo import CASES
@@ -113,6 +114,26 @@ def test_a_longer_recurrence_takes_no_more_runs(k, runs, monkeypatch):
         h.trace()
         counts.append(len(runs))
     assert counts[0] == counts[1]
+
+
+def test_a_deep_models_plan_fits_on_a_screen(k):
+    m = k.chain(*(nn.TransformerEncoderLayer(4, 1, 4, 0.0, batch_first=True) for _ in range(3)))
+    plan = exgrad.hessians(m(k.randn(2, 3, 4)).square().sum((1, 2)), m).explain("fro")
+    rows = [int(line.split()[0].replace(",", "")) for line in plan.splitlines()[1:-1]]
+    assert len(rows) == 13 and sum(rows[:-1]) == rows[-1] == plan.passes
+
+
+@both_kinds
+def test_a_call_that_cannot_fit_takes_no_pass(k, runs, monkeypatch, kind):
+    m = k.chain(nn.Linear(3000, 1000))
+    h = curvature(kind, m, (logits := m(k.randn(8, 3000))).logsumexp(1), logits)
+    assert h.explain("diagonal").bytes >= h.explain("trace").bytes + 8 * m[0].weight.nbytes
+    monkeypatch.setattr(checks, "free_memory", lambda device: 1e8)
+    runs.clear()
+    for call in h.diagonal, lambda: h.estimate("diagonal", probes=2), lambda: h.mean().eigenvalues(2):
+        with pytest.raises(exgrad.ExgradError, match="100 MB of memory is free"):
+            call()
+    assert not runs
 
 
 def test_an_unknown_quantity(device):

@@ -51,8 +51,7 @@ class StepSize:
             optimizer = optimizer.optimizer  # type: ignore[attr-defined]
         self.scale = self._gain = None
         with suppress(ExgradError):
-            diagonal = preconditioner(optimizer, weights)
-            self.scale = None if diagonal is None else diagonal.scale
+            self.scale = preconditioner(optimizer, weights)
             self._gain = next(
                 filter(None, (_GAINS.get(kind.__name__) for kind in type(optimizer).__mro__)), None
             )
