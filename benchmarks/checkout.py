@@ -131,7 +131,9 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("checkout", type=Path, help="a folder that holds another version's exgrad/")
+    parser.add_argument(
+        "checkout", type=Path, nargs="?", default=Path(), help="a folder that holds another version's exgrad/"
+    )
     parser.add_argument("-w", "--workload", nargs="+", default=["*"], help="names or patterns")
     parser.add_argument("--warm-ups", type=int, default=3, help="untimed calls of each side")
     parser.add_argument("--budget", type=float, default=1.0, help="seconds for each side of each row")

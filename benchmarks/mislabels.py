@@ -3,7 +3,6 @@
 python -m benchmarks.mislabels 6000 60000 [--processes 2] [--threads 1]
 """
 
-import argparse
 import os
 import subprocess
 import sys
@@ -15,7 +14,7 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import average_precision_score
 
-from experiments import datasets
+from experiments import datasets, quick
 from experiments.mislabel.labellers import flip_uniformly
 
 
@@ -46,8 +45,8 @@ def measure(rows, processes, threads, folder):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", type=int, nargs="+")
+    parser = quick.parser(__doc__)
+    parser.add_argument("rows", type=int, nargs="*", default=quick.either([6000], [100]))
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--threads", type=int, default=2)
     asked = parser.parse_args()

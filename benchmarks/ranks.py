@@ -4,7 +4,6 @@ torchrun --nproc-per-node 2 -m benchmarks.ranks [WORKLOAD ...]
 """
 
 import statistics
-import sys
 import time
 from functools import partial
 from unittest import mock
@@ -15,8 +14,9 @@ from torch import nn
 from torch.distributed import distributed_c10d
 
 from exgrad import optim
+from experiments import quick
 
-ROUNDS = 5
+ROUNDS = quick.either(5, 1)
 
 
 def mlp():
@@ -38,6 +38,8 @@ WORKLOADS = {
     "MLP-4096": (mlp, (4096, 784)),
     "CNN-512": (cnn, (512, 3, 32, 32)),
 }
+if quick.ON:
+    WORKLOADS = {"linear": (partial(nn.Linear, 8, 10), (4, 8))}
 OPTIMIZERS = {
     "ExactAdaGrad": optim.ExactAdaGrad,
     "ExactAdam": optim.ExactAdam,
@@ -103,10 +105,14 @@ def measure(*problem, timed):
 
 
 def main():
-    dist.init_process_group("gloo")
+    parser = quick.parser(__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    workloads = parser.parse_args().workloads
+    alone = {} if dist.is_torchelastic_launched() else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group("gloo", **alone)
     say = partial(print, flush=True) if dist.get_rank() == 0 else lambda line: None
     say("| model | method | MB sent | collectives | 1 process, ms | 2, ms | speed-up | 1 on 2 threads, ms |")
-    for workload in sys.argv[1:] or WORKLOADS:
+    for workload in workloads:
         build_model, shape = WORKLOADS[workload]
         for name, build_optimizer in OPTIMIZERS.items():
             if shape[0] > 256 and name not in ("ExactAdaGrad", "KFAC, sampled"):

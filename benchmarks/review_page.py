@@ -4,11 +4,14 @@ exgrad mislabels letter.csv.gz --max-suspects 5000 --out letter
 python -m benchmarks.review_page letter
 """
 
+import shutil
 import sys
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
+from exgrad.mislabel import MislabelDetector
+from experiments import datasets, quick
 from tests.mislabel.report.browsers import Reader, chromium
 
 # Each is timed with the layout that it causes.
@@ -39,9 +42,22 @@ def measure(reader, folder):
     return times
 
 
+def small_report():
+    inputs, labels = (part[:200].numpy() for part in datasets.digits())
+    folder = quick.folder("report")
+    MislabelDetector().fit(inputs, labels).write_report(folder)
+    return folder
+
+
 if __name__ == "__main__":
+    parser = quick.parser(__doc__)
+    parser.add_argument("folders", type=Path, nargs=quick.either("+", "*"), help="each holds a report")
+    folders = parser.parse_args().folders
+    if not shutil.which("chromedriver"):
+        print("Nothing was timed: this needs Chromium and its driver.")
+        sys.exit(not quick.ON)
     with TemporaryDirectory() as downloads, chromium(downloads) as browser:
-        for folder in map(Path, sys.argv[1:]):
+        for folder in folders or [small_report()]:
             times = measure(Reader(browser, Path(downloads)), folder.resolve())
             size = (folder / "report.html").stat().st_size / 1e6
             print(

@@ -5,7 +5,6 @@ python -m benchmarks.training [monitor] [reduce] [kfac] [sharpness]
 
 import copy
 import random
-import sys
 import time
 from dataclasses import replace
 from functools import partial
@@ -14,13 +13,21 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.workloads import build, cross_entropy
+from benchmarks import workloads
+from benchmarks.workloads import cross_entropy
 from exgrad import hessians
 from exgrad.optim import KFAC, ExactAdaGrad
 from exgrad.sharpness import Monitor
-from experiments.curvature import norms
+from experiments import quick
+from experiments.curvature import models
 
-ROUNDS, WARM_UPS = 21, 3
+ROUNDS = quick.either(21, 1)
+WARM_UPS = quick.either(3, 0)
+
+
+def build(name, device):
+    work = workloads.build(name, device)
+    return replace(work, inputs=work.inputs[:2], targets=work.targets[:2]) if quick.ON else work
 
 
 def compare(steps, rounds=ROUNDS):
@@ -126,7 +133,8 @@ def resnet_step(norm, build_optimizer):
     stem = nn.Conv2d(3, 16, 3, padding=1, bias=False), norm(16), nn.ReLU(), Residual(16, norm)
     stage = nn.Conv2d(16, 32, 3, 2, 1, bias=False), norm(32), nn.ReLU(), Residual(32, norm)
     model = nn.Sequential(*stem, *stage, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
-    inputs, targets = torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
+    size = quick.either(32, 2)
+    inputs, targets = torch.randn(size, 3, 32, 32), torch.randint(10, (size,))
     optimizer = build_optimizer(model.parameters(), lr=1e-4)
 
     def step():
@@ -145,27 +153,27 @@ def time_kfac():
         "KFAC with BatchNorm": resnet_step(nn.BatchNorm2d, kfac),
         "KFAC with GroupNorm": resnet_step(partial(nn.GroupNorm, 4), kfac),
     }
-    print(f"resnet: {compare(steps, rounds=9)}")
+    print(f"resnet: {compare(steps, rounds=quick.either(9, 1))}")
 
 
 def time_sharpness():
     """A reading every 10 steps of Adam, on one batch of 128 digits, beside a tightly converged one."""
-    for name in ("CNN", "Transformer"):
-        model, *batch = norms.trained(name, 100, examples=128)
+    for name in quick.either(("CNN", "Transformer"), ("CNN",)):
+        model, *batch = models.trained(name, quick.either(100, 1), examples=quick.either(128, 4))
         optimizer, monitor = (
             torch.optim.Adam(model.parameters(), 1e-3),
             Monitor(model, every=10, sharpness_every=10),
         )
         plain, reading, errors = [], [], []
-        for step in range(61):
+        for step in range(quick.either(61, 11)):
             start = time.perf_counter()
             optimizer.zero_grad()
-            losses, _ = norms.forward(model, *batch)
+            losses, _ = models.forward(model, *batch)
             readings = monitor.observe(losses)
             losses.mean().backward()
             paused = time.perf_counter()
             if readings:
-                exact = hessians(norms.forward(model, *batch)[0], model).mean().eigenvalues(1).item()
+                exact = hessians(models.forward(model, *batch)[0], model).mean().eigenvalues(1).item()
                 errors.append(abs(readings["sharpness"] / exact - 1))
             start += time.perf_counter() - paused
             optimizer.step()
@@ -177,5 +185,4 @@ def time_sharpness():
 
 if __name__ == "__main__":
     parts = {"monitor": time_monitor, "reduce": time_reduce, "kfac": time_kfac, "sharpness": time_sharpness}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    quick.run_parts(__doc__, parts)

@@ -61,9 +61,9 @@ def mlp(*widths, batch, activation=nn.ReLU):
 
 
 def trained(name):
-    from experiments.curvature import norms
+    from experiments.curvature import models
 
-    return Workload(*norms.trained(name, 400, 64))
+    return Workload(*models.trained(name, 400, 64))
 
 
 def cnn():

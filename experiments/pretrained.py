@@ -8,7 +8,6 @@ at once, forward pass included and weights left out. The plain step is one forwa
 with no optimizer state. The exit status is 1 if a result differs from the loop's.
 """
 
-import argparse
 import sys
 import time
 import timeit
@@ -23,10 +22,10 @@ from torch import nn
 
 import exgrad
 from benchmarks.memory import MIB, peak_of
+from experiments import quick, texts
 
 TOLERANCE = 1e-3
 IGNORED = -100
-DISTILGPT2 = "distilbert/distilgpt2"
 TEXTS = (
     "The ferry left at dawn.",
     "Nobody in the village could remember who had planted the walnut tree.",
@@ -51,17 +50,13 @@ class Case:
 
 
 def padded_texts(device):
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(DISTILGPT2, pad_token="<|endoftext|>")
+    tokenizer = texts.distilgpt2_tokenizer()
     encoded = tokenizer(list(TEXTS), padding=True, truncation=True, max_length=64, return_tensors="pt")
     return encoded["input_ids"].to(device), encoded["attention_mask"].to(device)
 
 
 def distilgpt2(device):
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(DISTILGPT2)
+    model = texts.distilgpt2()
 
     def losses(tokens, mask):
         logits = model(tokens, attention_mask=mask).logits
@@ -71,10 +66,8 @@ def distilgpt2(device):
 
 
 def distilgpt2_classifier(device):
-    from transformers import AutoModelForSequenceClassification
-
     torch.manual_seed(0)
-    model = AutoModelForSequenceClassification.from_pretrained(DISTILGPT2, num_labels=4, pad_token_id=50256)
+    model = texts.distilgpt2("AutoModelForSequenceClassification", num_labels=4, pad_token_id=50256)
 
     def losses(tokens, mask, labels):
         return F.cross_entropy(model(tokens, attention_mask=mask).logits, labels, reduction="none")
@@ -158,10 +151,13 @@ def report(name, device):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        prog="python -m experiments.pretrained", description=__doc__.splitlines()[0]
+    parser = quick.parser(__doc__)
+    parser.add_argument(
+        "models",
+        nargs="*",
+        default=quick.either(list(CASES), ["distilgpt2"]),
+        help=f"any of {', '.join(CASES)}",
     )
-    parser.add_argument("models", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
     parser.add_argument("--device", type=torch.device, default="cpu")
     options = parser.parse_args()
     if unknown := set(options.models) - set(CASES):

@@ -7,11 +7,13 @@ import torch
 
 import exgrad
 from benchmarks.workloads import MAIN, build
+from experiments import quick
 
 MAPS, SEEDS = (("rank_one", 1024), ("kronecker", 1024), ("kronecker", 4096)), 5
 
 if __name__ == "__main__":
-    for name in MAIN:
+    quick.parser(__doc__).parse_args()
+    for name in quick.either(MAIN, ["tiny-mlp"]):
         work = build(name, "cpu")
         g = exgrad.gradients(work.losses(), work.model)[:32]
         gram, scale, cells = g.gram(), torch.outer(g.norms(), g.norms()), [name]

@@ -51,7 +51,13 @@ def parse_options():
     )
     add("--render", action="store_true", help="only write the stored figures into the page and its chart")
     add("--page", type=Path, default=HERE.parents[1] / "docs" / "benchmark.md")
+    add("--quick", action="store_true", help="one short race on the tiny MLP; store nothing")
     options = parser.parse_args()
+    if options.quick:
+        options.workload = ["tiny-mlp"]
+        options.contender = ["exgrad", "loop", "torch.func"]
+        options.budget = 0.01
+        options.no_check = True
     for kind, names in NAMES.items():
         patterns = getattr(options, kind)
         for pattern in patterns:

@@ -4,16 +4,17 @@ python -m experiments.cluster.coresets letter.csv.gz
 """
 
 import copy
-import sys
 
 import pandas as pd
 import torch
 import torch.nn.functional as F
 
 from exgrad.cluster import coreset
+from experiments import quick
 from experiments.cluster.classifiers import MODELS, accuracy, descent, fresh, shuffled_batches, splits
 
-SEEDS, BATCH_SIZE, RATE, CHECKPOINTS = (1, 2, 3), 64, 0.05, 5
+SEEDS = quick.either((1, 2, 3), (1,))
+BATCH_SIZE, RATE, CHECKPOINTS = 64, 0.05, 5
 
 
 def checkpoints_of(name, train, steps, seed):
@@ -59,7 +60,7 @@ def trial(name, train, test, seed):
 def main(letter_path):
     torch.set_num_threads(1)
     means = {}
-    for data in ("Fashion-MNIST", "MNIST-5k", "letter"):
+    for data in quick.either(("Fashion-MNIST", "MNIST-5k", "letter"), ("letter",)):
         for name in MODELS:
             runs = pd.DataFrame([trial(name, *splits(data, letter_path), seed) for seed in SEEDS])
             means[data, name] = runs.mean()
@@ -69,4 +70,6 @@ def main(letter_path):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    parser = quick.parser(__doc__)
+    parser.add_argument("letter", nargs="?", help="UCI Letter Recognition, as a CSV file")
+    main(parser.parse_args().letter)

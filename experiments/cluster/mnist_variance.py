@@ -12,6 +12,7 @@ from sklearn.cluster import KMeans
 from torch import nn
 
 from exgrad.cluster import Clustering, StratifiedSampler, cluster_gradients, gradient_variance
+from experiments import quick
 from experiments.cluster.methods import norm_sampling_reduction
 from experiments.datasets import mnist_5k
 
@@ -32,7 +33,7 @@ def train_epoch(model, optimizer, inputs, targets):
 
 def reductions(digits, make_optimizer, seed):
     torch.manual_seed(seed)
-    rows = torch.randperm(5000)[:4000]
+    rows = torch.randperm(len(digits[1]))[:4000]
     data = digits[0][rows], digits[1][rows]
     model = nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10))
     optimizer = make_optimizer(model.parameters())
@@ -60,13 +61,16 @@ def reductions(digits, make_optimizer, seed):
 
 
 def main():
+    quick.parser(__doc__).parse_args()
     digits, table = mnist_5k(), {}
-    for name, make_optimizer in OPTIMIZERS.items():
-        runs, clusterings = zip(*(reductions(digits, make_optimizer, seed) for seed in range(3)), strict=True)
+    for name, make_optimizer in list(OPTIMIZERS.items())[: quick.either(None, 1)]:
+        runs, clusterings = zip(
+            *(reductions(digits, make_optimizer, seed) for seed in range(quick.either(3, 1))), strict=True
+        )
         by_method = {method: [run[method] for run in runs] for method in runs[0]}
         table[name] = {key: f"{mean(xs):.1f} ({min(xs):.1f}-{max(xs):.1f})" for key, xs in by_method.items()}
     print(pd.DataFrame(table).to_string())
-    clusterings[0].plot().savefig("docs/images/cluster-mnist.png", dpi=90)
+    clusterings[0].plot().savefig(quick.folder("docs/images") / "cluster-mnist.png", dpi=90)
 
 
 if __name__ == "__main__":

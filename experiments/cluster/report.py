@@ -48,7 +48,7 @@ def report(results, folder):
 def plot_curves(results, axis, label):
     """For each method, the seed with the median number of steps."""
     figure, panels = pyplot.subplots(2, 3, figsize=(12, 6.5), layout="constrained")
-    for panel, (name, result) in zip(panels.T.flat, results.items(), strict=True):
+    for panel, (name, result) in zip(panels.T.flat, results.items(), strict=False):
         for method in METHODS:
             steps = to_target(result, method, STEPS)
             curve = result["races"][method]["curves"][steps.index(median(steps))]

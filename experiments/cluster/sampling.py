@@ -19,13 +19,14 @@ import torch.nn.functional as F
 
 from exgrad import ExgradError
 from exgrad.cluster import StratifiedSampler, gradient_variance
+from experiments import quick
 from experiments.cluster.methods import BATCH_SIZE, CLUSTERINGS, METHODS, batches, norm_sampling_reduction
 from experiments.cluster.report import report
 from experiments.cluster.tasks import load_tasks
 
-RUNS = Path(__file__).parent / "runs"
+RUNS = quick.folder(Path(__file__).parent / "runs")
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
-EVALUATIONS = 25  # per `task.steps`
+EVALUATIONS = quick.either(25, 2)  # per `task.steps`
 PATIENCE = 2  # a run gives up after this many times `task.steps`
 
 
@@ -69,6 +70,8 @@ def train(task, method, rate, seed, max_steps, target=0.0):
 
 def best_rate(first, score):
     """Double or halve the rate until both neighbours score worse."""
+    if quick.ON:
+        return first, score(first)
     scores = {}
     rate = first
     while True:
@@ -148,8 +151,10 @@ def main(letter_path):
     tasks = list(load_tasks(letter_path))
     for task in tasks:  # imports and first calls stay out of the timings
         CLUSTERINGS["gradient clusters"](task.make_model(), [part[:200] for part in task.train], 0)
-    report({task.name: run(task) for task in tasks}, Path("docs/images"))
+    report({task.name: run(task) for task in tasks}, quick.folder("docs/images"))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = quick.parser(__doc__)
+    parser.add_argument("letter", nargs="?", help="UCI Letter Recognition, as a CSV file")
+    main(parser.parse_args().letter)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from experiments import quick
 from experiments.datasets import fashion_mnist, letter
 
 
@@ -58,7 +59,8 @@ def standardized(train, test):
 
 def load_tasks(letter_path):
     inputs, targets = letter(letter_path)
-    letters = (inputs[:16000], targets[:16000]), (inputs[16000:], targets[16000:])
+    split = len(targets) * 4 // 5
+    letters = (inputs[:split], targets[:split]), (inputs[split:], targets[split:])
     fashion = fashion_mnist("train"), fashion_mnist("test")
     for name, make_model, (train, test), size, steps, refresh, first_rate in [
         ("logistic, letter", logistic, letters, 8000, 2000, 100, 0.2),
@@ -67,4 +69,7 @@ def load_tasks(letter_path):
     ]:
         for imbalanced in (False, True):
             data = standardized(subsample(train, size, imbalanced=imbalanced), test)
-            yield Task(name + ", imbalanced" * imbalanced, make_model, *data, steps, refresh, first_rate)
+            title = name + ", imbalanced" * imbalanced
+            yield Task(title, make_model, *data, quick.either(steps, 4), refresh, first_rate)
+            if quick.ON:
+                return

@@ -8,26 +8,26 @@ correlation between those models' losses and the losses that a half's summed inf
 losses are kept in runs/. Seconds are process time on one thread, from the trained model to the matrix of scores.
 """
 
-import copy
-import tempfile
 import time
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from kronfluence import Analyzer, ScoreArguments, Task, prepare_model
 from scipy.stats import spearmanr
 from torch import nn
-from torch.utils.data import TensorDataset
 
 from exgrad import influence
 from exgrad.store import GradientStore
+from experiments import quick
 from experiments.datasets import mnist_5k
 
-RUNS = Path(__file__).parent / "runs"
-QUERIES, HALVES, CHUNK_SIZE = 500, 50, 500
+RUNS = quick.folder(Path(__file__).parent / "runs")
+QUERIES = quick.either(500, 10)
+HALVES = quick.either(50, 3)
+CHUNK_SIZE = 500
 DAMPINGS = (1e-4, 1e-3, 1e-2, 1e-1)
 
 
@@ -42,7 +42,7 @@ def fit(make_model, inputs, targets, seed):
     torch.manual_seed(seed)
     model = make_model()
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, fused=True)
-    for _ in range(20):
+    for _ in range(quick.either(20, 1)):
         for rows in torch.randperm(len(targets)).split(64):
             optimizer.zero_grad()
             F.cross_entropy(model(inputs[rows]), targets[rows]).backward()
@@ -69,33 +69,10 @@ def datamodeling_score(scores, halves, losses):
     return sum(spearmanr(*pair).statistic for pair in zip(predicted.T, losses.T, strict=True)) / len(scores)
 
 
-class Classification(Task):
-    def compute_train_loss(self, batch, model, sample=False):
-        logits, targets = model(batch[0]), batch[1]
-        if sample:
-            targets = torch.multinomial(logits.detach().softmax(1), 1)[:, 0]
-        return F.cross_entropy(logits, targets, reduction="sum")
+def kronfluence_scores(*problem, **settings):
+    from experiments.influence import rival
 
-    def compute_measurement(self, batch, model):
-        return self.compute_train_loss(batch, model)
-
-
-def kronfluence_scores(model, train, queries, **settings):
-    train, queries, task = TensorDataset(*train), TensorDataset(*queries), Classification()
-    with tempfile.TemporaryDirectory() as folder:
-        prepared = prepare_model(copy.deepcopy(model), task)
-        analyzer = Analyzer("mnist", prepared, task, cpu=True, disable_tqdm=True, output_dir=folder)
-        analyzer.fit_all_factors("ekfac", train, per_device_batch_size=CHUNK_SIZE)
-        analyzer.compute_pairwise_scores(
-            "scores",
-            "ekfac",
-            queries,
-            train,
-            per_device_query_batch_size=QUERIES,
-            per_device_train_batch_size=CHUNK_SIZE,
-            score_args=ScoreArguments(**settings),
-        )
-        return analyzer.load_pairwise_scores("scores")["all_modules"].clone()
+    return rival.kronfluence_scores(*problem, CHUNK_SIZE, **settings)
 
 
 def store_scores(model, train, queries):
@@ -122,13 +99,16 @@ def split():
 
 
 def main():
+    quick.parser(__doc__).parse_args()
     torch.set_num_threads(1)
     train, queries = split()
     for name, make_model in MODELS.items():
         truth, model, table = retrained(name, train, queries), fit(make_model, *train, seed=0), {}
-        for warm_up in (influence.scores, kronfluence_scores):  # imports stay out of the timings
+        for warm_up in quick.either(
+            (influence.scores, kronfluence_scores), ()
+        ):  # imports stay out of the timings
             warm_up(model, [part[:20] for part in train], [part[:5] for part in queries])
-        for method, compute in methods():
+        for method, compute in islice(methods(), quick.either(None, 1)):
             began = time.process_time()
             scores = compute(model, train, queries)
             seconds = time.process_time() - began

@@ -5,7 +5,6 @@ python -m experiments.influence.stores [texts] [search]
 Seconds are process time on one thread.
 """
 
-import sys
 import tempfile
 import time
 
@@ -17,9 +16,11 @@ import exgrad
 from benchmarks.memory import MIB, peak_of
 from exgrad import influence
 from exgrad.store import GradientStore
-from experiments.texts import sentences
+from experiments import quick
+from experiments.texts import distilgpt2, distilgpt2_tokenizer, sentences
 
-NAME, TEXTS, TOKENS, BATCH_SIZE = "distilbert/distilgpt2", 2000, 20, 20
+TEXTS = quick.either(2000, 20)
+TOKENS, BATCH_SIZE = 20, 20
 QUERIES = (
     "An exception is raised when the key is not found.",
     "A class inherits its methods from its base classes.",
@@ -34,8 +35,8 @@ def seconds_of(function):
 def texts():
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(NAME).eval()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
+    model = distilgpt2().eval()
+    tokenizer = distilgpt2_tokenizer()
 
     def loader(some):
         rows = [tokenizer(text, truncation=True, max_length=TOKENS) for text in some]
@@ -68,7 +69,7 @@ def search():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 10))
     queries = torch.randn(100, 16), torch.randint(10, (100,))
-    for size in (100_000, 1_000_000):
+    for size in quick.either((100_000, 1_000_000), (200,)):
         with tempfile.TemporaryDirectory() as folder:
             data = torch.randn(size, 16), torch.randint(10, (size,))
             _, building = seconds_of(
@@ -88,5 +89,4 @@ def search():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for part in sys.argv[1:] or ["texts", "search"]:
-        {"texts": texts, "search": search}[part]()
+    quick.run_parts(__doc__, {"texts": texts, "search": search})

@@ -7,6 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold
 from sklearn.neural_network import MLPClassifier
 
+from experiments import quick
 from experiments.mislabel.tables import kept
 
 
@@ -36,6 +37,8 @@ def probabilities(model, inputs, labels):
 
 def cleanlab_scores(setting, boosting):
     """A score per set-up, higher for more suspect rows."""
+    if quick.ON:  # cleanlab need not be installed
+        return {"chance": np.zeros(len(setting.labels))}
     from cleanlab.rank import get_label_quality_scores
 
     labels, scores = setting.labels, {}

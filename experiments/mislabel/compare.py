@@ -6,20 +6,21 @@ FOLDER holds letter.csv.gz (with a column `label`), and weak_trec.csv.gz, weak_c
 noisy_ag_news.csv.gz (with `text`, `label` and `true_label`).
 """
 
-import argparse
 from collections import defaultdict
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from scipy.stats import binomtest
 from sklearn.metrics import average_precision_score
 
+from experiments import quick
 from experiments.mislabel.ablation import ablate
 from experiments.mislabel.baselines import cleanlab_scores
 from experiments.mislabel.settings import GROUPS
 from experiments.mislabel.tables import show
 
-AUDITS = 200
+AUDITS = quick.either(200, 2)
 
 
 def precisions(setting, scores):
@@ -53,7 +54,7 @@ def audits(detector, wrong):
 
 def compare(group, folder):
     tables = defaultdict(dict)
-    for setting in GROUPS[group](folder):
+    for setting in islice(GROUPS[group](folder), quick.either(None, 1)):
         detector, alone, variants = ablate(setting)
         # Boosting on hundreds of features takes minutes a set, so not every group gets it.
         cleanlab = precisions(setting, cleanlab_scores(setting, boosting=group in ("real", "voted")))
@@ -78,9 +79,9 @@ def compare(group, folder):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("groups", nargs="*", default=list(GROUPS))
+    parser = quick.parser(__doc__)
+    parser.add_argument("folder", type=Path, nargs=quick.either(None, "?"), default=Path())
+    parser.add_argument("groups", nargs="*", default=quick.either(list(GROUPS), ["injected"]))
     asked = parser.parse_args()
     for group in asked.groups:
         compare(group, asked.folder)

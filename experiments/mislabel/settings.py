@@ -12,7 +12,7 @@ from exgrad.mislabel import MislabelDetector
 from exgrad.mislabel.features.examples import as_examples
 from exgrad.mislabel.features.pretrained import Encoder
 from exgrad.mislabel.training.saved_run import embeddings_file
-from experiments import datasets
+from experiments import datasets, quick
 from experiments.mislabel import labellers
 from experiments.mislabel.tables import RUNS
 
@@ -113,7 +113,7 @@ def voted(_, seed=1):
 
 def injected(folder, seed=0):
     clean = {
-        "digits": datasets.digits(),
+        "digits": [part[: quick.either(None, 300)] for part in datasets.digits()],
         "MNIST": datasets.mnist_5k(),
         "letter": datasets.letter(folder / "letter.csv.gz"),
         "Fashion": [part[:FASHION_ROWS] for part in datasets.fashion_mnist()],

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-RUNS = Path(__file__).parent / "runs"
+from experiments import quick
+
+RUNS = quick.folder(Path(__file__).parent / "runs")
 
 
 def kept(name, labels, compute, *arguments):

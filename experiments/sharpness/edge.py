@@ -3,20 +3,20 @@
 python -m experiments.sharpness.edge
 """
 
-import argparse
 import json
 
 import matplotlib.pyplot as plt
 import torch
 
 from exgrad.sharpness import SpectralDensity, non_uniformity, spectral_density, top_eigenvalue
+from experiments import quick
 from experiments.sharpness.task import IMAGES, RUNS, examples, loss_and_accuracy, network, squared_error
 
-WIDTHS = (784, 500, 500, 500, 10)
-STEPS = {0.05: 16_000, 0.1: 8_000, 0.5: 4_000}
+WIDTHS = quick.either((784, 500, 500, 500, 10), (784, 4, 10))
+STEPS = quick.either({0.05: 16_000, 0.1: 8_000, 0.5: 4_000}, {0.5: 10})
 PUBLISHED = {0.05: 39.3, 0.1: 19.6, 0.5: 3.9}
-SAVE_EVERY = 500
-MEASUREMENTS = 8
+SAVE_EVERY = quick.either(500, 10)
+MEASUREMENTS = quick.either(8, 1)
 
 
 def checkpoint(lr, step):
@@ -76,12 +76,8 @@ def plot(histories):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="only measure a small untrained network")
-    if parser.parse_args().quick:
-        print(top_eigenvalue(network((784, 20, 10), seed=0), examples("test", 100), loss=squared_error))
-        return
-    data, histories = examples("train", 1000), {}
+    quick.parser(__doc__).parse_args()
+    data, histories = examples("train", quick.either(1000, 20)), {}
     print("| rate | steps | loss | accuracy | 2 / rate | sharpness | published | non-uniformity |")
     for lr, steps in STEPS.items():
         train(lr, data)

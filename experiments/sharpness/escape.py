@@ -3,7 +3,6 @@
 python -m experiments.sharpness.escape
 """
 
-import argparse
 import json
 from dataclasses import asdict
 from functools import partial
@@ -14,9 +13,10 @@ import numpy as np
 import pandas as pd
 
 from exgrad import sharpness
+from experiments import quick
 from experiments.sharpness import minima
 from experiments.sharpness.minima import BATCH_SIZES, N_EXAMPLES, RATES, SEEDS, TRIAL_BATCH_SIZES
-from experiments.sharpness.task import IMAGES, RUNS, examples, loss_and_accuracy, network, squared_error
+from experiments.sharpness.task import IMAGES, RUNS, examples, loss_and_accuracy, squared_error
 
 # Wide enough that the minima's small negative eigenvalues do not decide the radius test.
 RADIUS_TOL = 0.01
@@ -137,12 +137,7 @@ def plot_gap(found):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="only measure a small untrained network")
-    if parser.parse_args().quick:
-        data = examples("test", 20, pool=7)
-        print(measure(network((16, 4, 10), seed=0), data, data))
-        return
+    quick.parser(__doc__).parse_args()
     found, trials = collect()
     print(found.groupby(["lr", "batch"])[["sharpness", "non-uniformity", "gap", "test accuracy"]].mean())
     too_sharp = found["sharpness"] > 2 / found["lr"]

@@ -5,19 +5,20 @@ from itertools import product
 
 import torch
 
+from experiments import quick
 from experiments.sharpness.task import RUNS, loss_and_accuracy, network, squared_error
 
-WIDTHS = (196, 100, 100, 10)
-N_EXAMPLES = 300
+WIDTHS = quick.either((196, 100, 100, 10), (196, 8, 10))
+N_EXAMPLES = quick.either(300, 10)
 RATES = (0.5, 1.0, 2.0)
-BATCH_SIZES = (4, 10, 25, N_EXAMPLES)
-SEEDS = (0, 1, 2)
-FITTED = 1e-4
-MAX_STEPS = 40_000
+BATCH_SIZES = quick.either((4, 10, 25, N_EXAMPLES), (4,))
+SEEDS = quick.either((0, 1, 2), (0,))
+FITTED = quick.either(1e-4, 0.2)
+MAX_STEPS = quick.either(40_000, 100)
 
 TRIAL_RATES = (0.35, 0.7, 1.4, 2.8)
-TRIAL_BATCH_SIZES = (1, 4, 25, N_EXAMPLES)
-TRIAL_STEPS = 1000
+TRIAL_BATCH_SIZES = quick.either((1, 4, 25, N_EXAMPLES), (4,))
+TRIAL_STEPS = quick.either(1000, 5)
 ESCAPED = 100 * FITTED
 
 

@@ -6,10 +6,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from experiments import quick
 from experiments.datasets import fashion_mnist
 
-RUNS = Path(__file__).parent / "runs"
-IMAGES = Path(__file__).parents[2] / "docs" / "images"
+RUNS = quick.folder(Path(__file__).parent / "runs")
+IMAGES = quick.folder(Path(__file__).parents[2] / "docs" / "images")
 
 
 def examples(split, count, *, pool=1):

@@ -12,15 +12,17 @@ import transformers
 import exgrad
 from exgrad.optim import ExactAdaGrad
 from exgrad.sharpness import Monitor
-from experiments.texts import sentences
+from experiments import quick
+from experiments.texts import distilgpt2, distilgpt2_tokenizer, sentences
 
-NAME, STEPS, BATCH_SIZE, TOKENS, HELD_OUT = "distilbert/distilgpt2", 40, 8, 24, 64
-PANEL = Path(__file__).parents[2] / "docs" / "images" / "monitor-panel.png"
+STEPS = quick.either(40, 3)
+BATCH_SIZE, TOKENS, HELD_OUT = 8, 24, 64
+PANEL = quick.folder(Path(__file__).parents[2] / "docs" / "images") / "monitor-panel.png"
 
 
 def main():
-    model = transformers.AutoModelForCausalLM.from_pretrained(NAME)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
+    model = distilgpt2()
+    tokenizer = distilgpt2_tokenizer()
     texts = sentences()[: HELD_OUT + STEPS * BATCH_SIZE]
     rows = [
         {**tokenizer(text, truncation=True, max_length=TOKENS), "row": at} for at, text in enumerate(texts)
@@ -62,5 +64,6 @@ def main():
 
 
 if __name__ == "__main__":
+    quick.parser(__doc__).parse_args()
     torch.manual_seed(0)
     main()

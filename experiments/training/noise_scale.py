@@ -5,7 +5,6 @@ python -m experiments.training.noise_scale [accuracy] [critical]
 
 import copy
 import math
-import sys
 
 import numpy as np
 import pandas as pd
@@ -13,9 +12,12 @@ import torch
 from torch import nn
 
 from exgrad.sharpness import Monitor, gradient_noise_scale
+from experiments import quick
 from experiments.small_tasks import images, losses
 
-BATCH_SIZES, TARGETS, MOST_STEPS = (4, 16, 64, 256, 1024), (0.7, 0.55), 20_000
+BATCH_SIZES = quick.either((4, 16, 64, 256, 1024), (16, 64))
+TARGETS = quick.either((0.7, 0.55), (3.0,))
+MOST_STEPS = 20_000
 
 
 def mlp():
@@ -54,12 +56,12 @@ def accuracy():
     for name, build in MODELS.items():
         torch.manual_seed(0)
         model = build()
-        for total, further in ((30, 30), (300, 270)):
+        for total, further in quick.either(((30, 30), (300, 270)), ((2, 2),)):
             after(further, steps_of(model, 64, 0.05))
             row = table[name, total] = {
                 "whole": gradient_noise_scale(model, data, chunk_size=1024, unbiased=False)
             }
-            for size in (8, 256):
+            for size in quick.either((8, 256), (256,)):
                 monitors = [Monitor(model), Monitor(model, layers=[nn.LayerNorm, nn.GroupNorm])]
                 whole, norms = after(len(data[1]) // size, steps_of(model, size, 0.0, monitors))
                 row[f"batch {size}"] = whole["noise_scale"]
@@ -109,5 +111,4 @@ def critical():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for part in sys.argv[1:] or ["accuracy", "critical"]:
-        {"accuracy": accuracy, "critical": critical}[part]()
+    quick.run_parts(__doc__, {"accuracy": accuracy, "critical": critical})
