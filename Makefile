@@ -1,20 +1,35 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CORE_TESTS := $(addprefix tests/,core capture curvature einsum graph ops unusual)
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+CORE_TESTS := $(addprefix tests/,core capture curvature einsum graph ops streaming unusual)
+QUICK_TESTS := exgrad $(addprefix tests/,released graph capture ops core/test_quantities.py core/test_jacobians.py)
+# Little of what is installed is ever imported, so bytecode is written on first use instead.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet
+ON_ALL_CORES := --numprocesses auto --maxprocesses 4 --dist worksteal
+export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test simulated torches gpu-check lint sweep families packaging
+.PHONY: demo install quick test simulated simulated-cuda simulated-mps oldest torches gpu-check lint docs scripts \
+	sweep families packaging
 
 demo: $(VENV)/.demo
 	$(BIN)/exgrad demo
 
-test: $(VENV)/.test
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+install: $(VENV)/.develop
 
-simulated: $(VENV)/.test
-	$(MAKE) test ARGS="tests/devices --device simulated-cuda"
-	$(MAKE) test ARGS="tests/devices --device simulated-mps"
+quick: install
+	$(PYTEST) $(ON_ALL_CORES) $(QUICK_TESTS)
+
+test: install
+	$(PYTEST) $(ON_ALL_CORES) $(ARGS)
+
+simulated: simulated-cuda simulated-mps
+
+simulated-cuda simulated-mps: install
+	$(PYTEST) tests/devices --device $@
+
+oldest:
+	.ci/on-torch oldest $(addprefix tests/,graph capture ops unusual released core/test_threads.py streaming/test_stream.py)
 
 torches:
 	.ci/on-torch oldest --numprocesses auto
@@ -26,32 +41,38 @@ torches:
 gpu-check:
 	$(PYTHON) -m tests.device_check $(ARGS)
 
-lint: $(VENV)/.lint
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 DISABLE_MKDOCS_2_WARNING=true $(BIN)/mkdocs build
+
+scripts: install
+	$(BIN)/python .ci/scripts $(ARGS)
+
 sweep: $(VENV)/.sweep
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.sweeps.operations $(ARGS)
 
-families: $(VENV)/.test
+families: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.sweeps.families $(ARGS)
 
-packaging: $(VENV)/.lint
+packaging: install
 	.ci/packaging $(BIN)/python
 
 $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) .
 	touch $@
 
-$(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[test]'
+$(VENV)/.docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[docs]'
 	touch $@
 
-$(VENV)/.lint: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[test,lint]'
-	touch $@
+$(VENV)/.develop: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[test,lint,docs]'
+	touch $(VENV)/.demo $(VENV)/.docs $@
 
 $(VENV)/.sweep: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[sweep]'

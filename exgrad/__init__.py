@@ -15,7 +15,9 @@ from exgrad.first_order.entry import grad, gradients, input_gradients
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.jacobians import jacobians
 from exgrad.ops.custom import register_rule
-from exgrad.streaming import Stream, stream
+from exgrad.streaming.stream import Stream, stream
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ConvergenceWarning",

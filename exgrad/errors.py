@@ -9,15 +9,27 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class ExgradError(ValueError):
-    """The base of every error that exgrad raises."""
+    """The base of every error that exgrad raises. The model and all state are as they were before the call.
+
+    >>> import exgrad, torch
+    >>> exgrad.gradients(torch.ones(()), torch.nn.Linear(1, 1))  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    exgrad.errors.ExgradError: losses has shape (), expected (N,): the batch was already averaged...
+    """
 
 
 class SlowPathWarning(UserWarning):
-    """A result is exact, but needs many backward passes."""
+    """A result is exact, but takes a pass per example. It names the parameters, the operation and the remedy.
+
+    >>> warnings.filterwarnings("error", category=SlowPathWarning)  # to raise instead
+    """
 
 
 class ConvergenceWarning(UserWarning):
-    """An iterative result did not reach its tolerance."""
+    """An iterative result did not reach its tolerance.
+
+    >>> warnings.filterwarnings("error", category=ConvergenceWarning)  # to raise instead
+    """
 
 
 def warn(message: str, category: type[Warning]) -> None:

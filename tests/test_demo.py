@@ -2,6 +2,8 @@ import re
 import subprocess
 import sys
 
+import exgrad
+
 
 def test_the_demo_reports_what_it_measured(tmp_path):
     result = subprocess.run(
@@ -12,6 +14,11 @@ def test_the_demo_reports_what_it_measured(tmp_path):
     assert float(re.search(r"relative difference (\S+)", result.stdout)[1]) < 1e-5
     assert int(re.search(r"(\d+) by the combined score", result.stdout)[1]) >= 40
     assert (tmp_path / "exgrad-demo" / "report.html").stat().st_size > 0
+
+
+def test_the_command_prints_the_version():
+    printed = subprocess.check_output([sys.executable, "-m", "exgrad", "--version"], text=True)
+    assert printed == f"exgrad {exgrad.__version__}\n" and re.fullmatch(r"\d+\.\d+\.\d+", exgrad.__version__)
 
 
 def test_importing_exgrad_loads_only_the_core():

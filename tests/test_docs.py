@@ -1,6 +1,8 @@
 """The README's and the manual's examples run, their links lead somewhere, and the reference is complete."""
 
+import doctest
 import importlib
+import inspect
 import re
 from pathlib import Path
 
@@ -11,7 +13,11 @@ from exgrad.graph.graph import forget_topologies
 from exgrad.ops import OPS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[be]*/README.md")])
+MODULES = ["exgrad"] + [
+    f"exgrad.{name}"
+    for name in ("losses", "einsum", "optim", "sharpness", "cluster", "mislabel", "store", "influence")
+]
 BLOCK = re.compile(r"(<!-- not run -->\n)?```python\n(.*?)```", re.DOTALL)
 
 
@@ -54,10 +60,18 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], link
 
 
-@pytest.mark.parametrize(
-    "module", ["", ".einsum", ".optim", ".sharpness", ".cluster", ".mislabel", ".store", ".influence"]
-)
-def test_the_reference_names_everything_public(module):
-    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    public = importlib.import_module(f"exgrad{module}").__all__
-    assert [name for name in public if not re.search(rf"\b{name}\b", reference)] == []
+def public_names():
+    for module in map(importlib.import_module, MODULES):
+        names = [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
+        yield from ((f"{module.__name__}.{name}", getattr(module, name)) for name in names)
+
+
+def test_the_reference_names_everything_public():
+    listed = re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert [name for name, _ in public_names() if name not in listed] == []
+
+
+def test_everything_public_has_a_docstring_with_an_example():
+    """pytest runs the examples, as doctests."""
+    examples_of = doctest.DocTestParser().get_examples
+    assert [name for name, value in public_names() if not examples_of(value.__doc__ or "")] == []

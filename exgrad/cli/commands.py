@@ -2,12 +2,12 @@
 
 import importlib
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from exgrad import __version__
 from exgrad.cli.launch import reporting_errors, torchrun_group
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -19,7 +19,7 @@ def _option(description: str, metavar: str | None = None) -> Any:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"exgrad {version('exgrad')}")
+        typer.echo(f"exgrad {__version__}")
         raise typer.Exit
 
 

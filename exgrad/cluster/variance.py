@@ -18,7 +18,11 @@ _ENTRIES_AT_ONCE = 2**21
 
 @dataclass(frozen=True)
 class GradientVariance:
-    """E|batch gradient − full gradient|², for a `uniform` batch and for a `stratified` one of equal size."""
+    """E|batch gradient − full gradient|², for a `uniform` batch and for a `stratified` one of equal size.
+
+    >>> GradientVariance(uniform=6.0, stratified=2.0).reduction
+    3.0
+    """
 
     uniform: float
     stratified: float

@@ -31,9 +31,14 @@ _ESTIMATED = "diagonal", "trace", "fro"
 
 
 class Curvature:
-    """The matrices H_i of N losses, made by :func:`exgrad.hessians` or :func:`exgrad.gauss_newton`.
+    """The matrices H_i of N losses, made by ``exgrad.hessians`` or ``exgrad.gauss_newton``.
 
     It works on the losses' graph, so it raises once ``backward()`` has freed that or the parameters have changed.
+
+    >>> import exgrad
+    >>> weight = torch.ones(2, requires_grad=True)
+    >>> exgrad.hessians((torch.tensor([[3.0, 4.0], [0.0, 2.0]]) @ weight) ** 2 / 2, weight).trace()
+    tensor([25.,  4.])
     """
 
     def __init__(self, matrices: Matrices, freshness: Freshness) -> None:

@@ -55,7 +55,7 @@ def gauss_newton(
     matrix unbiased, but not its norms.
 
     With ``mixing="split"``, a batch norm in training mode gives each example its own rows' share of every
-    column, as in :func:`exgrad.gradients`. That is fast and has Kronecker factors, but it is not J_i.
+    column, as in ``exgrad.gradients``. That is fast and has Kronecker factors, but it is not J_i.
 
     >>> import torch
     >>> model = torch.nn.Linear(4, 3)

@@ -20,7 +20,12 @@ from exgrad.errors import ExgradError
 
 
 class Lazy:
-    """An unevaluated einsum, made by :func:`lazy`. It reads its operands when it is evaluated."""
+    """An unevaluated einsum, made by ``lazy``. It reads its operands when it is evaluated.
+
+    >>> outer = lazy("i,j->ij", torch.tensor([3.0, 4.0]), torch.ones(4))
+    >>> outer.shape, outer.norm()
+    (torch.Size([2, 4]), tensor(10.))
+    """
 
     def __init__(self, einsum: Einsum, max_bytes: int) -> None:
         self._einsum, self._sum, self._max_bytes = einsum, EinsumSum([einsum]), max_bytes
@@ -32,6 +37,7 @@ class Lazy:
 
     @property
     def shape(self) -> torch.Size:
+        """The shape of the tensor."""
         return torch.Size(self._einsum.shape)
 
     @eager

@@ -174,6 +174,8 @@ class GradientsBase:
         """A table of what that method runs: per parameter the rule, equation, order, FLOPs and scratch bytes.
 
         Pass those of its ``arguments`` that change the work, as in ``explain("sketch", dim=4096, kind="kronecker")``.
+
+        Above the table it says what took more than one pass.
         """
         known = {name: getattr(getattr(type(self), name), "declared", None) for name in dir(type(self))}
         if (declared := known.get(quantity)) is None:

@@ -53,6 +53,8 @@ def check(losses: Tensor, wrt: Wrt) -> CheckResult:
 
     The tolerance follows the lowest precision in the graph, TF32 included. The result prints as a table.
 
+    It has ``ok``, ``errors`` by parameter, ``tolerance`` and ``slow_parameters``.
+
     >>> model = torch.nn.Linear(3, 1)
     >>> check(model(torch.randn(4, 3)).square(), model).ok
     True

@@ -75,8 +75,17 @@ def _outer_moments(g: ParameterGradients, max_dim: int | None = None) -> list[Pr
 class Gradients(GradientsBase):
     """The gradients g_i of N losses, kept as the factors that they are products of.
 
-    Made by :func:`exgrad.gradients`. It stays valid after ``backward()`` and an optimizer's step. A *tree* is a
+    Made by ``exgrad.gradients``. It stays valid after ``backward()`` and an optimizer's step. A *tree* is a
     result with the structure of ``wrt``.
+
+    ``len(g)`` is N. ``g[rows]`` has some examples' gradients, chosen by a slice, positions or a mask. With N = 0,
+    per-example results have no rows, sums are zeros, and means raise.
+
+    >>> import exgrad
+    >>> weight = torch.ones(2, requires_grad=True)
+    >>> g = exgrad.gradients(torch.tensor([[3.0, 4.0], [0.0, 2.0]]) @ weight, weight)
+    >>> g.mean(), g[:1].norms()
+    (tensor([1.5000, 3.0000]), tensor([5.]))
     """
 
     @quantity(ParameterGradients.square, bundles=True)
@@ -165,7 +174,10 @@ class Gradients(GradientsBase):
         return result
 
     def chunks(self, size: int | None = None) -> Iterator[tuple[Tensor, Tree]]:
-        """Yields ``(rows, tree)`` for ``size`` examples at a time: by default as many as fit in ``max_bytes``."""
+        """Yields ``(rows, tree)`` for ``size`` examples at a time: by default as many as fit in ``max_bytes``.
+
+        ``rows`` is a tensor of their positions.
+        """
         if size is None:
             size = max(1, self._max_bytes // max(1, self._layout.size * self._layout.working.itemsize))
         step, rows = (

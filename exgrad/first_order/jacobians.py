@@ -56,7 +56,7 @@ def jacobians(
 
     For outputs ``(N, C)``, row ``i * C + c`` is the gradient of ``outputs[i, c]``, and ``gram()`` is the empirical
     neural tangent kernel J Jᵀ. It takes a batched backward pass for each of the outputs that share an example's rows,
-    and stays factored. The other arguments are those of :func:`exgrad.gradients`.
+    and stays factored. The other arguments are those of ``exgrad.gradients``.
 
     >>> weight = torch.ones(2, 2, requires_grad=True)
     >>> jacobians(torch.tensor([[1.0, 2.0], [0.0, 3.0]]) @ weight, weight).gram()

@@ -29,7 +29,13 @@ class Gap(NamedTuple):
 
 @dataclass(frozen=True)
 class FormComparison:
-    """`gaps[method][parameter]` is a `Gap`. Prints as a table."""
+    """`gaps[method][parameter]` is a `Gap`. Prints as a table.
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> losses = torch.tensor([[1.0, 7.0], [1.0, 7.0]]) @ weight
+    >>> round(compare_forms(losses, {"weight": weight}, methods=["diagonal"]).gaps["diagonal"]["weight"].ratio, 3)
+    1.0
+    """
 
     gaps: dict[str, dict[str, Gap]]
 

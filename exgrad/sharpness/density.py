@@ -24,6 +24,10 @@ class SpectralDensity:
     """The result of `spectral_density`: ``nodes``, probe after probe, and ``weights`` that add up to 1.
 
     ``(weights * f(nodes)).sum()`` estimates the mean of f over the eigenvalues. Both are float64 on the CPU.
+
+    >>> density = SpectralDensity(torch.tensor([1.0, 9.0]), torch.tensor([0.5, 0.5]))
+    >>> (density.weights * density.nodes).sum().item()  # the mean eigenvalue
+    5.0
     """
 
     nodes: Tensor

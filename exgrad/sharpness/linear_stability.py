@@ -20,7 +20,13 @@ _MAX_RATE_REFINEMENTS = 30
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Stability:
-    """The result of `stability`. Print it for the verdict, with what it does and does not mean."""
+    """The result of `stability`. Print it for the verdict, with what it does and does not mean.
+
+    >>> data = torch.ones(2, 1), torch.zeros(2, 1)
+    >>> result = stability(nn.Linear(1, 1, bias=False), data, lr=1.5, batch_size=1, loss=nn.MSELoss(reduction="none"))
+    >>> result.stable, round(result.max_lr, 2)
+    (False, 1.0)
+    """
 
     sharpness: float
     non_uniformity: float

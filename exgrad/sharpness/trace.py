@@ -15,7 +15,13 @@ from exgrad.sharpness.products import Hessians
 
 @dataclass(frozen=True)
 class HessianTrace:
-    """The result of `hessian_trace`. ``stderr`` is 0 when ``value`` is exact."""
+    """The result of `hessian_trace`. ``stderr`` is 0 when ``value`` is exact.
+
+    >>> from torch import nn
+    >>> data = torch.ones(2, 1), torch.zeros(2, 1)
+    >>> hessian_trace(nn.Linear(1, 1), data, loss=nn.MSELoss(reduction="none")).stderr
+    0.0
+    """
 
     value: float
     stderr: float

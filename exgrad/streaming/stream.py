@@ -36,7 +36,7 @@ def stream(
     Under FSDP2, all ranks must ask for the same. Results with a row for each example are this rank's. Trees cover
     the examples of all ranks, and are sharded as the parameters are.
 
-    The arguments are those of :func:`exgrad.gradients`.
+    The arguments are those of ``exgrad.gradients``.
 
     >>> import torch
     >>> weight = torch.tensor([1.0, -1.0], requires_grad=True)
@@ -51,9 +51,16 @@ def stream(
 
 
 class Stream:
-    """Made by :func:`exgrad.stream`. Each method takes the arguments of the one on :class:`exgrad.Gradients`.
+    """Made by ``exgrad.stream``. Each method takes the arguments of the one on ``exgrad.Gradients``.
 
     It returns a handle, whose ``result()`` is ready after the block.
+
+    >>> import torch
+    >>> weight = torch.ones(2, requires_grad=True)
+    >>> with stream(torch.tensor([[3.0, 4.0], [0.0, 2.0]]) @ weight, weight) as g:
+    ...     mean = g.mean()
+    >>> mean.result()
+    tensor([1.5000, 3.0000])
     """
 
     def __init__(self, state: StreamState) -> None:
@@ -137,7 +144,7 @@ class Stream:
 
 
 class Clipped:
-    """Made by :meth:`Stream.clip`."""
+    """Made by ``Stream.clip``."""
 
     def __init__(self, state: StreamState, max_norm: float | Tree) -> None:
         self._state, self._max_norm = state, max_norm

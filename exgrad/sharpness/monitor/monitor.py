@@ -44,7 +44,7 @@ class Monitor:
         horizon: the running estimates fade by a factor of e over so many measured examples.
         sharpness_every: at each so many steps, add the top eigenvalue of the step's Hessian.
         optimizer: adds that eigenvalue as this optimizer preconditions it, and the bounds that its rate sets.
-        mixing: as in :func:`exgrad.gradients`, for a batch norm in training mode.
+        mixing: as in ``exgrad.gradients``, for a batch norm in training mode.
         group: the ranks that train one model. Each makes every call, and gets the readings of the joined batch.
             Under FSDP2 they are those that the model is sharded over.
 
