@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -96,12 +97,16 @@ class GaussNewton(Matrices):
         return stages
 
     def scratch_bytes(self, quantity: str) -> int:
-        width = self.width
-        held = width if self._keeps_columns else min(width, 2 * self._step)
-        has_grams = quantity == "spectral" and width <= _LARGEST_GRAM
-        return (
-            held * self._column_bytes + has_grams * 3 * self.count * width**2 * self.layout.working.itemsize
+        # A column is held as the δs of the layers that use parameters. One batch of them is in the making besides.
+        width, model = self.width, self._model
+        deltas = sum(
+            prod(shape)
+            for at in model.division(at_this_point=True).boundary.uses
+            for shape in model.graph.nodes[at].shapes
         )
+        columns = min(width, self._step) + (width if self._keeps_columns else self._step)
+        grams = 3 * self.count * width**2 if quantity == "spectral" and width <= _LARGEST_GRAM else 0
+        return (columns * deltas + grams) * self.layout.working.itemsize
 
     def cheaper_call(self, quantity: str) -> str | None:
         if quantity == "fro":
