@@ -33,14 +33,16 @@ T = TypeVar("T")
 
 
 class Cuts:
-    """``closed`` has the nodes whose summand is known in closed form, and ``left`` the targets that g is curved in."""
+    """``closed`` has the nodes whose summand has a closed form, and ``unfinished`` the targets that g is curved in."""
 
     def __init__(self, capture: Capture) -> None:
         self._capture, self._topology = capture, capture.graph.topology
         self._curved = curved_vertices(capture.graph)
         self._sources = self._find_sources()
         self._walk(halves_shared=True)
-        if self.left:  # g then holds the other half of each block between a weight and its layer's input
+        if (
+            self.unfinished
+        ):  # g then holds the other half of each block between a weight and its layer's input
             self._walk(halves_shared=False)
 
     @property
@@ -92,7 +94,9 @@ class Cuts:
                 self._weights[vertex, slot] = 2 if slot == kept else int(bool(targets))
                 if self._sources.get(link) != link:
                     carried[link] |= targets
-        self.left = reduce(or_, [carried[link] & targets for link, targets in topology.targets_at.items()], 0)
+        self.unfinished = reduce(
+            or_, [carried[link] & targets for link, targets in topology.targets_at.items()], 0
+        )
 
     def _half(self, vertex: int, own: Mask, halves_shared: bool) -> int | None:
         """The two blocks between a product's factors have one diagonal, so the cut at this slot can count twice."""

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -25,8 +26,9 @@ from exgrad.curvature.matrices import Arrays, DiagonalPart, Matrices, Samples, p
 from exgrad.curvature.progress import Progress
 from exgrad.einsum.sums import EinsumSum
 from exgrad.first_order.sketch import random_signs
+from exgrad.graph.nodes import Edge
 from exgrad.graph.topology import Link, positions_in
-from exgrad.ownership.owners import ONE_EACH
+from exgrad.ownership.owners import ONE_EACH, Owners
 
 # So many random directions measure the balance. An entry's own measure is noisy, and gets this share of its row's.
 _PILOTS, _SHARE_OF_ROW = 3, 0.5
@@ -52,23 +54,25 @@ class Propagation:
         self._scales = self._balancing_scales(found) if found else []
         links = [*(cuts.closed[vertex].link for vertex in closed), *found]
         self._dtypes = [graph.dtype(link) for link in links]
-        edges, owners = [graph.edge(link) for link in links], [capture.states[link] for link in links]
+        owners = cast(list[Owners], [capture.states[link] for link in links])
+        lefts: list[Edge | Tensor] = [graph.edge(link) for link in links]
+        rights = [*lefts[: len(closed)], *found.values()]
         self._sides = [
-            Capture(roots, owners, matrices.count, matrices.tensors)
-            for roots in (edges, [*edges[: len(closed)], *found.values()])
-            if links
+            Capture(roots, owners, matrices.count, matrices.tensors) for roots in (lefts, rights) if roots
         ]
-        self._left = positions_in(cuts.left)
-        if self._left:
+        self._unfinished = positions_in(cuts.unfinished)
+        if self._unfinished:
             self._rest = cuts.during(partial(capture.run, [ones], Options(create_graph=True)))[0].gradients
 
     def samples(self) -> Samples:
         return Samples(chain.from_iterable(self._exact), self._drawn())
 
     def _drawn(self) -> Iterator[list[DiagonalPart]]:
-        if not self._sides and not self._left:
+        if not self._sides and not self._unfinished:
             return
-        step = 1 if self._left else probes_per_pass(self._sides[1], self._matrices.layout.working.itemsize)
+        step = (
+            1 if self._unfinished else probes_per_pass(self._sides[1], self._matrices.layout.working.itemsize)
+        )
         with Progress(self._probes, "Estimating curvature") as progress:
             for probes in progress.over(self._probes, step):
                 yield [*self._propagated(probes), *self._of_the_rest(probes.start)]
@@ -107,18 +111,20 @@ class Propagation:
     def _of_the_rest(self, probe: int) -> Iterator[DiagonalPart]:
         """v ⊙ ∂⟨g, v⟩/∂θ, with the signs at the parameters themselves, since examples have no rows of those."""
         matrices = self._matrices
-        if not self._left:
+        if not self._unfinished:
             return
         signs = {
             at: random_signs(leaf.shape, (self._seed, probe, at + 1), leaf.dtype, leaf.device)
             for at, leaf in enumerate(matrices.layout.leaves)
-            if at in self._left
+            if at in self._unfinished
         }
         with torch.enable_grad():
             slopes = matrices.inner(self._rest, 1, [signs.get(at) for at in matrices.everything])
-        second = Capture([slopes], [ONE_EACH], matrices.count, [matrices.tensors[at] for at in self._left])
+        second = Capture(
+            [slopes], [ONE_EACH], matrices.count, [matrices.tensors[at] for at in self._unfinished]
+        )
         seed = torch.full_like(slopes, 1 / self._probes)[None]
-        for at, right in enumerate(matrices.capture(second, [seed], self._left, columns=True)):
+        for at, right in enumerate(matrices.capture(second, [seed], self._unfinished, columns=True)):
             if right is not None:
                 left = EinsumSum.of(signs[at].reshape(1, *right.shape[2:]), (COLUMN, *right.indices[2:]))
                 yield DiagonalPart(at, left, right)

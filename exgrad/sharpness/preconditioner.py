@@ -63,7 +63,7 @@ def _identity(group: Options, state: Options) -> float:
 
 
 def _adam(group: Options, state: Options) -> Tensor:
-    squares = state.get("max_exp_avg_sq", state["exp_avg_sq"])
+    squares = state["max_exp_avg_sq" if "max_exp_avg_sq" in state else "exp_avg_sq"]
     return _inverse_root(squares / _correction(group, state), group["eps"])
 
 
