@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from functools import partial
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,14 @@ from torch import Tensor
 
 from exgrad.capture import slow
 from exgrad.capture.boundary import Boundary, Division
+from exgrad.capture.hooks import HookWatch
 from exgrad.capture.listener import Consumer, Listener, Overwritten
 from exgrad.capture.reading import Options, Reading
 from exgrad.capture.slow import Findings, SlowReason
 from exgrad.capture.uses import UseReader
+from exgrad.einsum.memory import release_gaps
 from exgrad.einsum.sums import EinsumSum
-from exgrad.graph.calls import Scope, on_exit
+from exgrad.graph.calls import CallHook, Scope, may_be_hooked, on_exit
 from exgrad.graph.columns import for_each_column, mixture
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import CUSTOM, Edge, Grads
@@ -31,6 +33,8 @@ from exgrad.ops.unfusing import make_twice_differentiable
 from exgrad.ownership.owners import Owners
 from exgrad.ownership.probe import Verdicts, probe
 from exgrad.ownership.structure import Mixing, Ownership, State, parameter_views
+
+_USES_BETWEEN_RELEASES = 32
 
 
 class Captured(NamedTuple):
@@ -195,25 +199,54 @@ class Capture:
             or (self.mixing != "exact" and any(table.min() == NOBODY for table in tables))
         )
 
+    def hook_watch(self, division: Division, findings: Findings) -> HookWatch | None:
+        """Shares are what the pass forms, whatever its hooks do."""
+        is_needed = self.mixing == "exact" and may_be_hooked(self.graph)
+        return HookWatch(self.graph, division, self.count, findings) if is_needed else None
+
+    def releasing_steps(self, boundary: Boundary) -> list[tuple[Any, Callable[[Grads], None]]]:
+        """Nodes, and what to call before them, so that the small δs of a loop's many steps do not pin the heap."""
+        is_loop = len(boundary.uses) > 4 * len(self.targets) and self.targets[0].is_cpu
+        uses = boundary.stops.vertices[_USES_BETWEEN_RELEASES::_USES_BETWEEN_RELEASES] if is_loop else []
+        users = [user for use in uses for user in self.graph.topology.consumers[use][:1]]  # a use may not run
+        return [(self.graph.nodes[user].grad_fn, lambda _: release_gaps()) for user in users]
+
     def take_pass(
-        self, seeds: Seeds, boundary: Boundary, options: Options, receive: Callable[[int, Grads], None]
+        self,
+        seeds: Seeds,
+        division: Division,
+        options: Options,
+        findings: Findings,
+        receive: Callable[[int, Grads], None],
     ) -> None:
         """Down to the boundary. It keeps the graph, and forms no gradient by a parameter."""
-        if boundary.uses and options.columns:
-            for vertex, deltas in reversed(_deltas_by_column(self.graph, seeds, boundary)):
-                receive(vertex, deltas)
-        elif boundary.uses and self.graph.is_sharded:
+        boundary, stops = division.boundary, division.boundary.stops
+        if not boundary.uses:
+            return
+        if self.graph.is_sharded:
             # The lowest uses have to run too, since their weights are gathered only while the pass is there.
-            below = [vertex for use in boundary.stops.lowest for vertex in boundary.inputs[use]]
+            below = [vertex for use in stops.lowest for vertex in boundary.inputs[use]]
             stops = Stops(self.graph.topology, {*boundary.uses, *below})
-            visit(
-                self.graph,
-                seeds,
-                stops,
-                lambda at, deltas: receive(at, deltas) if at in boundary.uses else None,
-            )
-        elif boundary.uses:
-            visit(self.graph, seeds, boundary.stops, receive)
+
+        def at_stop(vertex: int, deltas: Grads) -> None:
+            if vertex in boundary.uses:
+                if watch:
+                    watch.arrive(vertex, deltas)  # the lowest do not run, and so have no hook for it
+                receive(vertex, deltas)
+
+        watch = self.hook_watch(division, findings)
+        with Scope():
+            for node, step in self.releasing_steps(boundary):
+                CallHook(step).attach(node.register_prehook)
+            if watch:
+                watch.attach(lambda register, hook: CallHook(hook).attach(register))
+            if not options.columns:
+                if watch:
+                    watch.start(seeds)
+                return visit(self.graph, seeds, stops, at_stop)
+            by_column = _deltas_by_column(self.graph, seeds, stops, watch)
+        for vertex, deltas in reversed(by_column):
+            receive(vertex, deltas)
 
     def _keep_all(self, seeds: Seeds, division: Division, options: Options, copy_below: float) -> Captured:
         gradients: list[EinsumSum | None] = [None] * len(self.targets)
@@ -223,7 +256,7 @@ class Capture:
         )
         with Scope():
             self._set_grad_mode(options.create_graph)
-            self.take_pass(seeds, division.boundary, options, listener.receive)
+            self.take_pass(seeds, division, options, findings, listener.receive)
             listener.finish(seeds, self.live_owners)
         return Captured(gradients, findings.rules, findings.slow, findings.costs)
 
@@ -236,17 +269,18 @@ class Capture:
             make_twice_differentiable(self.graph)
 
 
-def _deltas_by_column(graph: Graph, seeds: Seeds, boundary: Boundary) -> list[tuple[int, Grads]]:
+def _deltas_by_column(
+    graph: Graph, seeds: Seeds, stops: Stops, watch: HookWatch | None
+) -> list[tuple[int, Grads]]:
     def run(column: Seeds) -> Grads:
-        return tuple(
-            delta for deltas in deltas_at(graph, column, boundary.stops).values() for delta in deltas
-        )
+        found = deltas_at(graph, column, stops)
+        for vertex in stops.lowest:
+            if watch:
+                watch.arrive(vertex, found[vertex])
+        return tuple(delta for deltas in found.values() for delta in deltas)
 
     stacked = iter(for_each_column(run, seeds))
-    return [
-        (vertex, tuple(next(stacked) for _ in graph.nodes[vertex].shapes))
-        for vertex in boundary.stops.vertices
-    ]
+    return [(vertex, tuple(next(stacked) for _ in graph.nodes[vertex].shapes)) for vertex in stops.vertices]
 
 
 def _nested(
@@ -258,5 +292,7 @@ def _nested(
     seeds: Sequence[Tensor],
     targets: Sequence[Tensor],
 ) -> tuple[Sequence[EinsumSum | None], Container[int]]:
-    captured = Capture(roots, owners, count, targets, mixing).run(seeds, options._replace(strict=False))
+    captured = Capture(roots, owners, count, targets, mixing).run(
+        seeds, Options(options.create_graph, options.columns, max_bytes=options.max_bytes)
+    )
     return captured.gradients, captured.slow

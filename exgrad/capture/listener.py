@@ -73,6 +73,8 @@ class Listener:
                 self._borrow(self._topology.below[vertex], [delta for delta, _ in unread.deltas.values()])
                 self._unread.append(unread)
             else:
+                if not self._reading.findings.reported:  # the others come together, at the end
+                    self._report()
                 self._loop_over(unread)
         self._reading.saved_tensors.forget()
         self._is_busy = False
@@ -90,17 +92,22 @@ class Listener:
         """After the pass. ``seeds`` and their ``owners`` are for the loop, and None if the graph is gone."""
         findings = self._reading.findings
         self.require_intact()
+        if findings.needs_loop and seeds is None and self._may_loop:
+            raise slow.no_loop(findings.slow.values())
+        self._report()
         while self._unread:
             self._loop_over(self._unread.pop())
         for vertex in self._boundary.sources:
             if vertex in self._awaited:  # it has no δ to wait for, or the pass did not reach it
                 self._complete(vertex)
-        if findings.needs_loop and self._may_loop:
-            if seeds is None:
-                raise slow.no_loop(findings.slow.values())
+        if findings.needs_loop and seeds is not None and self._may_loop:
             for flow in loop_over_graph(self._reading, seeds, owners):
                 self._hand_over(flow.link, flow.terms)
             findings.note_loop()
+
+    def _report(self) -> None:
+        if reasons := self._reading.findings.unreported():
+            self._reading.options.report(reasons)
 
     @property
     def _may_loop(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
@@ -18,6 +19,9 @@ from exgrad.graph.nodes import Grads
 from exgrad.graph.passes import Seeds, gradients_at, through_node
 from exgrad.graph.topology import Link
 from exgrad.ownership.owners import Owners, on_device
+from exgrad.progress import progress_bar
+
+_PATIENCE_SECONDS = 3.0
 
 
 def loop_over_graph(reading: Reading, seeds: Seeds, owners: Sequence[Owners]) -> list[Flow]:
@@ -57,12 +61,21 @@ def _loop(
         for owner, (_, seed) in zip(owners, seeds, strict=True)
     ]
     rows: list[list[Tensor | None]] = [[] for _ in links]
-    for example in range(count):
+
+    def take(example: int) -> None:
         own = [
             (link, torch.where(t == example, seed, 0)) for t, (link, seed) in zip(tables, seeds, strict=True)
         ]
         for found, gradient in zip(rows, for_each_column(run, own) if columns else run(own), strict=True):
             found.append(gradient)
+
+    start = time.monotonic()
+    take(0)
+    is_long = (time.monotonic() - start) * (count - 1) > _PATIENCE_SECONDS
+    with progress_bar("A backward pass for each example", count - 1, enabled=is_long) as advance:
+        for example in range(1, count):
+            take(example)
+            advance()
     results: list[list[Einsum]] = []
     for found in rows:
         some = next((gradient for gradient in found if gradient is not None), None)

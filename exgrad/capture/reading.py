@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from exgrad.capture.slow import Findings
+from exgrad.capture.slow import Findings, SlowReason
 from exgrad.capture.terms import COLUMN, EXAMPLE
 from exgrad.checks import working_dtype
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
@@ -24,6 +24,7 @@ class Options(NamedTuple):
     columns: bool = False  # the seeds have a leading axis, which the results keep, before the example's
     strict: bool = False  # take no loop; if one is needed, only the reasons for it are of use
     max_bytes: int = DEFAULT_MAX_BYTES
+    report: Callable[[dict[int, SlowReason]], None] = lambda reasons: None  # called before their loops
 
 
 class Flow(NamedTuple):

@@ -26,6 +26,7 @@ class Findings:
 
     def __init__(self, count: int) -> None:
         self._count = count
+        self.reported: set[int] = set()
         self.rules: list[tuple[Mask, str]] = []
         self.costs: list[
             tuple[Mask, str]
@@ -40,6 +41,11 @@ class Findings:
     def leave_to_loop(self, targets: Mask, reason: SlowReason) -> None:
         self.note_slow(targets, reason)
         self.needs_loop |= targets
+
+    def unreported(self) -> dict[int, SlowReason]:
+        new = {at: reason for at, reason in self.slow.items() if at not in self.reported}
+        self.reported.update(new)
+        return new
 
     def note_loop(self) -> None:
         others = [(targets & ~self.needs_loop, rule) for targets, rule in self.rules]
@@ -61,6 +67,10 @@ SEVERAL_OUTPUTS = SlowReason(
     "examples are mixed, since several losses come from each row of the batch",
     "Sum the losses that share rows, such as a sequence's tokens, into one, or pass them to exgrad.jacobians",
     mixes=True,
+)
+NONLINEAR_HOOK = SlowReason(
+    "a hook on an activation treats the batch's gradient otherwise than one example's, as clipping does",
+    "Remove that hook, and use clip() on the gradients instead",
 )
 COMPLEX = SlowReason("complex arithmetic has no rule", "Write it with real and imaginary parts")
 

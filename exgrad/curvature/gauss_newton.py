@@ -298,8 +298,6 @@ class GaussNewton(Matrices):
         seed = self._generic_seed().requires_grad_()
         try:
             require_twice_differentiable(self._model.graph)
-            arrays, _, slow, _ = self._model.run([seed], Options(create_graph=True))
+            return seed, self._model.run([seed], Options(create_graph=True, report=self.report)).gradients
         except ExgradError:
             return None
-        self.report(slow)
-        return seed, arrays

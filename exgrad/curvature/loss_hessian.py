@@ -15,7 +15,7 @@ from exgrad.curvature.hessian_sqrt import Columns, Entries, HessianSqrt
 from exgrad.curvature.local_hessians import closed_form_input, curved_vertices, local_hessians
 from exgrad.curvature.matrices import columns_per_pass
 from exgrad.errors import ExgradError
-from exgrad.ops.custom import require_twice_differentiable
+from exgrad.ops.custom import is_compiled, require_twice_differentiable
 from exgrad.ownership.owners import ONE_EACH
 from exgrad.ownership.structure import Mixing
 
@@ -33,6 +33,11 @@ class LossHessian:
             )
         self.outputs, self.count, self._ones = outputs, len(losses), torch.ones_like(losses)
         self._capture = Capture([losses], [ONE_EACH], self.count, [outputs])
+        if self._capture.is_empty and is_compiled(self._capture.graph):
+            raise ExgradError(
+                "The losses come from torch.compile, whose graph is one node and does not show that they were computed "
+                "from outputs. Compute both with the uncompiled model, in a function marked torch.compiler.disable."
+            )
         if self._capture.is_empty:
             raise ExgradError(
                 "The losses were not computed from outputs. Pass the very tensor that the loss got."

@@ -157,8 +157,11 @@ class Matrices(ABC):
         self, capture: Capture, seeds: Sequence[Tensor], positions: Sequence[int], columns: bool
     ) -> Arrays:
         """Runs a capture whose targets are the parameters at ``positions``. The others get None."""
-        found, _, slow, _ = capture.run(seeds, Options(columns=columns))
-        self.report({positions[number]: reason for number, reason in slow.items()})
+
+        def report(slow: dict[int, SlowReason]) -> None:
+            self.report({positions[number]: reason for number, reason in slow.items()})
+
+        found = capture.run(seeds, Options(columns=columns, report=report)).gradients
         by_position = dict(zip(positions, found, strict=True))
         return [by_position.get(position) for position in self.everything]
 

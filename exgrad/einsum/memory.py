@@ -50,6 +50,15 @@ def settle_allocator() -> None:
     bytes(31 * 2**20)  # never touched
 
 
+def release_gaps() -> None:
+    """Give the free pages within glibc's heap back to the system.
+
+    A small tensor that is kept splits a freed large block, which then is just too short for the next of its size.
+    """
+    if sys.platform == "linux" and hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
+
+
 def empty_cache() -> None:
     """Give back now the memory that large results on the CPU have left for the next of their size.
 

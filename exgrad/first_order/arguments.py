@@ -100,7 +100,7 @@ def report_slow(
             f"strict=True, but one backward pass per example is needed for {' '.join(findings)}"
         )
     warn(
-        f"The result is exact, but took one backward pass per example for {' '.join(findings)}",
+        f"The result is exact, but takes one backward pass per example for {' '.join(findings)}",
         SlowPathWarning,
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,9 +59,9 @@ def gradients(
         return Gradients._of(layout, [None] * len(tensors), 0, max_bytes)
     check_losses(losses)
     capture = capture_of(losses, tensors, mixing)
-    options = Options(create_graph, strict=strict, max_bytes=max_bytes)
+    report = partial(report_slow, layout=layout, strict=strict, can_split=True)
+    options = Options(create_graph, strict=strict, max_bytes=max_bytes, report=report)
     captured = capture.run([torch.ones_like(losses)], options)
-    report_slow(captured.slow, layout, strict, can_split=True)
     provenance = provenance_of(layout, capture, captured, how_examples_mix(capture, wrt))
     return Gradients._of(layout, captured.gradients, capture.count, max_bytes, provenance)
 

@@ -6,6 +6,7 @@ a matrix (example, column), and each column takes a pass. Each parameter gets th
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import combinations, product
 from math import prod
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from exgrad.capture import Capture, Captured, Options
 from exgrad.capture.mixing import how_examples_mix
+from exgrad.capture.slow import SlowReason
 from exgrad.checks import require_memory
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.einsum.reshaping import interleaved
@@ -75,16 +77,20 @@ def jacobians(
         flat = outputs.reshape(-1)
     check_losses(flat)
     whole = capture_of(flat, tensors, mixing)
+
+    def report(positions: list[int], slow: dict[int, SlowReason]) -> None:
+        report_slow({positions[at]: reason for at, reason in slow.items()}, layout, strict, can_split=True)
+
     merged = Captured([None] * len(tensors), [], {}, [])
     for arrangement, positions in _plan(flat, whole, tuple(outputs.shape)).items():
         capture = _capture(flat, whole, arrangement, positions)
-        found = _run(flat, capture, arrangement, Options(strict=strict, max_bytes=max_bytes))
+        options = Options(strict=strict, max_bytes=max_bytes, report=partial(report, positions))
+        found = _run(flat, capture, arrangement, options)
         for at, position in enumerate(positions):
             merged.gradients[position] = found.gradients[at]
             merged.rules.extend((1 << position, rule) for mask, rule in found.rules if mask >> at & 1)
             merged.costs.extend((1 << position, cost) for mask, cost in found.costs if mask >> at & 1)
         merged.slow.update({positions[at]: reason for at, reason in found.slow.items()})
-    report_slow(merged.slow, layout, strict, can_split=True)
     provenance = provenance_of(layout, whole, merged, how_examples_mix(whole, wrt))
     return Gradients._of(layout, merged.gradients, len(flat), max_bytes, provenance)
 

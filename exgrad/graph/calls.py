@@ -17,6 +17,8 @@ from torch.utils.hooks import RemovableHandle
 
 from exgrad.eager import eager
 from exgrad.graph.freshness import explain_autograd_error
+from exgrad.graph.graph import Graph
+from exgrad.graph.nodes import LEAF
 from exgrad.graph.releases import group_restorer, running_group
 
 Arguments = ParamSpec("Arguments")
@@ -108,13 +110,44 @@ class CallHook(OwnHook):
 
     def attach(self, register: Callable[[Hook], RemovableHandle]) -> RemovableHandle:
         on_exit(self._remove)
-        self._handle = register(self)
+        self._handle = registered(register, self)
         return self._handle
 
     def _remove(self) -> None:
         self._function = None
         if self._handle is not None:
             self._handle.remove()
+
+
+class _HookCount:
+    """Torch numbers all hooks that are registered anywhere, so those that are not ours can be counted."""
+
+    own = 0
+    foreign = -1
+    changed_at = 0  # the number of the latest node when ``foreign`` was last seen to change
+
+
+def registered(register: Callable[[Hook], RemovableHandle], hook: Hook) -> RemovableHandle:
+    handle = register(hook)
+    _HookCount.own += 1
+    return handle
+
+
+def may_be_hooked(graph: Graph) -> bool:
+    """False if nobody else has registered any hook since the graph's oldest node was built."""
+    numbers = [node.grad_fn._sequence_nr() for node in graph.nodes if node.op_type != LEAF]
+    if (foreign := RemovableHandle.next_id - _HookCount.own) != _HookCount.foreign:
+        _HookCount.foreign = foreign
+        # Each thread numbers its own nodes.
+        _HookCount.changed_at = max(_HookCount.changed_at, torch.autograd._get_sequence_nr() - 1, *numbers)
+    return any(number <= _HookCount.changed_at for number in numbers)
+
+
+def put_first(handle: RemovableHandle) -> None:
+    """Let the latest hook in its place run before the others."""
+    hooks = handle.hooks_dict_ref() or {}
+    for key in list(hooks)[:-1]:
+        hooks[key] = hooks.pop(key)
 
 
 def users_hooks(beside: RemovableHandle) -> list[Hook]:

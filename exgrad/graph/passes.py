@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
-from exgrad.graph.calls import CallHook, Hook, Scope, users_hooks
+from exgrad.graph.calls import CallHook, Hook, Scope, registered, users_hooks
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import LEAF, Edge, Grads, Node
 from exgrad.graph.side_effects import shield
@@ -151,7 +151,7 @@ def _copied(gradients: Grads) -> Grads:
 
 def _users_hooks(register: Callable[[Hook], RemovableHandle]) -> list[Hook]:
     """A node shows its hooks only to one that joins them."""
-    handle = register(_IDLE_HOOK)
+    handle = registered(register, _IDLE_HOOK)
     found = users_hooks(handle)
     handle.remove()
     return found

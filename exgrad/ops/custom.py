@@ -79,6 +79,10 @@ def register_rule(
     return register
 
 
+def is_compiled(graph: Graph) -> bool:
+    return any(node.name == _COMPILED for node in graph.custom)
+
+
 def require_twice_differentiable(graph: Graph) -> None:
     for node, below in zip(graph.nodes, graph.topology.below, strict=True):
         if node.op_type == CUSTOM and below and not _is_twice_differentiable(node):

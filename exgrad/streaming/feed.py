@@ -96,6 +96,6 @@ def take_own_pass(plan: StreamPlan, requests: Sequence[Request], scale: Tensor |
     with Scope():
         for node, step in feed.steps_at_units():
             CallHook(step).attach(node.register_prehook)
-        plan.capture.take_pass(seeds, plan.division.boundary, plan.options, feed.receive)
+        plan.capture.take_pass(seeds, plan.division, plan.options, feed.findings, feed.receive)
         feed.finish(seeds)
     return feed

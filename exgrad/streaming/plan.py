@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,7 +44,9 @@ class StreamPlan:
         wrt: Wrt,
     ) -> None:
         self.losses, self.root, self.count = losses, edge_of(losses), len(losses)
-        self.layout, self.capture, self.shards, self.options = layout, capture, shards, options
+        report = partial(report_slow, layout=layout, strict=options.strict, can_split=True)
+        self.layout, self.capture, self.shards = layout, capture, shards
+        self.options = options._replace(report=report)
         self.ones = torch.ones_like(losses)
         if shards:
             self._divide_on_all_ranks(shards)
@@ -52,7 +55,7 @@ class StreamPlan:
         if shards and findings.needs_loop:
             raise slow.no_loop(findings.slow.values())
         if options.strict:
-            report_slow(findings.slow, layout, strict=True, can_split=True)
+            report(findings.slow)
         self._provenance = provenance_of(layout, capture, findings, how_examples_mix(capture, wrt))
         self.unused = self._provenance.unused
         self.part_bytes: float = self._part_bytes()

@@ -12,9 +12,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from exgrad.eager import eager
-from exgrad.errors import ExgradError
-from exgrad.first_order.arguments import report_slow
-from exgrad.graph.calls import Hook, OwnHook, no_side_effects
+from exgrad.graph.calls import Hook, OwnHook, no_side_effects, put_first, registered
 from exgrad.graph.nodes import LEAF, Grads
 from exgrad.ops import OPS
 from exgrad.streaming import running_pass
@@ -47,12 +45,12 @@ class Watcher:
             node for node in plan.capture.graph.nodes if node.op_type != LEAF and not OPS[node.op_type].view
         ]
         for node in {plan.root[0], *[node.grad_fn for node in nodes]}:
-            self._handles.append(node.register_prehook(enter))
+            self._handles.append(registered(node.register_prehook, enter))
         # The user's hooks on the losses are part of their graph, so the seed is read ahead of them.
-        self._handles.append(handle := plan.losses.register_hook(OwnHook(partial(_copy_to, self._arrived))))
-        hooks = handle.hooks_dict_ref() or {}
-        for key in list(hooks)[:-1]:
-            hooks[key] = hooks.pop(key)
+        self._handles.append(
+            handle := registered(plan.losses.register_hook, OwnHook(partial(_copy_to, self._arrived)))
+        )
+        put_first(handle)
 
     def unhook(self) -> None:
         _remove(self._handles)
@@ -113,19 +111,25 @@ class Watcher:
         if not requests:
             return None
         feed = Feed(plan, requests, self.seed)
+        if watch := plan.capture.hook_watch(plan.division, feed.findings):
+            ((root, seed),) = plan.capture.seeded([self.seed.view_as(plan.ones)])
+            watch.attach(self._hook)
+            watch.start([(root, seed)])
+            watch.arrive(root.vertex, deltas)
         uses = [
             (nodes[at].grad_fn, no_side_effects(partial(feed.receive, at)))
             for at in plan.division.boundary.uses
         ]
-        for node, step in feed.steps_at_units() + uses:
+        for node, step in feed.steps_at_units() + plan.capture.releasing_steps(plan.division.boundary) + uses:
             if node is plan.root[0]:  # it is about to run, so a hook would come too late
                 step(deltas)
             else:
                 self._hook(node.register_prehook, step)
         return feed
 
-    def _hook(self, register: Callable[[Hook], RemovableHandle], hook: Hook) -> None:
-        self._handles.append(register(OwnHook(partial(_call_in_pass, self.pass_id, hook))))
+    def _hook(self, register: Callable[[Hook], RemovableHandle], hook: Hook) -> RemovableHandle:
+        self._handles.append(registered(register, OwnHook(partial(_call_in_pass, self.pass_id, hook))))
+        return self._handles[-1]
 
     def _take_own_pass(self, requests: list[Request]) -> None:
         if self._failure is None:
@@ -142,10 +146,6 @@ class Watcher:
     def _conclude(self, feed: Feed) -> None:
         """A failure on one rank is one on all."""
         plan, failure = self._plan, self._failure or feed.failure
-        try:
-            report_slow(feed.findings.slow, plan.layout, plan.options.strict, can_split=True)
-        except ExgradError as error:
-            failure = str(error)
         failures = plan.shards.of_all_ranks(failure) if plan.shards else [failure]
         self._failure = next(filter(None, failures), None)
 

@@ -96,3 +96,16 @@ def test_a_step_that_is_compiled_whole_is_exact(name):
 def test_curvature_in_a_step_that_is_compiled_whole_is_refused():
     with pytest.raises(exgrad.ExgradError, match="uncompiled model"):
         compare(eigenvalues, losses_of)
+
+
+def test_gauss_newton_in_a_compiled_step_names_the_compiler_and_a_remedy_that_works():
+    def both(model, x, y):
+        logits = model(x)
+        return F.cross_entropy(logits, y, reduction="none"), logits
+
+    def trace_with(forward):
+        return lambda model, _: lambda x, y: exgrad.gauss_newton(*forward(model, x, y), model).trace()
+
+    with pytest.raises(exgrad.ExgradError, match=r"torch\.compile.*torch\.compiler\.disable"):
+        compare(trace_with(both), None)
+    compare(trace_with(torch.compiler.disable(both)), None)

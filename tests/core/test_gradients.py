@@ -286,14 +286,16 @@ def test_check_passes_and_lists_every_parameter(device, name, dtype):
     assert all(name in str(result) for name in oracle.parameters_of(model))
 
 
-def test_check_notices_a_hook_that_breaks_the_rules(k):
-    m = k.chain(nn.Linear(k.d, k.d), nn.Linear(k.d, k.c))
-    hidden = m[0](k.vectors())
-    hidden.register_hook(lambda grad: grad / grad.norm())
-    losses = k.cross_entropy(m[1](hidden))
-    result = exgrad.check(losses, m)
+def test_check_notices_a_rule_that_is_wrong(k):
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, gain: x * gain)
+        backward = staticmethod(lambda ctx, delta: (None, delta.sum(0)))
+
+    exgrad.register_rule(Scale)(lambda ctx, delta: (None, 2 * delta))
+    m = k.model(gain=(k.d,), head=nn.Linear(k.d, k.c))
+    result = exgrad.check(k.cross_entropy(m.head(Scale.apply(k.vectors(), m.gain))), m)
     assert not result.ok and "DIFFERS" in str(result)
-    assert [name for name, error in result.errors.items() if error > 0.1] == ["0.weight", "0.bias"]
+    assert [name for name, error in result.errors.items() if error > 0.1] == ["gain"]
 
 
 def test_flat_with_many_small_matrices(k):

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import exgrad
+from exgrad.graph.calls import may_be_hooked
+from exgrad.graph.graph import Graph
 from tests import oracle
 from tests.core.checks import any_speed, check_gradients, noise
 
@@ -91,3 +93,84 @@ def test_a_hook_after_a_fused_node_survives_its_unfusing(k):
     gated.grad_fn.register_hook(tripled)
     losses = (gated * noise(gated, 3)).sum(1)
     oracle.assert_close(exgrad.grad(losses, m, create_graph=True), oracle.loop(losses, m), 1e-7)
+
+
+def clipped(grad):
+    return grad * (0.01 / grad.norm()).clamp(max=1)
+
+
+NONLINEAR = {
+    "by norm": clipped,
+    "in place": lambda grad: grad.copy_(clipped(grad)),
+    "by value": lambda grad: grad.clamp(-1e-3, 1e-3),
+    "centred": lambda grad: grad - grad.mean(0),
+}
+
+
+def hooked(k, change, place):
+    """The hidden tensor has two users."""
+    m = k.chain(nn.Linear(k.d, k.d), nn.Tanh(), nn.Linear(k.d, k.d), nn.Linear(k.d, k.c))
+    if place == "module":
+        m[1].register_full_backward_hook(lambda _, inputs, outputs: (change(inputs[0]),))
+    if place == "before module":
+        m[1].register_full_backward_pre_hook(lambda _, outputs: (change(outputs[0]),))
+    first = m[0](k.vectors())
+    hidden = m[1](first)
+    losses = k.cross_entropy(logits := m[3](hidden + m[2](hidden)))
+    if place in (tensors := {"first": first, "hidden": hidden, "losses": losses}):
+        tensors[place].register_hook(change)
+    if place == "before node":
+        hidden.grad_fn.register_prehook(lambda deltas: (change(deltas[0]),))
+    if place == "after node":
+        hidden.grad_fn.register_hook(lambda results, _: (change(results[0]),))
+    return m, losses, logits
+
+
+PLACES = "first", "hidden", "losses", "before node", "after node", "module", "before module"
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("change", NONLINEAR)
+def test_a_hook_that_is_not_linear_in_each_example_takes_the_loop(k, change, place):
+    for _ in range(2):  # without hooks, so that the next graph is known to be newer than any other hook
+        exgrad.gradients(*hooked(k, None, None)[1::-1])
+    m, losses, _ = hooked(k, NONLINEAR[change], place)
+    expected = oracle.loop(losses.clone(), m)
+    with pytest.warns(exgrad.SlowPathWarning, match="as clipping does"):
+        oracle.assert_close(exgrad.grad(losses, m), expected, 1e-9)
+    with any_speed(), exgrad.stream(losses, m) as g:
+        norms = g.norms()
+    oracle.assert_close(norms.result(), oracle.flatten(expected).norm(dim=1), 1e-9)
+    with pytest.raises(exgrad.ExgradError, match="as clipping does"), exgrad.stream(losses, m) as g:
+        g.norms(), losses.backward(torch.ones_like(losses))
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_linear_hooks_stay_fast_and_those_that_only_look_fire_once(k, place):
+    seen = []
+    for change in lambda grad: -0.3 * grad, lambda grad: seen.append(grad.norm()) or grad:
+        m, losses, _ = hooked(k, change, place)
+        expected = oracle.flatten(oracle.loop(losses, m)).norm(dim=1)
+        seen.clear()
+        oracle.assert_close(exgrad.gradients(losses, m, strict=True).norms(), expected, 1e-9)
+        with exgrad.stream(losses, m, strict=True) as g:
+            norms, _ = g.norms(), losses.mean().backward()
+        oracle.assert_close(norms.result(), expected, 1e-9)
+    assert len(seen) == 2
+
+
+def test_columns_find_such_a_hook_too(k):
+    m, losses, logits = hooked(k, clipped, "first")
+    with pytest.warns(exgrad.SlowPathWarning, match="as clipping does"):
+        exgrad.gauss_newton(losses, logits, m).trace()
+
+
+def test_nothing_is_watched_unless_a_hook_is_newer_than_the_graph(k):
+    for _ in range(2):
+        m, losses, _ = hooked(k, None, None)
+        with exgrad.stream(losses, m) as g:
+            g.norms(), losses.sum().backward(retain_graph=True)
+        exgrad.gradients(losses, m)
+    assert not may_be_hooked(graph := Graph([losses], list(m.parameters())))
+    losses.register_hook(clipped)
+    assert may_be_hooked(graph)

@@ -5,13 +5,28 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import exgrad
+from exgrad.ownership.node_probe import NodeProbe
 from tests import oracle
-from tests.core.checks import any_speed, check_curvature, check_gradients
+from tests.core.checks import any_speed, check_curvature, check_gradients, count_passes
 from tests.unusual.operations import OPERATIONS
 from tests.unusual.reference import hessians
 
 # Torch has no second derivative of these to compare with: it is missing, infinite, or wrong where δ is zero.
 NO_REFERENCE = {"hardsigmoid", "cdist", "multi_margin", "root_of_clamp", "root_of_relu", "logcumsumexp(-1)"}
+# These have no axis map, or mix the entries along every axis.
+ALWAYS_PROBED = {
+    *(
+        "grid_sample",
+        "assign",
+        "fill_with_tensor",
+        "remainder",
+        "layer_norm",
+        "rms_norm",
+        "frozen_batch_norm",
+    ),
+    *("own_kernel", "addr", "bilinear", "cdist", "solve", "mse_mean", "multi_margin", "median"),
+    *("roll_flat", "im2col", "index_put", "diagonal"),
+}
 
 
 def losses_along_each_axis(name, weight):
@@ -22,11 +37,19 @@ def losses_along_each_axis(name, weight):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_examples_along_any_axis(name):
-    weight = torch.randn(3, requires_grad=True)
+def test_examples_along_any_axis(name, monkeypatch):
+    """The probes would find the same values, so it counts the axes along which none is needed."""
+    weight, probed = torch.randn(3, requires_grad=True), []
+    monkeypatch.setattr(
+        NodeProbe, "owners", lambda *args, owners=NodeProbe.owners: probes.append(1) or owners(*args)
+    )
     for losses in losses_along_each_axis(name, weight):
+        expected, probes, passes = oracle.loop(losses, [weight]), [], count_passes(losses)
         with any_speed():
-            oracle.assert_close(exgrad.grad(losses, [weight]), oracle.loop(losses, [weight]), 1e-9)
+            oracle.assert_close(exgrad.grad(losses, [weight]), expected, 1e-9)
+        probed.append(bool(probes) or len(passes) > 1)
+    if name.partition("(")[0] not in ALWAYS_PROBED:
+        assert sum(probed) <= (1 if name.endswith(")") else len(probed) - 1)
 
 
 @pytest.mark.parametrize(
