@@ -32,7 +32,9 @@ class PerExampleOptimizer(Optimizer):
     """A subclass states its `statistics` of the examples' gradients, and the `directions` that follow from them.
 
     It gets `backward`, `reduce`, accumulation, ranks, weight decay, checks and `state_dict`. Further keywords are
-    its hyper-parameters, which each parameter group may set for itself.
+    its hyper-parameters, which each parameter group may set for itself. `weight_decay` is decoupled:
+    θ ← (1 − lr · weight_decay) θ. `mixing` is as in `exgrad.gradients`. `group` is a process group, or True for the
+    default one, whose ranks train one model together; False keeps a rank on its own.
 
     >>> class Normalized(PerExampleOptimizer):
     ...     def statistics(self, g):

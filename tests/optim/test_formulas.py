@@ -210,6 +210,17 @@ def test_sampled_fisher_draws_anew_at_every_step_and_by_seed():
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+def test_sampled_fisher_draws_anew_for_each_accumulated_call():
+    def step(calls):
+        model, optimizer = fresh(NaturalGradient, fisher="sampled")
+        for _ in range(calls):
+            optimizer.backward(*forward(model, batches(1)[0]))
+        optimizer.step()
+        return weights(model)
+
+    assert step(1).dist(step(2)) > 1e-3
+
+
 @pytest.mark.parametrize("max_dim", [None, 4])
 @pytest.mark.parametrize("fisher", ["exact", "empirical"])
 def test_kfac(fisher, max_dim):

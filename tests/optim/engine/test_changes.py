@@ -143,6 +143,10 @@ def mask_in_place(parameter):
     parameter.grad.mul_(MASK)
 
 
+def halve_in_place(parameter):
+    parameter.grad.mul_(0.5)
+
+
 HOOKS = {
     "mask": (lambda p: p.register_hook(lambda grad: grad * MASK), lambda _: MASK.flatten()),
     "zero": (lambda p: p.register_hook(torch.zeros_like), lambda _: 0),
@@ -152,6 +156,7 @@ HOOKS = {
         lambda mean: (0.02 / mean.abs()).clamp(max=1),
     ),
     "onlooker": (lambda p: p.register_hook(lambda grad: None), lambda _: 1),
+    "halving after": (lambda p: p.register_post_accumulate_grad_hook(halve_in_place), lambda _: 0.5),
     "after": (lambda p: p.register_post_accumulate_grad_hook(mask_in_place), lambda _: MASK.flatten()),
 }
 
@@ -191,6 +196,41 @@ def test_masked_weights_stay_and_the_others_train_as_if_they_were_constants(buil
     for batch in DATA:
         plain.step(partial(forward, masked, batch))
     assert_near(weights(model), weights(twin), 1e-7)
+
+
+def test_a_mask_holds_through_accumulation():
+    model, optimizer = fresh(NaturalGradient)
+    model[0].weight.register_hook(lambda grad: grad * MASK)
+    for batch in DATA:
+        optimizer.backward(*forward(model, batch))
+    optimizer.step()
+    assert_same((weights(model) - START)[:20].abs() > 1e-9, MASK.flatten() > 0)
+
+
+def test_an_entry_whose_examples_cancel_is_unscaled_with_the_others():
+    weight = torch.zeros(3, requires_grad=True)
+    optimizer = ExactAdaGrad([weight])
+    (1024 * optimizer.reduce(torch.tensor([[1.0, 1.0, 8.0], [-1.0, 1.0, 8.0]]) @ weight)).backward()
+    weight.grad.div_(1024).clamp_(max=4)
+    optimizer.step()
+    assert optimizer.state[weight]["sum"].tolist() == [2, 2, 32]
+
+
+def test_zeroing_drops_a_batch_whose_gradient_was_zero_already():
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = ExactAdaGrad([weight])
+    optimizer.backward(weight * torch.tensor([5.0, -5.0]))
+    weight.grad.zero_()
+    optimizer.step(lambda: weight * torch.tensor([3.0, 4.0]))
+    assert optimizer.state[weight]["sum"].item() == 25
+
+
+def test_a_statistic_that_overflows_beside_a_finite_grad_refuses_the_step():
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = ExactAdaGrad([weight])
+    optimizer.reduce(weight * torch.tensor([1e25, -1e25])).backward()
+    with pytest.raises(ExgradError, match=r"statistic 'square' .* not finite"):
+        optimizer.step()
 
 
 @pytest.mark.parametrize("scales", [(0.5, 0.5), (1, 1), (0.3, 2), (0.5, -0.5), (0, 1)])

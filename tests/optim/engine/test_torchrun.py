@@ -1,4 +1,4 @@
-"""The example in docs/distributed.md, run as that page says."""
+"""The examples in docs/distributed.md, run as that page says."""
 
 import os
 import re
@@ -7,26 +7,39 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[3]
 
 
-def test_the_example_trains_one_model_on_two_ranks(tmp_path):
+def run_example(position, folder):
     page = (ROOT / "docs" / "distributed.md").read_text(encoding="utf-8")
-    (tmp_path / "train.py").write_text(
-        re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], encoding="utf-8"
+    (folder / "train.py").write_text(
+        re.findall(r"```python\n(.*?)```", page, re.DOTALL)[position], encoding="utf-8"
     )
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
     finished = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address, "train.py"],
-        cwd=tmp_path,
+        cwd=folder,
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
         capture_output=True,
         text=True,
         timeout=600,
     )
     assert finished.returncode == 0, finished.stderr
-    first, second = sorted(re.findall(r"rank (\d): loss ([\d.]+), noise scale (\d+\.\d+)", finished.stdout))
+    return finished.stdout
+
+
+def test_the_first_trains_one_model_on_two_ranks(tmp_path):
+    output = run_example(0, tmp_path)
+    first, second = sorted(re.findall(r"rank (\d): loss ([\d.]+), noise scale (\d+\.\d+)", output))
     assert (first[0], second[0]) == ("0", "1")
     assert first[1:] == second[1:]
     assert float(first[1]) < 0.2  # from about log 3
+
+
+@pytest.mark.exhaustive
+def test_the_second_saves_a_shard_on_each_rank(tmp_path):
+    run_example(1, tmp_path)
+    assert len(list((tmp_path / "checkpoint").glob("*.distcp"))) == 2
