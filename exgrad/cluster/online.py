@@ -90,6 +90,7 @@ class OnlineSampler:
 
     @property
     def batch_size(self) -> int:
+        """That of all ranks together, and at most the number of examples."""
         return self._batch_size
 
     @property
@@ -166,7 +167,7 @@ class OnlineSampler:
         if "correction" in state:
             self._correction = float(state["correction"])
         elif self._probabilities.min() < 0.999:
-            self._correction = correction_behind(self._probabilities, self._weights)
+            self._correction = correction_behind(*arrays[-2:])
 
     def _require_alike(self, *settings: object) -> None:
         if len(set(self._ranks.gather_objects(settings))) > 1:

@@ -83,6 +83,7 @@ class StratifiedSampler(Sampler[list[int]]):
 
     @property
     def batch_size(self) -> int:
+        """That of all ranks together, and at most the number of examples."""
         return self._batch_size
 
     def __len__(self) -> int:

@@ -1,8 +1,29 @@
 """What the exact and the sketched scores have in common."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 from torch import Tensor
+
+from exgrad.data import Group, Loss
+from exgrad.data.layers import Layer
+from exgrad.influence.ekfac import EKFAC
+
+Curvature = Literal["ekfac"] | EKFAC | None
+
+
+class Options(NamedTuple):
+    curvature: Curvature
+    damping: float | None
+    normalize: bool
+    layers: Layer | Iterable[Layer] | None
+    loss: Loss | None
+    query_loss: Loss | None
+    max_bytes: int
+    chunk_size: int | None
+    seed: int
+    progress: bool
+    group: Group
 
 
 class Block(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from numbers import Real
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +15,11 @@ from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.data.replicas import one_model
 from exgrad.data.sources import fingerprint
 from exgrad.errors import ExgradError
-from exgrad.influence.blocks import Block
+from exgrad.influence.blocks import Block, Curvature, Options
 from exgrad.influence.ekfac import EKFAC
 from exgrad.influence.exact import exact_blocks
 from exgrad.influence.sketched import sketched_blocks
 from exgrad.store import GradientStore
-
-Curvature = Literal["ekfac"] | EKFAC | None
 
 
 def scores(
@@ -59,7 +57,7 @@ def scores(
     >>> scores(model, train, (torch.tensor([[1.0, 0.0]]), torch.tensor([0]))).sign()
     tensor([[ 1., -1.]])
     """
-    options = _Options(
+    options = Options(
         curvature, damping, normalize, layers, loss, query_loss, max_bytes, chunk_size, seed, progress, group
     )
     with _searching(model, train, queries, options) as search:
@@ -99,7 +97,7 @@ def top(
     >>> top(model, train, (torch.tensor([[1.0, 0.0]]), torch.tensor([0])), k=1, largest=False)[1]
     tensor([[1]])
     """
-    options = _Options(
+    options = Options(
         curvature, damping, normalize, layers, loss, query_loss, max_bytes, chunk_size, seed, progress, group
     )
     k = require_count(k, "k")
@@ -119,20 +117,6 @@ def top(
         return best(search.ranks.gather_objects((values, rows)))
 
 
-class _Options(NamedTuple):
-    curvature: Curvature
-    damping: float | None
-    normalize: bool
-    layers: Layer | Iterable[Layer] | None
-    loss: Loss | None
-    query_loss: Loss | None
-    max_bytes: int
-    chunk_size: int | None
-    seed: int
-    progress: bool
-    group: Group
-
-
 class _Search(NamedTuple):
     shape: tuple[int, int]
     dtype: torch.dtype
@@ -142,7 +126,7 @@ class _Search(NamedTuple):
 
 @contextmanager
 def _searching(
-    model: nn.Module, train: Data | GradientStore, queries: Data, options: _Options
+    model: nn.Module, train: Data | GradientStore, queries: Data, options: Options
 ) -> Iterator[_Search]:
     ranks = Ranks(options.group)
     reading: dict[str, Any] = {"chunk_size": options.chunk_size, "seed": options.seed}
@@ -154,31 +138,21 @@ def _searching(
         stack.enter_context(one_model(asked.model, ranks))
         parameters = _parameters(asked.model, train, options)
         _require_same_question(asked, list(parameters), train, options, ranks)
-        curvature, damping, normalize = options.curvature, options.damping, bool(options.normalize)
         if isinstance(train, GradientStore):
-            blocks = sketched_blocks(
-                train,
-                asked,
-                parameters,
-                options.query_loss is None,
-                curvature is not None,
-                damping,
-                normalize,
-                ranks,
-                options.progress,
-            )
+            blocks = sketched_blocks(train, asked, parameters, options)
             yield _Search((asked.size, len(train)), train.norms.dtype, ranks, blocks)
             return
+        curvature = options.curvature
         reading |= {"loss": options.loss, "progress": options.progress, "group": options.group}
         stream = Stream(model, train, ordered=True, description="Scoring", **reading)
         if isinstance(curvature, str):
             curvature = EKFAC(model, train, layers=list(parameters), **reading)
         dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters.values()) else torch.float32
-        blocks = exact_blocks(stream, asked, parameters, curvature, damping, normalize, options.max_bytes)
+        blocks = exact_blocks(stream, asked, parameters, curvature, options)
         yield _Search((asked.size, stream.size), dtype, ranks, blocks)
 
 
-def _parameters(model: nn.Module, train: Data | GradientStore, options: _Options) -> dict[str, Tensor]:
+def _parameters(model: nn.Module, train: Data | GradientStore, options: Options) -> dict[str, Tensor]:
     made = train if isinstance(train, GradientStore) else options.curvature
     if not isinstance(made, GradientStore | EKFAC):
         return chosen_parameters(model, options.layers)
@@ -191,7 +165,7 @@ def _parameters(model: nn.Module, train: Data | GradientStore, options: _Options
     return parameters
 
 
-def _check(options: _Options, train: object, queries: object) -> None:
+def _check(options: Options, train: object, queries: object) -> None:
     curvature, damping = options.curvature, options.damping
     if not (
         curvature is None
@@ -218,7 +192,7 @@ def _check(options: _Options, train: object, queries: object) -> None:
 
 
 def _require_same_question(
-    queries: Stream, names: list[str], train: object, options: _Options, ranks: Ranks
+    queries: Stream, names: list[str], train: object, options: Options, ranks: Ranks
 ) -> None:
     if ranks.size == 1:
         return

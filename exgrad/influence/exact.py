@@ -10,7 +10,7 @@ from torch import Tensor
 import exgrad
 from exgrad.checks import require_finite_rows, require_memory, working_dtype
 from exgrad.data import Batch, Stream
-from exgrad.influence.blocks import Block, default_damping, over_norms
+from exgrad.influence.blocks import Block, Options, default_damping, over_norms
 from exgrad.influence.ekfac import EKFAC, Bases
 from exgrad.streaming import StepStream
 
@@ -22,13 +22,11 @@ def exact_blocks(
     queries: Stream,
     parameters: Mapping[str, Tensor],
     curvature: EKFAC | None,
-    damping: float | None,
-    normalize: bool,
-    max_bytes: int,
+    options: Options,
 ) -> Iterator[Block]:
     """One pass over this rank's share of `train` for each `max_bytes` of queries."""
-    metric = _Metric(parameters, curvature, damping, normalize)
-    for places, vectors in _query_stacks(queries, metric, max_bytes):
+    metric = _Metric(parameters, curvature, options)
+    for places, vectors in _query_stacks(queries, metric, options.max_bytes):
         for batch in train:
             scores = metric.scores(_losses(train, batch, "losses"), vectors)
             require_finite_rows(scores.isfinite().all(1), "gradients", batch.rows)
@@ -38,20 +36,14 @@ def exact_blocks(
 class _Metric:
     """The inner product aᵀ (F + damping·I)⁻¹ b. In F's eigenbasis, it weights each entry."""
 
-    def __init__(
-        self,
-        parameters: Mapping[str, Tensor],
-        curvature: EKFAC | None,
-        damping: float | None,
-        normalize: bool,
-    ) -> None:
-        self.parameters, self._normalize = parameters, normalize
+    def __init__(self, parameters: Mapping[str, Tensor], curvature: EKFAC | None, options: Options) -> None:
+        self.parameters, self._normalize = parameters, options.normalize
         self._bases: Bases = dict.fromkeys(parameters)
         self.dtype = reduce(torch.promote_types, (p.dtype for p in parameters.values()), torch.float32)
         self._roots: Tree | None = None  # of the weights
         if curvature is not None:
             values = curvature.eigenvalues
-            if damping is None:
+            if (damping := options.damping) is None:
                 total = sum(float(part.sum()) for part in values.values())
                 damping = default_damping(total, curvature._examples, sum(map(torch.numel, values.values())))
             # By position, since a wrapper may have changed the names.

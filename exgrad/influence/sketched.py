@@ -9,7 +9,7 @@ from torch import Tensor
 from exgrad.checks import require_finite_rows
 from exgrad.data import Ranks, Stream, progress_bar
 from exgrad.errors import ExgradError
-from exgrad.influence.blocks import Block, default_damping, over_norms
+from exgrad.influence.blocks import Block, Options, default_damping, over_norms
 from exgrad.store import GradientStore
 from exgrad.store.rows import Columns, losses_differ, measure, rounding_of
 
@@ -17,34 +17,25 @@ _SCORES_AT_ONCE = 2**22
 
 
 def sketched_blocks(
-    store: GradientStore,
-    queries: Stream,
-    parameters: Mapping[str, Tensor],
-    has_its_loss: bool,
-    with_curvature: bool,
-    damping: float | None,
-    normalize: bool,
-    ranks: Ranks,
-    progress: bool,
+    store: GradientStore, queries: Stream, parameters: Mapping[str, Tensor], options: Options
 ) -> Iterator[Block]:
     """One pass over the store, whose blocks the ranks take in turn."""
-    vectors, dtype = _sketches(queries, parameters, store, has_its_loss).double(), store.norms.dtype
-    factor = _cholesky(store, damping) if with_curvature else None
+    ranks, dtype = Ranks(options.group), store.norms.dtype
+    vectors = _sketches(queries, parameters, store, has_its_loss=options.query_loss is None).double()
+    factor = None if options.curvature is None else _cholesky(store, options.damping)
     vectors = _whitened(vectors, factor)
-    if normalize:
+    if options.normalize:
         vectors = over_norms(vectors, vectors.norm(dim=1, keepdim=True))
     if factor is not None:
-        vectors, factor = (
-            torch.linalg.solve_triangular(factor, vectors, upper=False, left=False),
-            factor.to(dtype),
-        )
+        vectors = torch.linalg.solve_triangular(factor, vectors, upper=False, left=False)
+        factor = factor.to(dtype)
     vectors, places = vectors.to(dtype), torch.arange(queries.size)
     step = max(1, _SCORES_AT_ONCE // max(vectors.shape))
-    with progress_bar("Searching", len(store), enabled=progress and ranks.rank == 0) as advance:
+    with progress_bar("Searching", len(store), enabled=options.progress and ranks.rank == 0) as advance:
         for at, (rows, block) in enumerate(store.chunks(step)):
             if at % ranks.size == ranks.rank:
                 scores = (block @ vectors.T).T
-                if normalize:
+                if options.normalize:
                     scores = over_norms(scores, _whitened(block, factor).norm(dim=1))
                 yield Block(places, rows, scores)
             advance(len(rows))

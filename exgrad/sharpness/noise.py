@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from exgrad import gradients
+import exgrad
 from exgrad.data import Data, Group, Loss
 from exgrad.errors import ExgradError
 from exgrad.sharpness.landscape import Landscape, Layers, finite
@@ -46,9 +46,11 @@ def gradient_noise_scale(
         # Each batch is centred on its own mean and then merged, so nothing large is ever subtracted.
         seen, mean, scatter = 0, landscape.zeros(), 0.0
         for batch in landscape.batches():
-            batch_gradients, added = gradients(landscape.losses(batch), landscape.parameters), len(batch.rows)
-            scatter += added * float(finite(landscape.flat(batch_gradients.variance()), "The gradient").sum())
-            shift = landscape.flat(batch_gradients.mean()) - mean
+            with exgrad.stream(landscape.losses(batch), landscape.parameters) as g:
+                variance, batch_mean = g.variance(), g.mean()
+            added = len(batch.rows)
+            scatter += added * float(finite(landscape.flat(variance.result()), "The gradient").sum())
+            shift = landscape.flat(batch_mean.result()) - mean
             scatter += _squared_norm(shift) * seen * added / (seen + added)
             seen += added
             mean += shift * (added / seen)

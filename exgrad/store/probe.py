@@ -22,9 +22,9 @@ _OUTPUTS_KEPT, _SKETCH_DIM = 1021, 16
 class Probe(NamedTuple):
     inputs: Any
     targets: Any
-    losses: Tensor | None
+    losses: Tensor  # empty, like the gradient, if they were not asked for
     outputs: Tensor  # some of their entries
-    gradient: Tensor | None  # a sketch of that of a fixed mixture of those
+    gradient: Tensor  # a sketch of that of a fixed mixture of those
     rounding: float
 
     @classmethod
@@ -67,26 +67,26 @@ class Probe(NamedTuple):
     def _run(cls, stream: Stream, pair: Pair, parameters: Mapping[str, Tensor], with_loss: bool) -> Self:
         batch = stream.as_batch(deepcopy(pair), torch.arange(count_rows(pair)))  # a model may write into it
         outputs = stream.outputs(batch.inputs, batch.targets)
-        losses = stream.losses(outputs, batch).detach().cpu() if with_loss else None
+        losses = stream.losses(outputs, batch).detach().cpu() if with_loss else torch.empty(0)
         found = [leaf for leaf in leaves(outputs) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
         entries = torch.cat([leaf.flatten() for leaf in found])
         places = torch.arange(_OUTPUTS_KEPT, device="cpu")
         entries = entries[places * len(entries) // _OUTPUTS_KEPT].nan_to_num(neginf=0)
         mixture = (entries * places.double().square().cos().to(entries)).sum(0, keepdim=True)
-        gradient = sketches_and_norms(mixture, parameters, _SKETCH_DIM, 0)[0].cpu() if parameters else None
+        gradient = (
+            sketches_and_norms(mixture, parameters, _SKETCH_DIM, 0)[0].cpu() if parameters else torch.empty(0)
+        )
         return cls(*pair, losses, entries.detach().cpu().double(), gradient, rounding_of(found))
 
     def _difference(self, new: "Probe") -> str | None:
         rounding = max(self.rounding, new.rounding)
         agrees = (new.outputs - self.outputs).norm() <= max(1e-4, 8 * rounding) * self.outputs.norm()
-        if not agrees or (
-            new.gradient is not None and gradients_differ(new.gradient, self.gradient, rounding)
-        ):
+        if not agrees or (len(new.gradient) and gradients_differ(new.gradient, self.gradient, rounding)):
             return (
                 "another forward pass: this model has its weights, but gives other outputs or gradients, as under "
                 "another activation or scale. Pass the model that it was made with"
             )
-        if new.losses is not None and losses_differ(new.losses, self.losses, rounding).any():
+        if len(new.losses) and losses_differ(new.losses, self.losses, rounding).any():
             return "another loss. Pass that one as loss=, and any other for the queries as query_loss="
         return None
 

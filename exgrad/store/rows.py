@@ -62,8 +62,12 @@ def measure(
 def rounding_of(results: Iterable[Any]) -> float:
     """The relative error of one operation of those that gave these tensors. A GPU may multiply float32 in TF32."""
     tensors = [one for one in results if isinstance(one, Tensor) and one.is_floating_point()]
+    device = tensors[0].device.type
+    dtypes = {tensor.dtype for tensor in tensors}
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        dtypes.add(torch.get_autocast_dtype(device))
     return max(
-        2**-10 if t.dtype == torch.float32 and t.is_cuda else torch.finfo(t.dtype).eps for t in tensors
+        2**-10 if dtype == torch.float32 and device == "cuda" else torch.finfo(dtype).eps for dtype in dtypes
     )
 
 

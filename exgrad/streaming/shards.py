@@ -67,7 +67,8 @@ class Shards:
         """All ranks of the mesh."""
         if self._mesh.size() == dist.get_world_size():
             return dist.group.WORLD
-        return self._mesh._flatten().get_group()
+        group: dist.ProcessGroup = self._mesh._flatten().get_group()
+        return group
 
     def ends(self, nodes: Iterable[Any]) -> tuple[list[Any], Callable[[Any], list[int]]]:
         """The nodes at which a pass leaves a unit, and a function to call at each, for the positions now done."""

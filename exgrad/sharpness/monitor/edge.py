@@ -86,7 +86,7 @@ def edge_readings(batches: list[BatchHessian], starts: dict[str, Any]) -> dict[s
         def multiply(vectors: Tensor) -> Tensor:
             vector, total = weights.tree(scale * vectors[0]), weights.zeros()
             for product in products:
-                total += weights.flat(product(vector))
+                weights.add_(product(vector), total)
             weights.ranks.sum_([total])
             return (total * scale / count)[None]
 

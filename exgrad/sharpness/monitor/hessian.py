@@ -83,4 +83,4 @@ def _transposed(product: Tree, by: Tree, vector: Tree) -> Tree:
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)

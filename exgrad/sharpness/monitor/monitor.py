@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
+_EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
 
 
 class Monitor:
@@ -87,8 +89,10 @@ class Monitor:
         self._optimizer, self._mixing, self._group = optimizer, mixing, group
         # By name, since moving or loading the model may replace the tensors.
         self._names = None if layers is None else list(chosen_parameters(self._model, layers))
-        if self._sharpness_every or not self._shards():
-            require_measurable(self._trainable())
+        self._ranks, self._is_sharded = Ranks(), False  # known from the first batch on
+        trainable = self._trainable()
+        if self._sharpness_every or not Shards.of([*trainable.values()]):
+            require_measurable(trainable)
 
         self._calls = 0  # a shorter step counts as a whole one
         self._history = History()
@@ -136,7 +140,7 @@ class Monitor:
         """All that a resumed run needs. Like ``.grad``, a step that is half accumulated is left out."""
         self._catch_up_alone()
         noise = copy.copy(self._noise)
-        noise.move_to([] if self._shards() else fingerprint(self._trainable().values()))
+        noise.move_to([] if self._is_sharded else fingerprint(self._trainable().values()))
         return {
             "format_version": FORMAT_VERSION,
             "calls": self._calls,
@@ -178,34 +182,37 @@ class Monitor:
         is_measured = self.will_measure
         number, part = divmod(self._calls, self._accumulation)
         if is_measured or self._accumulation > 1:
+            trainable = self._trainable()
+            shards = Shards.of([*trainable.values()])
+            self._ranks, self._is_sharded = Ranks(shards.group if shards else self._group), bool(shards)
+            self._weights = fingerprint(trainable.values())
             follow_optimizers(self, Monitor._at_optimizer)
-            self._weights = fingerprint(self._trainable().values())
         if is_measured:
             step = self._step or Step(number)
-            self._call, self._step = self._measure(step, losses, rows), step
+            self._call, self._step = self._measure(step, trainable, losses, rows), step
         if self._accumulation > 1:
-            self._gradient = GradientLife([*self._trainable().values()][-1], is_first=part == 0)
+            self._gradient = GradientLife([*trainable.values()][-1], is_first=part == 0)
         self._calls += 1
         if self._step is None or self._call is None:
             return {}
         readings, stream = self._step.readings, self._call.stream
         is_last = part == self._accumulation - 1
-        stream.open(self._catch_up if stream.is_sharded and is_last else None)
+        stream.open(self._catch_up if self._is_sharded and is_last else None)
         # Joining the ranks cannot wait for a reader, since only one of them may come to read.
-        if not (may_wait and self._may_wait) or (
-            is_last and self._ranks().size > 1 and not stream.is_sharded
-        ):
+        if not (may_wait and self._may_wait) or (is_last and self._ranks.size > 1 and not self._is_sharded):
             self._catch_up()
         elif is_last:
             readings["step"] = float(number)
             return Readings(readings, lambda: self._fill(readings))
         return readings
 
-    def _measure(self, step: Step, losses: Tensor, rows: Tensor | Sequence[int] | None) -> Call:
-        ranks, trainable = self._ranks(), self._trainable()
+    def _measure(
+        self, step: Step, trainable: dict[str, Tensor], losses: Tensor, rows: Tensor | Sequence[int] | None
+    ) -> Call:
+        ranks = self._ranks
         with ranks.together():
             call = Call(losses, rows, self._watched(trainable), self._mixing)
-            if not (self._weights_compared or call.stream.is_sharded):
+            if not (self._weights_compared or self._is_sharded):
                 require_same_weights(trainable, ranks, exact=False)
                 self._weights_compared = True
             step.readings = {}
@@ -223,7 +230,7 @@ class Monitor:
     def _fill(self, readings: dict[str, float]) -> None:
         if self._step is None or self._call is None or self._step.readings is not readings:
             return
-        if self._call.stream.is_sharded:
+        if self._is_sharded:
             raise ExgradError(
                 "The readings were read before backward(), but under FSDP2 they come from that pass, in which all "
                 "ranks take part. Read them after it."
@@ -238,7 +245,7 @@ class Monitor:
 
     def _catch_up_alone(self) -> None:
         """For a call that only some ranks may make."""
-        if self._ranks().size == 1:
+        if self._ranks.size == 1:
             self._catch_up()
 
     def _catch_up(self) -> None:
@@ -247,7 +254,7 @@ class Monitor:
         began_anew = has_ended = False
         if self._gradient is not None:
             mine = self._gradient.take_new_beginning(), self._gradient.was_cleared() or self._has_moved()
-            began_anew, has_ended = map(any, zip(*self._ranks().gather_objects(mine), strict=True))
+            began_anew, has_ended = map(any, zip(*self._ranks.gather_objects(mine), strict=True))
         if began_anew:  # so the last batch was the first of the next step
             number = (self._calls - 1) // self._accumulation + 1
             self._finish()
@@ -270,7 +277,7 @@ class Monitor:
             return
         readings = step.readings
         readings["step"] = float(step.number)
-        if step.sample is not None and (sample := step.sample.joined(self._ranks())).count:
+        if step.sample is not None and (sample := step.sample.joined(self._ranks)).count:
             self._noise.add(sample)
             if self._wants_sharpness(step.number) and None not in step.hessians:
                 readings |= edge_readings([*filter(None, step.hessians)], self._eigenvectors)
@@ -284,18 +291,18 @@ class Monitor:
         return bool(self._sharpness_every) and step % self._sharpness_every == 0
 
     def _has_moved(self) -> bool:
-        return fingerprint(self._trainable().values()) != self._weights
-
-    def _shards(self) -> Shards | None:
-        return Shards.of([p for p in self._model.parameters() if p.requires_grad])
-
-    def _ranks(self) -> Ranks:
-        shards = self._shards()
-        return Ranks(self._group if shards is None else shards.group)
+        trainable = self._trainable().values()
+        # An embedding with max_norm changes in every forward pass.
+        embeddings = (module for module in self._model.modules() if isinstance(module, _EMBEDDINGS))
+        restless = {id(module.weight) for module in embeddings if module.max_norm}
+        pairs = zip_longest(trainable, fingerprint(trainable), self._weights)
+        return any(now != before and id(parameter) not in restless for parameter, now, before in pairs)
 
     def _trainable(self) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
-        shards = Shards.of(list(found.values()))
+        if not found:
+            require_measurable(found)
+        shards = Shards.of([*found.values()])
         return found if shards is None else dict(zip(found, shards.sharded, strict=True))
 
     def _watched(self, trainable: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -89,6 +89,15 @@ def test_steps_that_are_not_measured_are_counted_right(every):
     assert_rows(monitor, expected, range(0, 4, every))
 
 
+def test_weights_that_the_forward_pass_changes_end_no_step():
+    model = nn.Sequential(nn.Embedding(4, 3, max_norm=0.1), nn.Linear(3, 1))
+    monitor = Monitor(model, accumulation=4)
+    for row in range(4):
+        monitor.observe(losses := model(torch.tensor([row])))
+        losses.sum().backward()
+    assert monitor.history()["examples"].tolist() == [4]
+
+
 class Recorded(nn.Module):
     """It notes the truth of each step at its first batch."""
 
