@@ -16,7 +16,7 @@ from tests.mislabel.report.browsers import Reader, chromium
 
 # Each is timed with the layout that it causes.
 ACTIONS = {
-    "decide": "document.body.dispatchEvent(new KeyboardEvent('keydown', {key: 'k', bubbles: true}))",
+    "decide": "list.card().decide(list.current % 2 ? DROP : keeping(list.card().example)); list.advance()",
     "turn the page": "list.goTo(list.start ? 0 : PAGE_SIZE)",
     "sort": "changeFilters({sort: filters.sort === 'label' ? 'suggested' : 'label'})",
     "search": "changeFilters({sort: 'score', search: filters.search === '1' ? '2' : '1'})",

@@ -64,6 +64,7 @@ def find(
     findings.splits, findings.lines = data.splits, data.lines
     findings.notes += data.notes + duplicate_notes(findings)
     findings.fingerprints = data.fingerprints
+    findings.number_style = data.number_style._asdict() if data.number_style else None
     findings.apply_command = apply_command(path, options, out, data.paths)
     write_report(out, findings, make_cards(findings, data.examples, shown), shown)
     for leftover in (out / STATE_FILE, embeddings_file(out / STATE_FILE)):

@@ -1,5 +1,6 @@
 """A scikit-learn estimator that finds wrong labels without a training loop of the user's."""
 
+from copy import deepcopy
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -111,8 +112,9 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         if isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns):
             self.feature_names_in_ = X.columns.to_numpy(object)
         findings.fingerprints = fingerprints.of_inputs(X)
+        findings.input_columns = list(map(str, X.columns)) if isinstance(X, pd.DataFrame) else None
         self._findings = findings
-        self._cards = make_cards(findings, examples, MAX_SUSPECTS)
+        self._examples = deepcopy(examples)  # the report must show the rows that were judged
         return self
 
     def audit_rows(self, size: int = spot_check.AUDIT_SIZE, *, seed: int | None = None) -> NDArray[Any]:
@@ -141,13 +143,15 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         return Reranker.of(self._findings).next_rows(rows, wrong, size)
 
-    def write_report(self, folder: str | PathLike[str]) -> Path:
+    def write_report(self, folder: str | PathLike[str], *, max_suspects: int = MAX_SUSPECTS) -> Path:
         """Write report.html, summary.json and scores.csv into `folder`, and return the report's path."""
         check_is_fitted(self)
+        require_count(max_suspects, "max_suspects")
         ranks = Ranks(self.group)
         with ranks.together():
             if ranks.rank == 0:
-                write_report(Path(folder), self._findings, self._cards, MAX_SUSPECTS)
+                cards = make_cards(self._findings, self._examples, max_suspects)
+                write_report(Path(folder), self._findings, cards, max_suspects)
         return Path(folder) / "report.html"
 
     def _seed(self) -> int:

@@ -49,6 +49,10 @@ class Findings:
     splits: list[str] | None = None
     lines: NDArray[Any] | None = None
     fingerprints: NDArray[Any] | None = None
+    input_columns: list[str] | None = None  # those behind the fingerprints, if Python was given a table
+    targets: list[str] | None = None  # as one text per example, for tokens and for any other loss
+    tags: NDArray[Any] | None = None  # for tokens: the class at every position, or a negative number
+    number_style: dict[str, Any] | None = None
     apply_command: str | None = None
     held_out_accuracy: float | None = None
     held_out_r2: float | None = None

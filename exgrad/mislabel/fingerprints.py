@@ -19,6 +19,8 @@ from exgrad.data.batch import leaves
 from exgrad.mislabel.arrays import to_array
 
 LENGTH = 12  # letters only, which no spreadsheet takes for a number or a date: 56 bits
+BY_CHANCE = 0.01  # how often a decision may fit other data
+_ABRIDGED = 60
 _NOISY_BITS = np.uint64(8)  # parsers round a number's last bits differently
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+")
 _DATE = re.compile(r"(\d{4}([-/.]\d\d?){2}|(\d\d?[-/.]){2}\d{4})([T ]\d\d?(:\d\d){1,2})?", re.ASCII)
@@ -70,6 +72,22 @@ def of_batch(inputs: Any, count: int) -> NDArray[Any]:
         return np.trim_zeros(np.ravel(entries), "b")
 
     return of_rows("/".join(str(digest(content(array, row))) for array in arrays) for row in range(count))
+
+
+def of_data(rows: Iterable[str]) -> str:
+    """Of all rows' fingerprints, in their order."""
+    return str(of_rows(["".join(rows)])[0])
+
+
+def repeated_share(rows: NDArray[Any]) -> float:
+    """The share of rows that are not unique. About so often, a row of other such data equals one of these."""
+    return float(pd.Series(rows).duplicated(keep=False).mean())
+
+
+def abridged(targets: list[str]) -> str:
+    """A sequence's targets as one label, which changes whenever one of them does."""
+    text = ";".join(targets)
+    return text if len(text) <= _ABRIDGED else f"{text[: _ABRIDGED - LENGTH]}…{of_rows([text])[0]}"
 
 
 def digest(value: Any) -> np.uint64:

@@ -22,24 +22,22 @@ class Reranker(NamedTuple):
     features: sparse.csr_array
 
     @classmethod
-    def of(cls, findings: Findings) -> "Reranker":
+    def of(cls, findings: Findings, wanted: Any = slice(None)) -> "Reranker":
+        """With a row for each `wanted` example."""
         size, labels, suggested = len(findings.rows), findings.labels, findings.suggested
-        prior = special.ndtri(1 - (np.argsort(findings.ranking) + 0.5) / size) - _EVEN_ODDS
+        prior = special.ndtri(1 - (np.argsort(findings.ranking)[wanted] + 0.5) / size) - _EVEN_ODDS
         signals = special.ndtri((findings.signals.rank().fillna(size / 2).to_numpy() - 0.5) / size)
-        signals -= signals[findings.ranking[: size // 5 + 1]].mean(0)
+        signals = signals[wanted] - signals[findings.ranking[: size // 5 + 1]].mean(0)
         if findings.task == "regression":  # what matters is in which direction the model disagrees
             labels, suggested = labels > suggested, suggested > np.median(labels)
         given, other = (np.unique(v, axis=0, return_inverse=True)[1].ravel() for v in (labels, suggested))
         # Similar rows with the same label tend to be wrong together.
-        around = np.column_stack([np.arange(size), findings.neighbours])
-        alike = given[around] == given[:, None]
-        owners = alike.nonzero()[0]
+        around = np.column_stack([np.arange(size), findings.neighbours])[wanted]
+        alike = given[around] == given[wanted, None]
+        owners, ones = alike.nonzero()[0], np.ones(len(prior))
         blocks = [
-            np.column_stack([np.ones(size), _SIGNAL * prior, _SIGNAL * signals]),
-            *(
-                sparse.coo_array((np.full(size, _CLASS), (np.arange(size), codes)))
-                for codes in (given, other)
-            ),
+            np.column_stack([ones, _SIGNAL * prior, _SIGNAL * signals]),
+            *(sparse.coo_array((_CLASS * ones, (np.arange(len(ones)), c[wanted]))) for c in (given, other)),
             sparse.coo_array((_NEIGHBOURHOOD / np.sqrt(alike.sum(1))[owners], (owners, around[alike]))),
         ]
         return cls(prior, sparse.csr_array(sparse.hstack(blocks)))

@@ -1,8 +1,12 @@
 """Small classification problems whose wrong labels are known."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import nn
+
+from exgrad.mislabel import MislabelDetector
 
 WRONG = [3, 40, 77]
 
@@ -14,6 +18,16 @@ def blobs(size=120, width=4, classes=3, wrong=WRONG):
     labels = truth.copy()
     labels[wrong] = (labels[wrong] + 1) % classes
     return inputs, labels, truth
+
+
+@cache
+def lopsided():
+    """A detector, and the wrong labels of a rule that gives one class much of the other: they look right."""
+    rng = np.random.default_rng(0)
+    truth = np.arange(600) % 2
+    inputs = rng.normal(size=(600, 3)) + 3 * truth[:, None] * [1, 0, 0]
+    labels = np.where(inputs[:, 0] + 2 * rng.normal(size=600) < 3, 0, truth)
+    return MislabelDetector(0, checkpoints=3).fit(inputs, labels), labels != truth
 
 
 def tensors(size=120, wrong=WRONG):

@@ -6,18 +6,14 @@ import torch
 from torch import nn
 
 from exgrad.errors import ExgradError
-from exgrad.mislabel import MislabelDetector, Tracker
+from exgrad.mislabel import Tracker
 from exgrad.mislabel.reranking import Reranker
+from tests.mislabel import problems
 
 
 @pytest.fixture(scope="module")
 def lopsided():
-    """Two classes overlap, and a rule gives the first much of the second: its mistakes look right."""
-    rng = np.random.default_rng(0)
-    truth = np.arange(600) % 2
-    inputs = rng.normal(size=(600, 3)) + 3 * truth[:, None] * [1, 0, 0]
-    labels = np.where(inputs[:, 0] + 2 * rng.normal(size=600) < 3, 0, truth)
-    return MislabelDetector(0, checkpoints=3).fit(inputs, labels), labels != truth
+    return problems.lopsided()
 
 
 def test_without_a_verdict_the_scores_decide(lopsided):

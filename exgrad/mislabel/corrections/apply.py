@@ -1,24 +1,33 @@
 """`--apply`: a copy of the data in which only the decided rows differ."""
 
-import glob
 import os
 import re
 import shlex
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from PIL import Image
 
 from exgrad.atomic import replacing
 from exgrad.errors import ExgradError
 from exgrad.mislabel import fingerprints
 from exgrad.mislabel.corrections.copies.arrays import write_npz
-from exgrad.mislabel.corrections.copies.edits import Edits, speller
+from exgrad.mislabel.corrections.copies.edits import Edits, spelled
 from exgrad.mislabel.corrections.copies.folder import write_folder
 from exgrad.mislabel.corrections.copies.parquet import write_parquet
 from exgrad.mislabel.corrections.copies.text import corrected_text
 from exgrad.mislabel.corrections.copies.workbook import write_workbook
-from exgrad.mislabel.corrections.decisions import DataLabels, edits_for
+from exgrad.mislabel.corrections.decisions import DataLabels
+from exgrad.mislabel.corrections.inputs import array_as_inputs, table_as_inputs
+from exgrad.mislabel.corrections.matching import Data
+from exgrad.mislabel.corrections.outcomes import edits_for
 from exgrad.mislabel.files import open_table
 from exgrad.mislabel.files.arrays import read_npz
 from exgrad.mislabel.files.contents import folder_fingerprints, table_fingerprints
+from exgrad.mislabel.files.delimited import read_delimited
 from exgrad.mislabel.files.folder import list_images
 from exgrad.mislabel.files.image_table import image_files
 from exgrad.mislabel.files.options import ReadOptions
@@ -66,7 +75,7 @@ def write_corrected_copy(path: Path, options: ReadOptions, decisions: Path, out:
     dropped = f", dropped {_counted(len(edits.dropped), 'row')}" if edits.dropped else ""
     return [
         f"Changed {_counted(len(edits.labels), 'label')}{dropped}, and wrote {copy}",
-        *(f"Note: {note}" for note in notes + _later_downloads(decisions)),
+        *(f"Note: {note}" for note in notes),
     ]
 
 
@@ -95,16 +104,24 @@ def _correct_folder(path: Path, options: ReadOptions, decisions: Path, copy: Pat
     if options.task != "classification":
         raise ExgradError(f"The labels in {path} are its subfolders, which are classes. Leave out --task.")
     files = list_images(path)
-    edits, notes = edits_for(
-        decisions, DataLabels(files.labels, options), lambda: folder_fingerprints(path, files)
+    data = Data(
+        DataLabels(files.labels, options),
+        cache(lambda: folder_fingerprints(path, files)),
+        lambda _: [fingerprints.of_rows(Image.open(path / name) for name in files.paths)],
     )
+    edits, notes = edits_for(decisions, data)
     write_folder(path, copy, files, edits)
     return edits, notes
 
 
 def _correct_npz(path: Path, options: ReadOptions, decisions: Path, copy: Path) -> tuple[Edits, list[str]]:
     inputs, cells = read_npz(path, options)
-    edits, notes = edits_for(decisions, DataLabels(cells, options), lambda: fingerprints.of_inputs(inputs))
+    data = Data(
+        DataLabels(cells, options),
+        cache(lambda: fingerprints.of_inputs(inputs)),
+        lambda _: array_as_inputs(inputs),
+    )
+    edits, notes = edits_for(decisions, data)
     with replacing(copy) as (draft,):
         write_npz(path, draft, options, edits)
     return edits, notes
@@ -112,10 +129,16 @@ def _correct_npz(path: Path, options: ReadOptions, decisions: Path, copy: Path) 
 
 def _correct_table(path: Path, options: ReadOptions, decisions: Path, copy: Path) -> tuple[Edits, list[str]]:
     table = open_table(path, options)
+
+    def as_inputs(named: list[str]) -> Iterator[Any]:
+        exact = read_delimited(path, options, as_text=True) if table.format == "delimited" else table
+        return table_as_inputs(exact.features, pd.Series(exact.label_values, name=exact.label_name), named)
+
     labels = DataLabels(table.labels, options, table.delimiter)
-    edits, notes = edits_for(decisions, labels, lambda: table_fingerprints(table, path))
-    spell = speller(table.label_values, options.task, options.decimal)
-    edits = edits._replace(labels={row: spell(label) for row, label in edits.labels.items()})
+    edits, notes = edits_for(
+        decisions, Data(labels, cache(lambda: table_fingerprints(table, path)), as_inputs)
+    )
+    edits = edits._replace(labels=spelled(edits.labels, table.label_values, options, table.delimiter))
     with replacing(copy) as (draft,):
         if table.format == "parquet":
             write_parquet(path, draft, table, edits)
@@ -128,14 +151,3 @@ def _correct_table(path: Path, options: ReadOptions, decisions: Path, copy: Path
             f"The copy's paths still count from {path.resolve().parent}. Move it there before using it."
         )
     return edits, notes
-
-
-def _later_downloads(decisions: Path) -> list[str]:
-    """Browsers save a second download as "decisions (1).csv", which is easily overlooked."""
-    others = decisions.parent.glob(f"{glob.escape(decisions.stem)}*([0-9]*){decisions.suffix}")
-    newest = max([decisions, *others], key=lambda file: file.stat().st_mtime)
-    return (
-        []
-        if newest == decisions
-        else [f"{newest} is newer than {decisions}. If you meant it, pass it to --apply."]
-    )

@@ -24,6 +24,7 @@ class Card(NamedTuple):
     text: str = ""
     fields: tuple[tuple[str, str], ...] = ()
     hidden_fields: int = 0
+    words: tuple[str, ...] = ()  # to be shown with their tags
 
 
 def record_card(record: Iterable[tuple[Any, Any]], texts: Container[Any] = ()) -> Card:
@@ -91,11 +92,14 @@ def array_card(array: Any) -> Card:
     return card._replace(hidden_fields=max(0, array.size - MAX_FIELDS))
 
 
-def batch_card(inputs: Any, place: int) -> Card:
+def batch_card(inputs: Any, place: int, *, as_tokens: bool = False) -> Card:
     """One example of a batch, by the first of its tensors."""
     for leaf in leaves(inputs):
         if isinstance(leaf, Tensor) and leaf.ndim:
             batch = to_array(leaf.to_dense())
+            if as_tokens and batch.ndim == 2:
+                words = tuple(map(str, batch[place]))
+                return _card(words)._replace(words=words)
             return array_card(_pictures_if_any(batch)[place] if leaf.is_floating_point() else batch[place])
     return Card()
 
@@ -119,6 +123,8 @@ def _pictures_if_any(array: Any) -> Any:
 def _card(example: Any) -> Card:
     if isinstance(example, str):
         return Card(text=_shortened(example, MAX_TEXT))
+    if isinstance(example, list | tuple | np.ndarray) and all(isinstance(word, str) for word in example):
+        return _card(" ".join(example))
     if hasattr(example, "convert"):
         return Card(thumbnail(example.convert("RGB")))
     return array_card(to_array(example))

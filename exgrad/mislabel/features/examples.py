@@ -55,6 +55,9 @@ class Examples(ABC):
     def cards(self, rows: list[int], marked: Iterable[str] = ()) -> dict[int, Card]:
         """`marked` names the columns that matter most, if there are too many to show."""
 
+    def show_cells(self, cells: pd.DataFrame) -> None:  # noqa: B027
+        """Have the cards show these cells as a file spells them, and not the values that they were read as."""
+
     @abstractmethod
     def _encode(self, encoder: Encoder | None, seed: int) -> NDArray[Any]: ...
 
@@ -97,6 +100,11 @@ class Table(Examples):
 
     def cards(self, rows: list[int], marked: Iterable[str] = ()) -> dict[int, Card]:
         return table_cards(self.shown, rows, marked)
+
+    def show_cells(self, cells: pd.DataFrame) -> None:
+        self.shown = self.shown.assign(
+            **{name: cells[name].to_numpy() for name in cells if name in self.shown}
+        )
 
     def _encode(self, encoder: Encoder | None, seed: int) -> NDArray[Any]:
         matrix, self.feature_columns, names, self.texts = encode_table(
@@ -200,8 +208,11 @@ class Pictures(Examples):
         super().__init__(notes)
         _require_finite(pixels, "The pictures hold")
         self._pixels, self._names = pixels, names
-        extent = float(pixels.min()), float(pixels.max())
-        self._original = original or (lambda row: as_image(pixels[row], extent))
+        self._extent = float(pixels.min()), float(pixels.max())
+        self._original = original or self._from_pixels
+
+    def _from_pixels(self, row: int) -> Image.Image:
+        return as_image(self._pixels[row], self._extent)
 
     def cards(self, rows: list[int], marked: Iterable[str] = ()) -> dict[int, Card]:
         return {
@@ -226,6 +237,9 @@ class PicturesWithColumns(Examples):
     def __init__(self, pictures: Pictures, table: Table) -> None:
         super().__init__(table.notes)
         self._pictures, self._table = pictures, table
+
+    def show_cells(self, cells: pd.DataFrame) -> None:
+        self._table.show_cells(cells)
 
     def cards(self, rows: list[int], marked: Iterable[str] = ()) -> dict[int, Card]:
         pictures = self._pictures.cards(rows)

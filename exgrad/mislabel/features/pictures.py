@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 SIDE = 28
-THUMBNAIL_SIDE = 128
+ENLARGED_SIDE = 384
 _ORIENTATIONS = 8
 _CHANNELS = (1, 3, 4)
 
@@ -103,10 +103,15 @@ def as_image(pixels: NDArray[Any], extent: tuple[float, float] | None = None) ->
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def thumbnail(image: Image.Image) -> str:
-    """Shrink `image`, and return it as a `data:` address."""
-    kind = "png" if max(image.size) <= 48 else "jpeg"
-    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+def thumbnail(image: Image.Image | str, side: int = ENLARGED_SIDE) -> str:
+    """Shrink `image`, which may be an earlier result, and return it as a `data:` address."""
+    picture = (
+        Image.open(io.BytesIO(base64.b64decode(image.partition(",")[2]))) if isinstance(image, str) else image
+    )
+    if isinstance(image, str) and max(picture.size) <= side:
+        return image
+    kind = "png" if max(picture.size) <= 48 else "jpeg"
+    picture.thumbnail((side, side))
     encoded = io.BytesIO()
-    image.save(encoded, kind)
+    picture.save(encoded, kind, quality=65)
     return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"

@@ -19,6 +19,7 @@ from exgrad.mislabel.files.image_table import take_pictures
 from exgrad.mislabel.files.images import load_images
 from exgrad.mislabel.files.json_records import read_json
 from exgrad.mislabel.files.names import encodable, fold
+from exgrad.mislabel.files.number_style import NumberStyle
 from exgrad.mislabel.files.options import ReadOptions
 from exgrad.mislabel.files.parquet import read_parquet
 from exgrad.mislabel.files.splits import split_column
@@ -49,6 +50,7 @@ class LabelledData(NamedTuple):
     paths: list[str] | None = None  # of images, as the folder or the table names them
     splits: list[str] | None = None
     lines: NDArray[Any] | None = None
+    number_style: NumberStyle | None = None
 
     @property
     def unlabelled_rows(self) -> list[int]:
@@ -118,9 +120,17 @@ def _from_table(table: TableFile, path: Path, options: ReadOptions) -> LabelledD
             )
         names = [pictures.names[row] for row in rows]
         examples = with_columns(load_images(sources, names), values, labels)
+    examples.show_cells(features.select_dtypes(exclude="number").take(rows))
+    style = (
+        NumberStyle.of(table.labels, options.decimal, table.delimiter)
+        if options.task == "regression"
+        else None
+    )
     contents = table_fingerprints(table, path)[rows]
     lines = None if table.lines is None else np.array(table.lines)[rows]
-    return LabelledData(examples, labels, rows, contents, len(table.labels), notes, names, splits, lines)
+    return LabelledData(
+        examples, labels, rows, contents, len(table.labels), notes, names, splits, lines, style
+    )
 
 
 def _without(table: TableFile, options: ReadOptions, path: Path) -> pd.DataFrame:

@@ -8,17 +8,25 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy import sparse
 
+from exgrad.mislabel import fingerprints
 from exgrad.mislabel.features.cards import Card
+from exgrad.mislabel.features.pictures import ENLARGED_SIDE, thumbnail
 from exgrad.mislabel.findings import Findings
+from exgrad.mislabel.reranking import Reranker
 
 _NEIGHBOURS = 5
 _SHOWN_DUPLICATES = 10  # of one group
+_RESERVE = 2  # rows for each suspect
+_RESERVE_SIDE, _NEIGHBOUR_SIDE = 224, 96
 
 
 class Selection(NamedTuple):
     suspects: list[int]  # the flagged ones first
-    conflicts: list[list[int]]  # groups of duplicates whose labels differ, the most suspect first
+    reserve: list[int]  # those that may take their places as the page learns
+    groups: list[list[int]]  # of duplicates whose labels or splits differ, the most suspect first
+    judged: list[int]  # all of these that get a card
     examples: list[int]  # all that are shown, as one of these, as a neighbour or in the audit
 
     @classmethod
@@ -26,14 +34,22 @@ class Selection(NamedTuple):
         ranking = findings.ranking
         ranking = ranking[np.argsort(~findings.flagged[ranking], kind="stable")]
         ranks = np.argsort(ranking)
-        groups = sorted(findings.conflicts(), key=lambda group: ranks[group].min())[:limit]
-        conflicts = [group[np.argsort(ranks[group])].tolist() for group in groups]
-        suspects = ranking[:limit]
-        shown = {*suspects.tolist(), *findings.neighbours[suspects, :_NEIGHBOURS].ravel().tolist()}
-        shown.update(findings.audit_sample().examples.tolist())
-        conflicts = [_each_label_first(findings, group) for group in conflicts]
-        shown.update(example for group in conflicts for example in group[:_SHOWN_DUPLICATES])
-        return cls(suspects.tolist(), conflicts, sorted(shown))
+        faulty = {group[0]: group for group in findings.across_splits() + findings.conflicts()}.values()
+        worst = sorted(faulty, key=lambda group: ranks[group].min())[:limit]
+        groups = [_each_label_first(findings, group[np.argsort(ranks[group])].tolist()) for group in worst]
+        suspects, rest = ranking[:limit], ranking[limit:]
+        if (
+            findings.task == "classification"
+        ):  # a label that the model trusts may be the one that is often wrong
+            within = pd.Series(rest).groupby(findings.labels[rest]).cumcount() * len(findings.classes)
+            rest = rest[np.argsort(np.minimum(np.arange(len(rest)), 2 * within.to_numpy()), kind="stable")]
+        reserve = rest[: _RESERVE * limit]
+        judged = np.unique(
+            [*suspects, *reserve, *(one for group in groups for one in group[:_SHOWN_DUPLICATES])]
+        )
+        neighbours = [findings.neighbours[suspects, :_NEIGHBOURS], findings.neighbours[reserve, :2]]
+        shown = np.unique(np.concatenate([judged, findings.audit_sample().examples, *neighbours], axis=None))
+        return cls(suspects.tolist(), reserve.tolist(), groups, judged.tolist(), shown.tolist())
 
 
 def _each_label_first(findings: Findings, group: list[int]) -> list[int]:
@@ -45,32 +61,45 @@ def _each_label_first(findings: Findings, group: list[int]) -> list[int]:
 def page_data(findings: Findings, selection: Selection, cards: Mapping[int, Card]) -> dict[str, Any]:
     assert findings.fingerprints is not None
     kind = _label_kind(findings)
-    texts = [_label(findings, example) for example in range(len(findings.rows))]
+    texts = findings.targets or [findings.label_text(example) for example in range(len(findings.rows))]
     codes, distinct = pd.factorize(np.array(texts, dtype=object))
     column_lists: dict[tuple[str, ...], int] = {}
-    details = {
-        example: _content(findings, example, cards[example], column_lists) for example in selection.examples
-    }
-    judged = list({*selection.suspects, *(group[0] for group in selection.conflicts)})
+    sample, judged = findings.audit_sample(), selection.judged
+    sides = dict.fromkeys(judged, _RESERVE_SIDE) | dict.fromkeys(
+        [*selection.suspects, *sample.examples], ENLARGED_SIDE
+    )
+    details = {}
+    for example in selection.examples:
+        card = cards[example]
+        picture = card.picture and thumbnail(card.picture, sides.get(example, _NEIGHBOUR_SIDE))
+        details[example] = _content(findings, example, card._replace(picture=picture), column_lists)
+        if findings.tags is not None and example in sides:
+            details[example] |= {"words": card.words, "tags": findings.tags[example].tolist()}
     for example, verdict in zip(judged, _verdicts(findings, judged), strict=True):
         verdict["neighbours"] = [other for other in verdict["neighbours"] if other in details]
         details[example] |= verdict
-    sample, fingerprints = findings.audit_sample(), "".join(findings.fingerprints)
+    prior, features = Reranker.of(findings, list(sides))
+    for example, odds, row in zip(sides, prior.round(6), sparse.csr_matrix(features), strict=True):
+        details[example]["model"] = [odds, row.indices.tolist(), row.data.round(3).tolist()]
     lines = findings.lines  # all the same in a JSON array without line breaks
     return {
         "source": findings.source,
         "labelKind": kind,
-        "classes": [] if kind == "fixed" else findings.classes,
+        "classes": findings.classes,
+        "numberStyle": findings.number_style,
         "labelTexts": distinct.tolist(),
         "labelCodes": codes.tolist(),
-        "fingerprints": fingerprints,
-        # What Python was given may differ from any file, so --apply must not hold a file to its fingerprints.
+        "fingerprints": "".join(findings.fingerprints),
+        "repeatedShare": fingerprints.repeated_share(findings.fingerprints),
+        "inputColumns": findings.input_columns,
+        # What Python was given may differ from any file, so --apply must first find out what it was.
         "fingerprintColumn": "fingerprint" if findings.apply_command else "input_fingerprint",
         "rows": _runs(findings.rows),
         "lines": _runs(lines) if lines is not None and lines[0] < lines[-1] else None,
         "lineWord": "sheet row" if str(findings.source).lower().endswith(".xlsx") else "line",
         "suspects": selection.suspects,
-        "conflicts": selection.conflicts,
+        "reserve": selection.reserve,
+        "groups": selection.groups,
         "shownDuplicates": _SHOWN_DUPLICATES,
         "audit": {
             name: np.asarray(getattr(sample, name)).tolist() for name in ("examples", "strata", "sizes")
@@ -78,7 +107,8 @@ def page_data(findings: Findings, selection: Selection, cards: Mapping[int, Card
         "details": details,
         "columnLists": list(column_lists),
         "typicalMargins": _typical_margins(findings, judged),
-        "dataKey": hashlib.sha256(fingerprints.encode()).hexdigest()[:16],
+        "dataKey": fingerprints.of_data(findings.fingerprints),
+        "reviewKey": fingerprints.of_data([*findings.fingerprints, *texts]),
         "earlierKey": _earlier_key(findings),
     }
 
@@ -87,11 +117,6 @@ def _label_kind(findings: Findings) -> str:
     if findings.task == "regression" and findings.labels.ndim == 1:
         return "number"
     return {"classification": "class", "multilabel": "set"}.get(findings.task, "fixed")
-
-
-def _label(findings: Findings, example: int) -> str:
-    """A sequence's most suspect token changes from run to run, so it is not the label that is decided on."""
-    return "" if findings.task == "tokens" else findings.label_text(example)
 
 
 def _runs(numbers: NDArray[Any]) -> list[list[int]]:
@@ -115,7 +140,6 @@ def _content(
 def _verdicts(findings: Findings, examples: list[int]) -> list[dict[str, Any]]:
     """What the model makes of these examples."""
     group_sizes = {example: len(group) for group in findings.duplicate_groups() for example in group.tolist()}
-    decimals = _decimals(findings.labels) if _label_kind(findings) == "number" else None
     verdicts = []
     for example in examples:
         verdict = {
@@ -131,21 +155,11 @@ def _verdicts(findings: Findings, examples: list[int]) -> list[dict[str, Any]]:
             verdict["against"] = against._asdict()
         suggested = findings.suggested_text(example)
         if findings.positions is not None:
-            verdict["remark"] = (
-                f"At position {findings.positions[example]}, the target is {findings.label_text(example)}, "
-                f"and the model expects {suggested}."
-            )
+            verdict["token"] = {"position": int(findings.positions[example]), "expected": suggested}
         else:
-            verdict["suggested"] = suggested if decimals is None else str(round(float(suggested), decimals))
+            verdict["suggested"] = suggested
         verdicts.append(verdict)
     return verdicts
-
-
-def _decimals(values: NDArray[Any]) -> int:
-    """How many decimals a suggestion gets: those of the labels, as far as their spread makes them matter."""
-    spread = float(np.subtract(*np.quantile(values, [0.9, 0.1]))) or float(np.ptp(values)) or 1
-    most = max(0, 4 - int(np.log10(spread)))
-    return next((count for count in range(most) if np.allclose(values, values.round(count), 1e-7, 0)), most)
 
 
 def _typical_margins(findings: Findings, examples: list[int]) -> dict[int, list[float]]:

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from exgrad.data import Stream
+from exgrad.data.batch import leaves
 from exgrad.mislabel import fingerprints
 from exgrad.mislabel.arrays import to_array
-from exgrad.mislabel.features.cards import Card, batch_card, cards_of
+from exgrad.mislabel.features.cards import MAX_FIELDS, Card, batch_card, cards_of
 from exgrad.mislabel.features.examples import Table
 from exgrad.mislabel.features.pictures import as_pictures
 from exgrad.mislabel.findings import Findings
@@ -27,15 +28,23 @@ def tracked_cards(
     `slopes` holds the gradient of each example's loss with respect to its input.
     """
     wanted, width = shown_examples(findings, limit), slopes.shape[1]
-    vectors = None
-    if examples is None:
-        cards, findings.fingerprints, vectors = _read_inputs(stream, wanted, width)
+    is_table = isinstance(examples, pd.DataFrame)
+    if examples is None or findings.task == "loss" or (is_table and examples.shape[1] == width):
+        cards, findings.fingerprints, vectors = _read_batches(stream, findings, wanted, width)
     else:
+        vectors = None
+    if examples is not None:
         cards = cards_of(examples, stream.size, wanted)
         findings.fingerprints = fingerprints.of_inputs(examples)
-        if isinstance(examples, pd.DataFrame) and examples.shape[1] == width:
-            _, _, vectors = _read_inputs(stream, [], width)
-    if vectors is None or as_pictures(vectors) is not None:
+        findings.input_columns = list(map(str, examples.columns)) if is_table else None
+    if findings.tags is not None:
+        names = np.array(findings.classes, object)
+        findings.targets = [fingerprints.abridged(names[tags[tags >= 0]].tolist()) for tags in findings.tags]
+        if examples is not None:
+            rows = examples.to_numpy() if is_table else [[example] for example in examples]
+            cards = {row: card._replace(words=_words(rows[row])) for row, card in cards.items()}
+        return cards
+    if vectors is None or as_pictures(vectors) is not None or not (examples is None or is_table):
         return cards
     shown = pd.DataFrame(vectors) if examples is None else examples
     if not _are_the_columns(shown, vectors):
@@ -46,30 +55,47 @@ def tracked_cards(
     return make_cards(findings, table, limit)
 
 
-def _read_inputs(
-    stream: Stream, wanted: list[int], width: int
+def _words(cells: Any) -> tuple[str, ...]:
+    """Of the cell that has the most: a text, or a list of tokens."""
+    return tuple(
+        map(str, max((c.split() if isinstance(c, str) else np.ravel(to_array(c)) for c in cells), key=len))
+    )
+
+
+def _read_batches(
+    stream: Stream, findings: Findings, wanted: list[int], width: int
 ) -> tuple[dict[int, Card], NDArray[Any], NDArray[Any] | None]:
     """The wanted cards, all fingerprints, and the inputs themselves if they are vectors of `width` numbers."""
     cards: dict[int, Card] = {}
     parts = []
-    for batch in stream:
-        inputs, rows = batch.inputs, batch.rows.numpy()
-        cards |= {
-            int(rows[place]): batch_card(inputs, place)
-            for place in np.flatnonzero(np.isin(rows, wanted)).tolist()
-        }
+    for inputs, targets, numbers in stream:
+        rows = numbers.numpy()
+        for place in np.flatnonzero(np.isin(rows, wanted)).tolist():
+            cards[int(rows[place])] = batch_card(inputs, place, as_tokens=findings.task == "tokens")
         is_vector = isinstance(inputs, Tensor) and inputs.is_floating_point() and inputs.shape[1:] == (width,)
         vectors = to_array(inputs) if is_vector and inputs.layout == torch.strided else None
-        parts.append((rows, fingerprints.of_batch(inputs, len(rows)), vectors))
+        texts = _target_texts(targets if findings.task == "loss" else None, len(rows))
+        parts.append((rows, fingerprints.of_batch(inputs, len(rows)), vectors, texts))
 
     shares = stream.ranks.gather_objects((cards, parts))
-    all_rows, names, blocks = zip(*(part for _, share in shares for part in share), strict=True)
+    all_rows, names, blocks, all_texts = zip(*(part for _, share in shares for part in share), strict=True)
     _, order = np.unique(np.concatenate(all_rows), return_index=True)
+    findings.targets = np.concatenate(all_texts)[order].tolist() if findings.task == "loss" else None
     return (
         {row: card for share, _ in shares for row, card in share.items()},
         np.concatenate(names)[order],
         None if any(block is None for block in blocks) else np.concatenate(blocks)[order],
     )
+
+
+def _target_texts(targets: Any, count: int) -> list[str]:
+    tensors = [leaf for leaf in leaves(targets) if isinstance(leaf, Tensor) and leaf.shape[:1] == (count,)]
+    arrays = [to_array(tensor.to_dense()).reshape(count, -1) for tensor in tensors]
+    if sum(array.shape[1] for array in arrays) > MAX_FIELDS:
+        return [f"…{name}" for name in fingerprints.of_batch(tensors, count)]
+    return [
+        ";".join(str(v).removesuffix(".0") for array in arrays for v in array[row]) for row in range(count)
+    ]
 
 
 def _are_the_columns(table: pd.DataFrame, vectors: NDArray[Any]) -> bool:

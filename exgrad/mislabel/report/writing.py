@@ -37,7 +37,6 @@ def write_report(folder: Path, findings: Findings, cards: Mapping[int, Card], ma
         command=findings.apply_command,
         histogram=_histogram(findings),
         confusions=_confusions(findings),
-        conflict_count=len(findings.conflicts()),
         data=page_data(findings, Selection.of(findings, max_suspects), cards),
     )
     write_results(folder, findings, page)

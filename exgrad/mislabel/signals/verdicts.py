@@ -74,6 +74,7 @@ def judge(
         flagged=verdict.flagged.numpy(),
         signals=pd.DataFrame({name: values.numpy() for name, values in verdict.signals.items()}),
         positions=verdict.signals["position"].numpy() if "position" in verdict.signals else None,
+        tags=history.labels.numpy() if task.name == "tokens" else None,
         margins=verdict.margins.numpy(),
         neighbours=history.neighbours.numpy(),
         noise_rate=None if memorised else verdict.rate,

@@ -1,6 +1,5 @@
 import gzip
 import io
-import os
 
 import numpy as np
 import openpyxl
@@ -145,14 +144,6 @@ def test_dropping_one_of_two_equal_rows_never_drops_the_other(table, apply, tmp_
     assert apply("b.csv", once, decisions).exit_code == 2
 
 
-def test_a_newer_download_is_pointed_out(table, apply, tmp_path):
-    (tmp_path / "decisions (1).csv").write_text(DECISIONS)
-    os.utime(tmp_path / "decisions (1).csv", (0, 0))
-    assert "is newer" not in apply("a.csv", csv(table)).stdout
-    os.utime(tmp_path / "decisions (1).csv", (2**32, 2**32))
-    assert "decisions (1).csv is newer" in apply("a.csv", csv(table)).stdout
-
-
 @pytest.mark.parametrize(
     ("task", "name", "before", "decision", "after"),
     [
@@ -161,7 +152,7 @@ def test_a_newer_download_is_pointed_out(table, apply, tmp_path):
             "a.csv",
             "x;label\n1;1,50\n2;2,25 €\n",
             "1,2.25,relabel,-3.5",
-            "x;label\n1;1,50\n2;-3,5\n",
+            "x;label\n1;1,50\n2;-3,50 €\n",
         ),
         (
             "regression",

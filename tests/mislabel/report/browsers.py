@@ -55,6 +55,10 @@ class Reader:
     def forget(self):
         """Firefox has a storage per file."""
         errors = self.run("return window.errors")
+        for handle in self.browser.window_handles[:0:-1]:
+            self.browser.switch_to.window(handle)
+            self.browser.close()
+        self.browser.switch_to.window(self.browser.window_handles[0])
         for folder in self.visited:
             self.browser.get((folder / "report.html").as_uri())
             self.run("localStorage.clear()")
@@ -86,7 +90,7 @@ class Reader:
         webdriver.ActionChains(self.browser).send_keys(*keys).perform()
 
     def wait(self, condition):
-        return ui.WebDriverWait(self.browser, 300, 0.05).until(lambda _: condition())
+        return ui.WebDriverWait(self.browser, 120, 0.1).until(lambda _: condition())
 
     def rows(self):
         return self.run("return [...document.querySelectorAll('.suspect')].map(card => +card.dataset.row)")
@@ -100,10 +104,14 @@ class Reader:
     def view(self, name):
         self.click(f"#views [value={name}]")
 
+    def clear_downloads(self):
+        for file in self.downloads.iterdir():
+            file.unlink()
+
     def download(self):
         """The lines of decisions.csv, without the header."""
         file = self.downloads / "decisions.csv"
-        file.unlink(missing_ok=True)
+        self.clear_downloads()
         self.click("#download")
         self.wait(lambda: file.exists() and file.stat().st_size)
         with file.open(encoding="utf-8", newline="") as lines:

@@ -12,9 +12,9 @@ MARKUP = "<img src=x onerror=\"document.title='ran'\"> is to be shown just as it
 def report(exgrad, tmp_path_factory):
     """Save a table, and write its report beside it."""
 
-    def make(table, *options, name="train.csv", folder=None):
-        folder = folder or tmp_path_factory.mktemp("report")
-        table.to_csv(folder / name, index=False)
+    def make(table, *options, name="train.csv", separator=","):
+        folder = tmp_path_factory.mktemp("report")
+        table.to_csv(folder / name, index=False, sep=separator)
         result = exgrad("mislabels", folder / name, "--out", folder, "--quiet", *options)
         assert result.exit_code == 0, result.output
         return folder

@@ -10,6 +10,7 @@ import pytest
 from exgrad.mislabel import MislabelDetector
 from tests.mislabel.files.test_readers import workbook
 from tests.mislabel.problems import blobs
+from tests.mislabel.report.browsers import Keys
 from tests.mislabel.report.conftest import NAMES
 
 HEADER = "row,label,decision,new_label\n"
@@ -28,7 +29,8 @@ def paste(page, exgrad, monkeypatch):
 def test_decisions_correct_the_table(page, folder, points, exgrad, monkeypatch):
     page.click('[data-row="3"] [value=relabel]')
     page.click('[data-row="77"] [value=drop]')
-    page.choose('[data-row="40"] select', NAMES[2])
+    page.click('[data-row="40"] input')
+    page.press(NAMES[2], Keys.ENTER)
     page.click(f'[data-row="{(kept := page.rows()[3])}"] [value=keep]')
     lines = {int(row): rest for row, *rest, _ in paste(page, exgrad, monkeypatch)}
     assert lines.pop(kept)[1] == "keep"
@@ -110,14 +112,32 @@ def test_a_file_that_does_not_fit_loads_nothing_and_stays_text(text, message, pa
     assert page.decided() == 0 and not page.all("img")
 
 
-def test_decisions_on_a_report_from_python_apply_to_the_file(reader, exgrad, tmp_path):
+@pytest.mark.parametrize("columns", [None, ["d", "a", "b"]])
+def test_decisions_on_a_shuffled_split_in_python_find_their_rows(columns, reader, exgrad, tmp_path):
     inputs, labels, truth = blobs()
-    MislabelDetector(random_state=0).fit(inputs, labels).write_report(tmp_path)
-    reader.open(tmp_path).press("aaa")
-    reader.download()
-    pd.DataFrame(inputs, columns=list("abcd")).assign(label=labels).to_csv(tmp_path / "a.csv", index=False)
-    result = exgrad(
-        "mislabels", tmp_path / "a.csv", "--apply", reader.downloads / "decisions.csv", "--out", tmp_path
+    table = pd.DataFrame(inputs, columns=list("abcd")).assign(
+        name=[f"n{row}" for row in range(120)], label=labels
     )
-    assert "by row number and label only: 3" in result.stdout
+    table.to_csv(tmp_path / "a.csv", index=False)
+    split = np.random.default_rng(0).permutation(100)
+    X = table.loc[split, columns] if columns else inputs[split]
+    MislabelDetector(random_state=0, checkpoints=3).fit(X, labels[split]).write_report(
+        tmp_path, max_suspects=3
+    )
+    reader.open(tmp_path).press("aaak")
+    assert len(reader.download()) == 3
+    decisions = reader.downloads / "decisions.csv"
+    assert pd.read_csv(decisions).columns[4:].tolist() == ["input_fingerprint", "data"] + [
+        "input_columns"
+    ] * bool(columns)
+    exgrad("mislabels", tmp_path / "a.csv", "--apply", decisions, "--out", tmp_path)
     np.testing.assert_array_equal(pd.read_csv(tmp_path / "a.corrected.csv")["label"], truth)
+
+
+def test_a_file_from_a_report_on_other_inputs_waits_for_a_click(page, tmp_path):
+    (tmp_path / "a.csv").write_text(
+        HEADER.replace("\n", ",input_fingerprint\n") + "7,plain,drop,,abcdefghijkl"
+    )
+    assert "only by chance" in page.load(tmp_path / "a.csv") and page.decided() == 0
+    page.click("#loaded .import")
+    assert page.decided() == 1

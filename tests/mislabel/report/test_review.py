@@ -91,17 +91,42 @@ def test_no_key_decides_a_row_that_was_not_seen(page):
     assert page.decided() == 1 and outcomes(page)[0] == ""
 
 
-def test_arrows_in_the_class_menu_reach_the_third_class(page):
-    page.click("#undecided")
-    rows = page.rows()
+def test_arrows_in_the_class_menu_save_nothing_until_enter(page):
     page.run("arguments[0].focus()", page.one('[data-row="40"]'))
-    offered = page.texts('[data-row="40"] option:enabled')
-    assert page.text('[data-row="40"] option:checked') == offered[0]
-    page.press("r", Keys.DOWN, Keys.DOWN, Keys.ENTER)
-    assert page.rows() == rows and page.current() == rows[rows.index(40) + 1]
-    assert page.text('[data-row="40"] .outcome span') == f"Relabelled as {offered[2]}"
-    page.press("u")
-    assert page.decided() == 0
+    page.press("r", Keys.DOWN, Keys.DOWN, Keys.DOWN, Keys.UP)
+    assert page.decided() == 0 and page.text('[data-row="40"] [aria-selected=true]') == NAMES[2]
+    page.press(Keys.ENTER)
+    assert page.text('[data-row="40"] .outcome span') == f"Relabelled as {NAMES[2]}" and page.current() != 40
+
+
+def test_a_menu_that_was_closed_unchanged_leaves_the_keys_to_the_list(page):
+    page.click(".current .picker input")
+    page.press(Keys.ESCAPE, "d")
+    page.click(".current .picker input")
+    page.click(".current .picker input")
+    page.press("d")
+    page.one("#filter").click()
+    page.press(Keys.ESCAPE)
+    page.press("d")
+    assert outcomes(page)[:4] == ["Dropped"] * 3 + [""]
+    page.choose("#sort", "By row")
+    page.press("k")
+    assert outcomes(page)[0] == "Kept" and page.decided() == 4
+
+
+def test_a_list_skips_decided_rows_and_has_an_end(page):
+    page.click("#confusions button")
+    [row] = page.rows()
+    page.press("kdd")
+    assert outcomes(page) == ["Kept"] and page.text("#end.current") == "This list is done. "
+    page.browser.refresh()
+    page.press("d", "p")
+    assert outcomes(page) == ["Kept"] and page.current() == row
+
+    page.view("suspects")
+    page.choose("#sort", "By row")
+    page.press("nd", "ppp", "kk")
+    assert outcomes(page)[:2] == ["Kept", "Dropped"]
 
 
 def test_a_double_click_is_one_decision(page):
@@ -111,7 +136,7 @@ def test_a_double_click_is_one_decision(page):
     assert [(int(line[0]), line[2]) for line in page.download()] == [(rows[0], "relabel")]
     page.click("#undecided")
     page.click("#undecided")
-    assert page.rows()[:-1] == rows[1:]
+    assert rows[0] not in page.rows()
 
 
 def test_undo_brings_back_a_row_that_the_filter_hid(page):
@@ -135,7 +160,7 @@ def test_no_button_moves_under_the_pointer(page):
 def test_a_row_without_a_suggestion_has_no_class_preset(page):
     card = f'[data-row="{page.rows()[20]}"]'
     assert "not flagged" in page.text(f"{card} h3") and not page.all(f"{card} .verdict .suggested")
-    assert page.one(f"{card} select").get_property("value") == ""
+    assert page.one(f"{card} input").get_property("value") == ""
     assert not page.one(f"{card} [value=relabel]").is_enabled()
     page.run("arguments[0].focus()", page.one(card))
     page.press("a")
@@ -172,9 +197,11 @@ def test_on_a_phone_the_example_comes_before_large_buttons(reader, report, point
         assert page.run("return document.documentElement.scrollWidth") == 360
         example = page.one('[data-row="3"] .example')
         assert "column" * 20 in example.text.replace("\n", "")
-        for control in page.all('[data-row="3"] .decide :is(button, select)'):
+        for control in page.all('[data-row="3"] .decide :is(button, input)'):
             assert control.rect["y"] >= example.rect["y"] + example.rect["height"]
             assert min(control.rect["width"], control.rect["height"]) >= 44
+        page.run("scrollTo(0, 9000)")
+        assert page.run("return document.elementFromPoint(330, 720).id") == "download"
     finally:
         page.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
@@ -198,8 +225,9 @@ def test_the_review_goes_on_past_the_flagged_rows_and_the_first_page(page):
         page.run("return [...arguments[0].parentNode.children].indexOf(arguments[0])", page.one(".boundary"))
         == flagged
     )
+    page.run("list.goTo(49)")
     first = page.rows()
-    page.press("k" * 52)
+    page.press("kkk")
     assert page.text("#range") == "51 to 100 of 119" and not set(first) & set(page.rows())
     assert outcomes(page)[:3] == ["Kept", "Kept", ""]
     page.press("uuu")

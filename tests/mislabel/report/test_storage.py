@@ -28,6 +28,7 @@ def runs(report):
         "first": report(first),
         "other data": report(two_classes(1)),
         "grown": report(grown),
+        "other name": report(grown, name="more.csv"),
         "other seed": report(first, "--seed", 5, "--max-suspects", 3),
     }
 
@@ -48,11 +49,13 @@ def test_two_tabs_add_up(page, folder):
     browser, first = page.browser, page.browser.current_window_handle
     browser.switch_to.new_window("tab")
     second = browser.current_window_handle
-    sixth = page.open(folder).rows()[5]
+    page.open(folder)
     browser.switch_to.window(first)
     page.press("kkkkk")
+    taken = page.rows()[:5]
     browser.switch_to.window(second)
-    page.click(f'[data-row="{sixth}"] [value=drop]')
+    page.wait(lambda: page.decided() == 5)
+    page.click(f'[data-row="{next(row for row in page.rows() if row not in taken)}"] [value=drop]')
     page.wait(lambda: page.decided() == 6)
     browser.close()
     browser.switch_to.window(first)
@@ -80,6 +83,19 @@ def test_the_review_carries_over_when_rows_are_added(run, reader):
     before = reader.download()
     assert run("grown").decided() == 3
     assert reader.download() == [[str(int(row) + 1), *rest] for row, *rest in before]
+    reader.click(".suspect .clear")
+    assert run("grown").decided() == 2 and run("first").download() == before
+
+
+def test_decisions_on_another_file_are_offered_and_never_changed(run, reader):
+    run("first").press("ddd")
+    assert run("other name").decided() == 0 and "3 decisions from a review of train.csv" in reader.text(
+        ".notice"
+    )
+    reader.click(".import")
+    assert reader.decided() == 3
+    reader.click('[data-state="drop"] .clear')
+    assert run("other name").decided() == 2 and not reader.all(".notice") and run("first").decided() == 3
 
 
 @in_both
@@ -152,12 +168,3 @@ def test_decisions_of_the_first_release_are_offered(run, reader):
     assert [line[:4] for line in reader.download()] == [["7", "0", "relabel", "1"], ["150", "1", "keep", "1"]]
     assert not run("first").all(".notice")
     assert reader.run("return localStorage.getItem(arguments[0])", key) == stored
-
-
-def test_what_this_release_stores_keeps_opening(reader, run):
-    run("first").run(
-        "localStorage.setItem(...arguments)",
-        "exgrad/1/decided/cionouklqvqp/1/0",
-        '{"decision":"relabel","newLabel":"1","copies":1,"source":"train.csv"}',
-    )
-    assert run("first").download() == [["0", "0", "relabel", "1", "cionouklqvqp"]]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exgrad.errors import ExgradError
-from exgrad.mislabel.corrections.copies.edits import Edits, speller
+from exgrad.mislabel.corrections.copies.edits import Edits, spelled
 from exgrad.mislabel.files.names import fold
 from exgrad.mislabel.files.options import ReadOptions
 
@@ -37,9 +37,8 @@ def _relabelled(old: NDArray[Any], labels: dict[int, Any], options: ReadOptions)
             old[row, [int(name) for name in ([label] if isinstance(label, str) else label)]] = 1
         return old
     values = old.ravel().tolist()
-    spell = speller(values, options.task, options.decimal)
-    for row, label in labels.items():
-        values[row] = spell(label)
+    for row, cell in spelled(labels, values, options, None).items():
+        values[row] = cell
     new = np.array(values).reshape(old.shape)  # of a type wide enough for every value
     with np.errstate(all="ignore"):
         fits = old.dtype.kind == "f" or (new.astype(old.dtype) == new).all()

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from exgrad.mislabel.files.names import tidy
+from exgrad.mislabel.files.number_style import NumberStyle
+from exgrad.mislabel.files.options import ReadOptions
 from exgrad.mislabel.files.table import label_text
 
 Label = str | float | frozenset[str]  # a class, a value or a set of classes
@@ -17,34 +19,28 @@ class Edits(NamedTuple):
     dropped: frozenset[int]
 
 
-def speller(stored: list[Any], task: str, decimal: str | None) -> Callable[[Any], Any]:
-    """A function from a `Label` to a cell of the type and style of those in `stored`."""
-    if task == "regression":
-        return _number_speller(stored, decimal)
-    if task == "multilabel":
-        return _set_speller(stored)
-    return _by_text(stored).__getitem__
+def spelled(
+    labels: dict[int, Any], stored: list[Any], options: ReadOptions, delimiter: str | None
+) -> dict[int, Any]:
+    """Each row's new `Label` as a cell of the type and style of those in `stored`."""
+    if options.task != "regression":
+        spell = _set_speller(stored) if options.task == "multilabel" else _by_text(stored).__getitem__
+        return {row: spell(label) for row, label in labels.items()}
+    if 2 * sum(isinstance(cell, str) for cell in stored) > len(stored):
+        cells = list(map(label_text, stored))
+        style = NumberStyle.of(cells, options.decimal, delimiter)
+        return {row: style.spell(number, cells[row]) for row, number in labels.items()}
+    limit = 0 if any(isinstance(cell, float) for cell in stored) else 2**53
+    return {
+        row: int(value) if value.is_integer() and abs(value) < limit else value
+        for row, value in labels.items()
+    }
 
 
 def _by_text(values: list[Any]) -> dict[str, Any]:
     """The first value of each spelling, such as the number 7 for "7"."""
     found = {tidy(label_text(value)): value for value in reversed(values)}
     return {text: value.strip() if isinstance(value, str) else value for text, value in found.items()}
-
-
-def _number_speller(stored: list[Any], decimal: str | None) -> Callable[[float], Any]:
-    texts = [cell for cell in stored if isinstance(cell, str)]
-    # Three digits after the last mark may be a group of thousands, so those cells do not vote.
-    marks = Counter(found[1] for cell in texts if (found := re.search(r"([.,])(\d{1,2}|\d{4,})\D*$", cell)))
-    mark = decimal or max(".,", key=marks.__getitem__)
-    as_text = 2 * len(texts) > len(stored)
-    has_floats = any(isinstance(cell, float) for cell in stored)
-
-    def spell(number: float) -> Any:
-        value = int(number) if number.is_integer() and abs(number) < 2**53 and not has_floats else number
-        return str(value).replace(".", mark) if as_text else value
-
-    return spell
 
 
 def _set_speller(stored: list[Any]) -> Callable[[frozenset[str]], Any]:

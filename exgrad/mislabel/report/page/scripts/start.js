@@ -16,8 +16,7 @@ function connectWindow() {
   addEventListener("beforeunload", (event) => storage.isBroken && notDownloaded().length && event.preventDefault());
   document.addEventListener("keydown", onKey);
   document.addEventListener("decisions", () => {
-    for (const card of list.cards) card.refresh();
-    if (filters.view === "decisions") list.addNewDecisions();
+    list.update();
     showStatus();
   });
 }

@@ -21,7 +21,7 @@ function joinSet(names) {
 }
 
 /** `normal` gives one spelling to texts that mean the same, and `isValid` says whether the data can take one. */
-const labelKind = {
+const LABEL_KINDS = {
   class: {
     normal: (text) => text,
     isValid: (label) => classPlaces.has(label),
@@ -30,10 +30,10 @@ const labelKind = {
   },
   number: {
     normal: (text) => (text === "" ? "" : String(Number(Number(text.replace(",", ".")).toPrecision(15)))),
-    agree: (one, other) => one !== "" && Math.abs(one - other) <= 1e-7 * Math.abs(other),
+    agree: (one, other) => one !== "" && Math.abs(one - other) <= 2e-7 * Math.abs(other),
     isValid: (label) => label !== "" && Number.isFinite(Number(label)),
     classesIn: () => [],
-    shown: (label) => label,
+    shown: (label) => spelledNumber(label),
   },
   set: {
     normal: (text) => joinSet(splitSet(text)),
@@ -44,11 +44,13 @@ const labelKind = {
   // Targets that the page cannot edit, such as a sequence of tokens: a row is kept or dropped.
   fixed: {
     normal: (text) => text,
+    agree: (one, other) => one === other || one === "", // the first format did not hold such targets
     isValid: () => false,
     classesIn: (label) => [label],
-    shown: (label) => label,
+    shown: (label) => label.replace(/…[a-z]+$/, "…"),
   },
-}[report.labelKind];
+};
+const labelKind = LABEL_KINDS[report.labelKind];
 
 /** Whether a label from a file is the given one. A spreadsheet may have cut a number's last digits. */
 const isSameLabel = labelKind.agree ?? ((one, other) => one === other);

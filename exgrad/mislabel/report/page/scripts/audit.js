@@ -23,14 +23,14 @@ function stratifiedRate(sizes, checked, wrong) {
 }
 
 /**
- * Only the rows before the first open one count. The sample's order is random, so they are a fair sample too;
- * rows that were decided among the suspects, or because they were easy, are not.
+ * Only rows that were decided in the audit count, and only those before its first open one. The sample's order is
+ * random, so they are a fair sample too; rows that were decided as suspects, or because they were easy, are not.
  */
 function auditResult() {
   const { examples, strata, sizes } = report.audit;
   const [checked, wrong] = [sizes.map(() => 0), sizes.map(() => 0)];
   let done = 0;
-  for (; done < examples.length && decisions.get(examples[done]); done++) {
+  for (; done < examples.length && decisions.get(examples[done])?.audited; done++) {
     checked[strata[done]]++;
     if (decisions.get(examples[done]).decision !== "keep") wrong[strata[done]]++;
   }

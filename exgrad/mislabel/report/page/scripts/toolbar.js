@@ -3,7 +3,7 @@
 function showStatus() {
   const decided = decisions.byExample.size;
   const pending = notDownloaded().length;
-  byId("status").textContent = `${withCommas(list.items.length)} shown, ${withCommas(decided)} decided`;
+  byId("status").textContent = `${withCommas(list.examples.length)} shown, ${withCommas(decided)} decided`;
   byId("saved").textContent = pending
     ? `${counted(pending, "change")} not downloaded`
     : decided
@@ -22,12 +22,7 @@ function showView() {
   list.rebuild();
   showStatus();
   notify("undone");
-  offerEarlierDecisions(filters.view === "decisions");
-  const explainsStrays = decisions.strays && (filters.view === "decisions" || !decisions.byExample.size);
-  const strays =
-    `This browser also holds ${counted(decisions.strays, "decision")} on rows of a file named ${report.source} ` +
-    "that are not in this data: it is another file, or those rows have changed or gone. They are not used here.";
-  notify("strays", ...(explainsStrays ? [strays] : []));
+  showOffers(filters.view === "decisions");
 }
 
 function changeFilters(changes) {
@@ -43,6 +38,17 @@ function openView(changes) {
   list.goTo(list.current);
 }
 
+let clickedMenu = null; // it has the focus, even if it was closed unchanged, but keys are meant for the list
+
+/** A filter's menu takes keys only from a reader who works it by keys. */
+function releaseKeys(menu) {
+  let byKeys = false;
+  menu.addEventListener("keydown", () => (byKeys = true));
+  menu.addEventListener("pointerdown", () => ([clickedMenu, byKeys] = [menu, false]));
+  menu.addEventListener("blur", () => ([clickedMenu, byKeys] = [null, false]));
+  menu.addEventListener("change", () => byKeys || menu.blur());
+}
+
 function connectToolbar() {
   for (const tab of document.querySelectorAll("#views button")) {
     tab.onclick = () => changeFilters({ ...DEFAULT_FILTERS, view: tab.value });
@@ -52,7 +58,7 @@ function connectToolbar() {
     control.addEventListener(name === "search" ? "input" : "change", () =>
       changeFilters({ [name]: control.value }),
     );
-    if (name !== "search") afterMouseChoice(control, () => control.blur());
+    if (name !== "search") releaseKeys(control);
   }
   byId("undecided").onchange = ({ target }) => changeFilters({ undecided: target.checked ? "1" : "" });
   for (const pair of document.querySelectorAll("#confusions [data-label]")) {
@@ -62,6 +68,7 @@ function connectToolbar() {
   byId("undo").onclick = () => list.undo();
   byId("show-help").onclick = () => byId("help").showModal();
   byId("close-help").onclick = () => byId("help").close();
+  byId("enlarged").onclick = () => byId("enlarged").close();
   byId("download").onclick = downloadDecisions;
   byId("load").onclick = () => byId("file").click();
   byId("file").onchange = ({ target }) => loadChosenFile(target);
@@ -79,5 +86,6 @@ let lastClicked = null;
 
 /** The first click of a double click may scroll or redraw the list; the second must not decide what arrives. */
 function ignoreStrayClick(event) {
-  if (event.detail > 1 && event.target !== lastClicked && event.target.closest("button")) event.stopPropagation();
+  if (event.detail > 1 && event.target !== lastClicked && event.target.closest("button, .menu"))
+    event.stopPropagation();
 }

@@ -1,4 +1,4 @@
-// decisions.csv: downloading it, and loading one. `corrections/decisions.py` reads the same format.
+// decisions.csv: downloading it, and loading one. `mislabel/corrections/decisions.py` reads the same format.
 
 const FILE_COLUMNS = ["row", "label", "decision", "new_label"];
 
@@ -6,14 +6,29 @@ class UnfitFile extends Error {}
 
 function downloadDecisions() {
   reloadDecisions(); // another tab may have added some
+  if (byId("download").disabled) return;
+  // A fingerprint alone does not tell a row where many are alike, or where Python may have had only some columns.
+  const namesData = report.repeatedShare > 0.01 || report.fingerprintColumn !== "fingerprint";
   const lines = [...decisions.byExample]
     .sort(([one], [other]) => one - other)
-    .map(([example, { decision, newLabel }]) => {
+    .map(([example, { decision, newLabel, audited }], place) => {
       const { fingerprint, label, copy, copies } = identityOf(example);
-      const suffix = copies > 1 ? `-${copy}-of-${copies}` : "";
-      return [rowNumbers[example], label, decision, newLabel, fingerprint + suffix];
+      return {
+        row: rowNumbers[example],
+        label,
+        decision,
+        new_label: newLabel,
+        [report.fingerprintColumn]: fingerprint + (copies > 1 ? `-${copy}-of-${copies}` : ""),
+        data: namesData ? report.dataKey : "",
+        audited: audited ? "yes" : "",
+        input_columns: !place && report.inputColumns ? JSON.stringify(report.inputColumns) : "",
+      };
     });
-  const file = new Blob([formatCsv([[...FILE_COLUMNS, report.fingerprintColumn], ...lines])], { type: "text/csv" });
+  const optional = ["data", "audited", "input_columns"].filter((name) => lines.some((line) => line[name]));
+  const header = [...FILE_COLUMNS, report.fingerprintColumn, ...optional];
+  const file = new Blob([formatCsv([header, ...lines.map((line) => header.map((name) => line[name]))])], {
+    type: "text/csv",
+  });
   element("a", { href: URL.createObjectURL(file), download: "decisions.csv" }).click();
   markAllDownloaded();
 }
@@ -61,6 +76,13 @@ function decisionIn(record, example) {
   throw new UnfitFile(`It relabels row ${record.row} as “${record.new_label}”, which this data cannot take.`);
 }
 
+/** Whether a record may fit a row by chance: it is from other data, and its fingerprint says little here. */
+function isDoubtful(record, example) {
+  if (!record[report.fingerprintColumn]) return Boolean(record.fingerprint || record.input_fingerprint);
+  const isInPlace = record.data ? record.data === report.dataKey : Number(record.row) === rowNumbers[example];
+  return !isInPlace && !rowsAreDistinct;
+}
+
 /** Example -> decision, and how many of the file's decisions are about rows that this data lacks. */
 function readDecisions(text) {
   const records = readRecords(text).filter((record) => record.decision);
@@ -68,13 +90,17 @@ function readDecisions(text) {
   const loaded = new Map();
   examples.forEach((example, place) => {
     if (example === null) return;
-    const decision = decisionIn(records[place], example);
+    const decision = {
+      ...decisionIn(records[place], example),
+      audited: records[place].audited?.toLowerCase() === "yes",
+    };
     if (loaded.has(example) && !areEqual(loaded.get(example), decision)) {
       throw new UnfitFile(`It has two different decisions for row ${records[place].row}.`);
     }
     loaded.set(example, decision);
   });
-  return { loaded, missing: examples.filter((example) => example === null).length };
+  const doubtful = examples.some((example, place) => example !== null && isDoubtful(records[place], example));
+  return { loaded, doubtful, missing: examples.filter((example) => example === null).length };
 }
 
 /** Add the decisions on undecided rows. Those that would replace one wait for a click. */
@@ -98,12 +124,17 @@ function mergeDecisions(loaded, origin, remark = "") {
 
 function loadDecisions(name, text) {
   try {
-    const { loaded, missing } = readDecisions(text);
+    const { loaded, doubtful, missing } = readDecisions(text);
     const leftOut = `Left out: ${counted(missing, "decision")} on rows that this data lacks, or labels otherwise.`;
-    mergeDecisions(loaded, name, missing ? leftOut : "");
-    // After a merge no one file holds the whole review, so it needs a download.
-    const isWhole = [...decisions.byExample].every(([example, made]) => areEqual(made, loaded.get(example)));
-    if (isWhole && !missing) markAllDownloaded();
+    const load = () => {
+      mergeDecisions(loaded, name, missing ? leftOut : "");
+      // After a merge no one file holds the whole review, so it needs a download.
+      const isWhole = [...decisions.byExample].every(([example, made]) => areEqual(made, loaded.get(example)));
+      if (isWhole && !missing && !doubtful) markAllDownloaded();
+    };
+    const doubt = `${name} is from a report on other data, and its ${counted(loaded.size, "decision")} may fit these rows only by chance. `;
+    if (doubtful) notify("loaded", doubt, button("Load them anyway", load, { className: "import" }));
+    else load();
   } catch (error) {
     if (!(error instanceof UnfitFile)) throw error;
     notify("loaded", `Nothing was loaded from ${name}. ${error.message}`);

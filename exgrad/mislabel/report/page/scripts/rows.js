@@ -8,7 +8,9 @@ const detailsOf = (example) => report.details[example];
 /** The suggested label, or null if there is none other than the given one. */
 function suggestionFor(example) {
   const text = detailsOf(example)?.suggested;
-  return text === undefined || labelKind.normal(text) === labelOf(example) ? null : labelKind.normal(text);
+  if (text === undefined) return null;
+  const label = labelKind.normal(report.labelKind === "number" ? likeTheLabels(text) : text);
+  return label === labelOf(example) ? null : label;
 }
 
 /** Row and line numbers come as runs: [first example, its number], counting up from there. */

@@ -29,10 +29,15 @@ function notify(name, ...content) {
   else notice.remove();
 }
 
-/** A menu keeps the focus after a click, and would take the next key for the first letter of an entry. */
-function afterMouseChoice(menu, action) {
-  let byMouse = false;
-  menu.addEventListener("pointerdown", () => (byMouse = true));
-  menu.addEventListener("keydown", () => (byMouse = false));
-  menu.addEventListener("change", () => byMouse && action());
+/** Give `parent` these children. Those that are in place already are not touched, and so keep the focus. */
+function arrange(parent, nodes) {
+  for (const child of [...parent.children]) if (!nodes.includes(child)) child.remove();
+  nodes.forEach(
+    (node, place) => parent.children[place] === node || parent.insertBefore(node, parent.children[place] ?? null),
+  );
+}
+
+function focusAndSelect(field) {
+  field?.focus();
+  field?.select();
 }

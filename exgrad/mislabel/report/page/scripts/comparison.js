@@ -76,7 +76,7 @@ function pictureStrip(example, others) {
           .filter(Boolean)
           .join(", "),
       },
-      element("img", { src: detailsOf(other).picture ?? "data:,", alt: `Row ${rowNumbers[other]}` }),
+      pictureView(other),
       labelTag(labelOf(other), labelOf(example), suggestionFor(example)),
       detailsOf(other).split && element("div.quiet", detailsOf(other).split),
     );

@@ -23,14 +23,47 @@ function placeInFile(example) {
   return [line, detailsOf(example)?.split].filter(Boolean);
 }
 
-/** `against` holds the columns and words to mark. */
-function exampleView(example, against) {
+function pictureView(example) {
+  const [src, alt] = [detailsOf(example).picture ?? "data:,", `The picture of row ${rowNumbers[example]}`];
+  const enlarge = () => {
+    byId("enlarged").replaceChildren(element("img", { src, alt }));
+    byId("enlarged").showModal();
+  };
+  return element("img", { src, alt, onclick: enlarge });
+}
+
+/** Position -> word, if there is a word for each tag, or for each position up to the last tag. */
+function wordsByPosition({ words, tags }) {
+  const tagged = [...tags.keys()].filter((position) => tags[position] >= 0);
+  if (words.length === tagged.length) return new Map(tagged.map((position, place) => [position, words[place]]));
+  return new Map(words.length > (tagged.at(-1) ?? 0) && words.length <= tags.length + 1 ? words.entries() : []);
+}
+
+/** Each token above its tag. Without words, a token is its position. */
+function tokensView(details, suspect) {
+  const words = wordsByPosition(details);
+  const token = (tag, position) =>
+    tag >= 0 &&
+    element(
+      position === suspect?.position ? "mark" : "span",
+      element("b", words.get(position) ?? `#${position}`),
+      element("small", report.classes[tag]),
+    );
+  return element("p.tokens", { dir: "auto" }, details.tags.map(token));
+}
+
+function tokenVerdictView(example) {
+  const { tags, token } = detailsOf(example);
+  const given = report.classes[tags[token.position]] ?? "";
+  const expected = token.expected !== given && [", and the model expects ", element("b.suggested", token.expected)];
+  return element("p", "The marked token is tagged ", element("b.given", given), expected);
+}
+
+/** `against` holds the columns and words to mark, and `token` the position. */
+function exampleView(example, against, token) {
   const details = detailsOf(example);
   if (!details) {
-    return element(
-      "div.example.quiet",
-      "This report does not include the row's content. --max-suspects adds more.",
-    );
+    return element("div.example.quiet", "This report does not include the row's content.");
   }
   const field = ([name, value]) => {
     const tag = against.columns?.includes(name) ? "mark" : "span";
@@ -39,8 +72,11 @@ function exampleView(example, against) {
   const fields = [...valuesOf(example)].map(field);
   return element(
     "div.example",
-    details.picture && element("img", { src: details.picture, alt: `The picture of row ${rowNumbers[example]}` }),
-    details.text && element("p.text", { dir: "auto" }, withMarkedWords(details.text, against.words)),
+    details.picture && pictureView(example),
+    details.text &&
+      !(details.tags && wordsByPosition(details).size) &&
+      element("p.text", { dir: "auto" }, withMarkedWords(details.text, against.words)),
+    details.tags && tokensView(details, token),
     fields.length && element("p.fields", fields, details.hidden && element("i", `and ${details.hidden} more`)),
   );
 }

@@ -1,4 +1,4 @@
-// Which rows the list shows, and in what order. An item is the examples of one card.
+// Which rows the list shows, and in what order.
 
 const DEFAULT_FILTERS = { view: "suspects", filter: "", suggested: "", search: "", sort: "score", undecided: "" };
 const CONTROLS = ["filter", "suggested", "search", "sort"];
@@ -25,29 +25,13 @@ function writeFilters(changes) {
   readFilters();
 }
 
-const conflictOf = new Map(report.conflicts.flatMap((group) => group.map((example) => [example, group])));
-const separated = new Set(); // the groups that the reader decides one by one
-
-/** Each conflict once, led by the first of its rows that comes up. */
-function withConflictsTogether(examples) {
-  const seen = new Set();
-  return examples.flatMap((example) => {
-    const group = conflictOf.get(example);
-    if (!group) return [[example]];
-    if (seen.has(group)) return [];
-    seen.add(group);
-    const members = [example, ...group.filter((other) => other !== example)];
-    return separated.has(group) ? members.map((member) => [member]) : [members];
-  });
-}
-
 const VIEWS = {
-  suspects: () => withConflictsTogether(report.suspects),
-  duplicates: () => withConflictsTogether(report.conflicts.map(([first]) => first)),
-  audit: () => report.audit.examples.map((example) => [example]),
+  suspects: suspectsInOrder,
+  duplicates: () => report.groups.flatMap((group) => group.slice(0, report.shownDuplicates)),
+  audit: () => report.audit.examples,
   decisions: () => {
     const score = (example) => detailsOf(example)?.score ?? -Number.MAX_VALUE;
-    return [...decisions.byExample.keys()].sort((a, b) => score(b) - score(a) || a - b).map((example) => [example]);
+    return [...decisions.byExample.keys()].sort((a, b) => score(b) - score(a) || a - b);
   },
 };
 
@@ -57,7 +41,10 @@ const searchTexts = new Map();
 function matchesSearch(example, terms) {
   if (!searchTexts.has(example)) {
     const { text, values = [], split } = detailsOf(example) ?? {};
-    searchTexts.set(example, [labelOf(example), text, split, ...values].join("\n").toLowerCase());
+    searchTexts.set(
+      example,
+      [labelOf(example), labelKind.shown(labelOf(example)), text, split, ...values].join("\n").toLowerCase(),
+    );
   }
   const numbers = [rowNumbers[example], lineNumbers?.[example]].filter(Number.isInteger).map(String);
   return terms.every((term) => numbers.includes(term) || searchTexts.get(example).includes(term));
@@ -78,23 +65,25 @@ function compareLabels(one, other) {
 
 const ORDERS = {
   score: () => 0, // the views list them so
-  row: ([one], [other]) => one - other,
-  label: ([one], [other]) => compareLabels(labelOf(one), labelOf(other)),
-  suggested: ([one], [other]) => compareLabels(suggestionFor(one), suggestionFor(other)),
+  row: (one, other) => one - other,
+  label: (one, other) => compareLabels(labelOf(one), labelOf(other)),
+  suggested: (one, other) => compareLabels(suggestionFor(one), suggestionFor(other)),
 };
 
-const isDecided = (item) => item.every((example) => decisions.get(example));
+const isRanked = () => filters.view === "suspects" && filters.sort === "score";
+const isOpen = (example) => !(filters.view === "audit" ? decisions.get(example)?.audited : decisions.get(example));
 
-function selectItems() {
-  const items = VIEWS[filters.view]();
-  if (filters.view === "audit") return items; // a filter or an order would bias the sample
+function selectExamples() {
+  const examples = VIEWS[filters.view]();
+  if (filters.view === "audit") return examples; // a filter or an order would bias the sample
   const terms = filters.search.toLowerCase().split(/\s+/).filter(Boolean);
   const matches = (example) =>
     matchesClass(labelOf(example), filters.filter) &&
     matchesClass(suggestionFor(example), filters.suggested) &&
     (!terms.length || matchesSearch(example, terms));
   const hidesDecided = filters.undecided && filters.view !== "decisions";
-  return items
-    .filter((item) => item.some(matches) && !(hidesDecided && isDecided(item)))
+  return examples
+    .filter((example) => matches(example) && (!hidesDecided || isOpen(example)))
+    .slice(0, filters.view === "suspects" ? report.suspects.length : Infinity)
     .sort(ORDERS[filters.sort]);
 }
