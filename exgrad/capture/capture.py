@@ -110,10 +110,12 @@ class Capture:
     def seeded(self, seeds: Sequence[Tensor]) -> Seeds:
         return [(root, seed) for root, seed in zip(self.graph.topology.roots, seeds, strict=True) if root]
 
-    def summed(self, seeds: Sequence[Tensor], create_graph: bool = False, columns: bool = False) -> Grads:
+    def summed(
+        self, seeds: Sequence[Tensor], create_graph: bool = False, columns: bool = False, copies: bool = True
+    ) -> Grads:
         """The ordinary gradient by each target: the sum over the examples."""
         targets, live = self.graph.topology.targets, self.seeded(seeds)
-        run = partial(gradients_at, self.graph, links=[link for link in targets if link])
+        run = partial(gradients_at, self.graph, links=[link for link in targets if link], copies=copies)
         with Scope():
             self._set_grad_mode(create_graph)
             found = iter(() if not live else for_each_column(run, live) if columns else run(live))

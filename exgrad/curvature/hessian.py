@@ -25,7 +25,9 @@ from exgrad.curvature.progress import Progress
 from exgrad.curvature.propagation import Propagation
 from exgrad.first_order.trees import Layout
 from exgrad.graph.graph import Graph
+from exgrad.graph.nodes import CUSTOM
 from exgrad.graph.topology import Mask
+from exgrad.ops.base import OPS, piecewise_linear
 from exgrad.ops.custom import require_twice_differentiable
 from exgrad.ownership.owners import ONE_EACH
 
@@ -52,10 +54,9 @@ class Hessians(Matrices):
             if isinstance(v, Tensor) and v.shape == leaf.shape
         ]
         if len(shared) == len(leaves):
-            positions, second = self._summed_gradient
-            found = second.summed(
-                [shared[at].detach().to(leaves[at].device, leaves[at].dtype) for at in positions]
-            )
+            positions, second, copies = self._summed_gradient
+            seeds = [shared[at].detach().to(leaves[at].device, leaves[at].dtype) for at in positions]
+            found = second.summed(seeds, copies=copies)
         else:
             slopes, second = self._slopes(vectors)
             found = second.summed([torch.ones_like(slopes)])
@@ -151,7 +152,26 @@ class Hessians(Matrices):
         ]
 
     @cached_property
-    def _summed_gradient(self) -> tuple[list[int], Capture]:
+    def _summed_gradient(self) -> tuple[list[int], Capture, bool]:
+        """The parameters whose gradient varies, a capture of those, and whether its seeds need copies."""
         gradients = self._first.summed([self._ones], create_graph=True)
         varying = {at: part for at, part in enumerate(gradients) if part is not None and part.requires_grad}
-        return list(varying), Capture(list(varying.values()), [ONE_EACH] * len(varying), 1, self.tensors)
+        second = Capture(list(varying.values()), [ONE_EACH] * len(varying), 1, self.tensors)
+        return list(varying), second, _exposes_seeds(second.graph, self._first.graph)
+
+
+def _exposes_seeds(second: Graph, first: Graph) -> bool:
+    """Whether a seed itself may reach the user's hooks or functions. Most first meet a product, and are then safe."""
+    reached = {root.vertex for root in second.topology.roots if root}
+    for vertex, node in reversed(list(enumerate(second.nodes))):
+        if vertex in reached:
+            if node.op_type == CUSTOM or node.grad_fn in first.places:
+                return True
+            op = OPS[node.op_type]
+            inputs = second.topology.inputs[vertex]
+            reached |= {
+                link.vertex
+                for slot, link in inputs
+                if op.curvature is piecewise_linear or slot == op.added_slot
+            }
+    return False

@@ -26,10 +26,10 @@ Visit: TypeAlias = Callable[[Graph, Seeds, "Stops", Callable[[int, Grads], None]
 _IDLE_HOOK = CallHook(None)
 
 
-def gradients_at(graph: Graph, seeds: Seeds, links: Sequence[Link]) -> Grads:
+def gradients_at(graph: Graph, seeds: Seeds, links: Sequence[Link], copies: bool = True) -> Grads:
     """What ``torch.autograd.grad`` would give for the tensors at these links, as dense tensors."""
     # A user's backward or hook may overwrite the gradient that it gets, and a seed may serve another pass.
-    gradients = _run_engine(graph, [(link, seed.clone()) for link, seed in seeds], links)
+    gradients = _run_engine(graph, [(link, seed.clone()) for link, seed in seeds] if copies else seeds, links)
     return tuple([g if g is None or g.layout == torch.strided else g.to_dense() for g in gradients])
 
 

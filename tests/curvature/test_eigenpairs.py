@@ -83,3 +83,24 @@ def test_the_top_pair_within_three_vectors_and_with_a_bar(run, capsys):
     assert "eigenvalues" in capsys.readouterr().err
     with pytest.raises(exgrad.ExgradError, match="max_bytes"):
         mean.eigenvalues(max_bytes="1 GB")
+
+
+def test_a_hook_that_works_in_place_leaves_the_vector_alone(device):
+    """The gradient by one factor is the other factor itself, so a product's seed goes straight to its hook."""
+    first, second = (torch.ones(3, device=device, requires_grad=True) for _ in "12")
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, left, right):
+            ctx.save_for_backward(left, right)
+            return (left @ right)[None]
+
+        @staticmethod
+        def backward(ctx, delta):
+            return ctx.saved_tensors[::-1]  # δ is one
+
+    exgrad.register_rule(Product, twice_differentiable=True)
+    (hidden := first + 0).register_hook(lambda gradient: gradient.data.mul_(1).add_(0.5))
+    vector = torch.ones(2, 3, device=device).unbind()
+    exgrad.hessians(Product.apply(hidden, second), [first, second]).mean().matvec(vector)
+    assert all((part == 1).all() for part in vector)
