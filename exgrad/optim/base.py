@@ -21,7 +21,7 @@ from exgrad.optim.engine.passes import CallersPass, Examples, Reading, own_pass
 from exgrad.optim.engine.pending import Pending
 from exgrad.optim.engine.slots import Slot, slots_of
 from exgrad.optim.engine.subclasses import Probe, checked_directions, is_ours
-from exgrad.optim.engine.team import Team, joined, joined_as_averaged
+from exgrad.optim.engine.team import Team, has_replicas, joined, joined_as_averaged
 from exgrad.optim.engine.trees import Tree, grads_of, local, peaks, require_finite, wide
 
 Closure = Callable[[], Tensor | tuple[Tensor, Tensor] | None]
@@ -123,7 +123,8 @@ class PerExampleOptimizer(Optimizer):
             if earlier.refusal:  # only now, since under FSDP2 the other ranks need this one in the pass
                 raise ExgradError(earlier.refusal)
             require_finite(gradient, batch.means)
-            if self._team.has_replicas(ranks, examples.parameters):
+            if has_replicas(ranks, examples.parameters):
+                self._team.require_same_weights(ranks, examples.parameters)
                 batch, gradient = joined(batch, gradient, ranks, examples.parameters)
             if not batch.size:
                 raise ExgradError(_EMPTY)
@@ -221,7 +222,8 @@ class PerExampleOptimizer(Optimizer):
         was_reduced = self._pending.route == "reduce"
         require_finite(gradient, batch.means if was_reduced else {})
         if was_reduced:
-            if self._team.has_replicas(ranks, parameters):
+            if has_replicas(ranks, parameters):
+                self._team.require_same_weights(ranks, parameters)
                 batch = joined_as_averaged(batch, ranks, parameters)
             batch = replace(batch, weight=batch.weight * batch.size)
         batch = batch.with_weight(1.0)

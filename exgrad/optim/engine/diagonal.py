@@ -11,10 +11,10 @@ from exgrad.optim.engine.slots import Slot
 
 def request(examples: Examples) -> Reading:
     """The second moment, which the stream takes layer by layer."""
-    squares = examples.ask().second_moment()
+    squares = examples.second_moment()
 
     def read(hooks: Factors) -> Batch:
-        means = {"square": used(squares.result(), examples.unused)}
+        means = {"square": used(squares(), examples.unused)}
         return Batch(means=means, laws={"square": Law(2, is_entrywise=True)}).scaled(hooks)
 
     return read

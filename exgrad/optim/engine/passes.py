@@ -39,6 +39,8 @@ class Examples:
         self.size = self.stream.total_count  # under FSDP2, of all ranks
         self.unused = set.intersection(*self.stream.of_all_ranks(set(self.stream.unused_parameters)))
         self.is_streamed = False  # whether anything was asked of the stream
+        self.moments: Any = None  # a handle, where the mean comes with the second moment
+        self.is_own_pass = False
         self.earlier = 0  # how many examples the step has already
         are_gathered = self.stream.is_sharded and not any(map(is_sharded, parameters.values()))
         if are_gathered or (self.size and self.unused == parameters.keys()):
@@ -56,6 +58,13 @@ class Examples:
         self.is_streamed = True
         return self.stream
 
+    def second_moment(self) -> Callable[[], Tree]:
+        """Our own pass must form the mean too, which costs least together with this."""
+        if not self.is_own_pass:
+            return self.ask().second_moment().result
+        self.moments = moments = self.ask().moments()
+        return lambda: moments.result()[1]
+
     def label(self, batch: Batch) -> Batch:
         return replace(batch, size=self.size, names=self.parameters.keys() - self.unused)
 
@@ -72,20 +81,28 @@ def own_pass(examples: Examples, request: Request) -> tuple[Batch, Tree]:
     """
     if not examples.size:
         return Batch(), {}
-    reading, stream = request(examples), examples.stream
-    if not examples.is_streamed:  # one summed loss takes one pass, however the examples mix
-        with torch.enable_grad():
-            stream = StepStream(examples.losses.sum()[None], examples.parameters)
-    total = stream.sum()
-    stream.close()
-    gradient = {
-        name: part.div_(examples.size) for name, part in used(total.result(), examples.unused).items()
-    }
+    examples.is_own_pass = True
+    reading = request(examples)
+    gradient = _mean_gradient(examples)
     hooked = {name: p for name, p in examples.parameters.items() if p._backward_hooks and not is_sharded(p)}
     with HookWatch(hooked) as watch:
         for name in filter(hooked.__contains__, gradient):
             (gradient[name],) = torch.autograd.grad(hooked[name], hooked[name], gradient[name])
     return examples.label(reading(watch.on_arrival)), gradient
+
+
+def _mean_gradient(examples: Examples) -> Tree:
+    """This takes the pass."""
+    stream = examples.stream
+    if examples.moments is not None:
+        stream.close()
+        return used(examples.moments.result()[0], examples.unused)
+    if not examples.is_streamed:  # one summed loss takes one pass, however the examples mix
+        with torch.enable_grad():
+            stream = StepStream(examples.losses.sum()[None], examples.parameters)
+    total = stream.sum()
+    stream.close()
+    return {name: part.div_(examples.size) for name, part in used(total.result(), examples.unused).items()}
 
 
 class CallersPass:

@@ -40,14 +40,16 @@ class Team:
             )
         return Ranks(None)
 
-    def has_replicas(self, ranks: Ranks, parameters: Tree) -> bool:
-        """Whether several ranks each hold all parameters. The first call makes sure that they hold the same."""
-        if ranks.size == 1 or any(map(is_sharded, parameters.values())):
-            return False
+    def require_same_weights(self, ranks: Ranks, parameters: Tree) -> None:
+        """Once, since equal steps keep them so."""
         if not self._weights_compared:
             require_same_weights(parameters, ranks)
             self._weights_compared = True
-        return True
+
+
+def has_replicas(ranks: Ranks, parameters: Tree) -> bool:
+    """Whether several ranks each hold all parameters, and the statistics of their own examples."""
+    return ranks.size > 1 and not any(map(is_sharded, parameters.values()))
 
 
 def joined(batch: Batch, gradient: Tree, ranks: Ranks, parameters: Tree) -> tuple[Batch, Tree]:

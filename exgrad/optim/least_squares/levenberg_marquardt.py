@@ -2,26 +2,29 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from exgrad.data import Group
 from exgrad.eager import eager
 from exgrad.errors import ConvergenceWarning, ExgradError, warn
-from exgrad.optim.engine.checked import CheckedOptimizer, Slot
+from exgrad.optim.engine import checkpoint, groups
 from exgrad.optim.engine.options import (
     COUNT,
     FLAG,
     FRACTION,
     NON_NEGATIVE,
     POSITIVE,
-    Rule,
     optional,
     read_options,
+    shared,
 )
+from exgrad.optim.engine.slots import Slot, slots_of
+from exgrad.optim.engine.team import Team
+from exgrad.optim.engine.trees import wide
 from exgrad.optim.least_squares.convergence import Fit, Verdict, verdict
 from exgrad.optim.least_squares.linearization import Linearization
 from exgrad.optim.least_squares.residuals import Closure, Residuals
@@ -31,9 +34,18 @@ from exgrad.optim.linalg.rows import MAX_BYTES, Columns
 # As shares of the trace of JᵀJ. The least only keeps the damping within reach of one step's trials.
 _FIRST_DAMPING, _LEAST_DAMPING = 1e-2, 1e-32
 _HISTORY = "largest", "largest_norms"  # of each entry's magnitude, and of its column of J
+_RULES = {
+    "damping": optional(POSITIVE),
+    "scaled": shared(FLAG)._replace(former=False),
+    "geodesic": shared(FLAG),
+    "momentum": FRACTION,
+    "adapt_damping": shared(FLAG),
+    "lr": NON_NEGATIVE,
+    "max_bytes": shared(COUNT),
+}
 
 
-class LevenbergMarquardt(CheckedOptimizer):
+class LevenbergMarquardt(Optimizer):
     """Minimises ½‖r‖² by steps v = −(JᵀJ + λD²)⁻¹ Jᵀr, where J is the Jacobian of the residuals r.
 
     A step that would raise the loss is retried with a larger damping λ, and one that succeeds sets the λ of the
@@ -56,18 +68,6 @@ class LevenbergMarquardt(CheckedOptimizer):
     (True, ['3', '2e+09'])
     """
 
-    _rules: ClassVar[dict[str, Rule]] = {
-        "damping": optional(POSITIVE),
-        "scaled": FLAG,
-        "geodesic": FLAG,
-        "momentum": FRACTION,
-        "adapt_damping": FLAG,
-        "lr": NON_NEGATIVE,
-        "max_bytes": COUNT,
-    }
-    _same_in_all_groups = ("scaled", "geodesic", "adapt_damping", "max_bytes")
-    _added_options: ClassVar[dict[str, Any]] = {"scaled": False}
-
     def __init__(
         self,
         params: ParamsT,
@@ -83,7 +83,11 @@ class LevenbergMarquardt(CheckedOptimizer):
     ) -> None:
         options = {"momentum": momentum, "adapt_damping": adapt_damping, "max_bytes": max_bytes}
         scaled = damping is None if scaled is None else scaled
-        super().__init__(params, group, damping=damping, scaled=scaled, geodesic=geodesic, lr=lr, **options)
+        groups.initialize(
+            self, params, _RULES, damping=damping, scaled=scaled, geodesic=geodesic, lr=lr, **options
+        )
+        self._team = Team(group)
+        self._team.ranks(self)
 
     @eager
     def step(self, closure: Closure | None = None) -> float:  # type: ignore[override]
@@ -91,7 +95,8 @@ class LevenbergMarquardt(CheckedOptimizer):
 
         `closure` returns the residuals, as a tensor of any shape or a list of them, and is called several times.
         """
-        if closure is None and self._start_blank_if_asked():
+        if closure is None and (slots := checkpoint.slots_to_start(self)):
+            self.state.update({slot.parameter: self._blank_state(slot) for slot in slots})
             return float("nan")
         return self._step(closure)[0]
 
@@ -114,17 +119,32 @@ class LevenbergMarquardt(CheckedOptimizer):
             warn(f"The fit has not converged after {steps} steps: {fit.reason}.", ConvergenceWarning)
         return fit
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        groups.add(self, param_group, _RULES, partial(groups.check, self, _RULES))
+
+    def state_dict(self) -> dict[str, Any]:
+        return checkpoint.save(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        checkpoint.load(self, state_dict, _RULES, lambda key, saved, parameter: wide(parameter.dtype))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_team": self._team}
+
+    def _option(self, name: str) -> Any:
+        return self.param_groups[0][name]
+
     def _step(
         self, closure: Closure | None, judge: Callable[[Linearization, float], Verdict] | None = None
     ) -> tuple[float, float, Verdict]:
         """The loss before and after the step, and what `judge` made of it."""
-        ranks, problem = self._ranks(), None
+        ranks, problem = self._team.ranks(self), None
         try:
             with ranks.together():
                 slots = self._trainable_slots(closure)
                 assert closure is not None
                 columns = Columns({slot.name: slot.parameter for slot in slots})
-                self._compare_weights(columns.parameters, ranks)
+                self._team.require_same_weights(ranks, columns.parameters)
                 # A parameter with more damping is one with shorter columns.
                 damping = next((g["damping"] for g in self.param_groups if g["damping"] is not None), None)
                 stretch = {slot.name: self._damping_share(slot.options, damping) ** -0.5 for slot in slots}
@@ -137,7 +157,7 @@ class LevenbergMarquardt(CheckedOptimizer):
                     scaled=self._option("scaled"),
                     max_bytes=self._option("max_bytes"),
                 )
-                if not self._peek_shared_state().get("step"):
+                if not slots_of(self)[0].peek("step"):
                     _require_repeatable(problem)
                 outcome = self._search(problem, slots, columns, damping)
                 ending = judge(problem, outcome.loss) if judge else None
@@ -158,8 +178,8 @@ class LevenbergMarquardt(CheckedOptimizer):
                 f"step() got {type(closure).__name__} for its closure, but it evaluates the residuals several times "
                 "and does not read .grad. Pass a function that returns them, as in step(lambda: model(x) - y)."
             )
-        self._check_groups()
-        slots = [slot for slot in self._slots() if slot.parameter.requires_grad]
+        groups.check(self, _RULES)
+        slots = [slot for slot in slots_of(self) if slot.parameter.requires_grad]
         if not slots:
             raise ExgradError(
                 "No parameter requires gradients, so none can be fitted. Call requires_grad_()."
@@ -209,7 +229,7 @@ class LevenbergMarquardt(CheckedOptimizer):
             for group in self.param_groups:
                 group["damping"] = outcome.next_damping * self._damping_share(group, damping)
         steps = columns.unflatten(problem.stretch * (0 if outcome.step is None else outcome.step))
-        for slot in self._slots():
+        for slot in slots_of(self):
             slot.count_step()
         history = {key: columns.unflatten(values) for key, values in problem.history.items()}
         for slot in slots:
