@@ -6,6 +6,7 @@ a matrix (example, column), and each column takes a pass. Each parameter gets th
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from functools import partial
 from itertools import combinations, product
 from math import prod
@@ -31,6 +32,14 @@ from exgrad.ownership.structure import Mixing, data_rows
 
 _MOST_JOINED = 12  # vectors at the same points, joined end to end
 _MOST_OF_ONE_EXAMPLE = 1024  # with more outputs, the loop takes less memory, and warns of its time
+
+
+class Demand(Enum):
+    """What an arrangement must do for a parameter. Each is tried only if none meets the one before."""
+
+    PLAINLY_OWN_ROWS = auto()  # the graph's structure shows that its layers' rows have owners
+    OWN_ROWS = auto()  # probing shows it
+    NO_LOOP = auto()  # it also takes rows that all examples share, such as those of class prototypes
 
 
 class Arrangement(NamedTuple):
@@ -129,12 +138,15 @@ def _plan(flat: Tensor, whole: Capture, shape: tuple[int, ...]) -> dict[Arrangem
     arrangements = _arrangements(whole, shape)
     needed: dict[Arrangement, set[int]] = {}  # with the parameters that each one serves well
     waiting = set(everything)
-    for may_probe, arrangement in product((False, True), arrangements):
-        served = set(everything) - _ill_served(
-            flat, _capture(flat, whole, arrangement, everything), may_probe
-        )
+    for demand, arrangement in product(Demand, arrangements):
+        if demand is Demand.NO_LOOP and 0 in arrangement.axes:
+            continue  # the batch would pass for shared rows, at the loop's cost and with no warning
+        capture = _capture(flat, whole, arrangement, everything)
+        served = set(everything) - _ill_served(flat, capture, demand)
         if served & waiting:
-            needed[arrangement] = served
+            needed.setdefault(arrangement, set()).update(
+                served & waiting if demand is Demand.NO_LOOP else served
+            )
             waiting -= served
         if not waiting:
             break
@@ -159,15 +171,17 @@ def _arrangements(whole: Capture, shape_given: tuple[int, ...]) -> list[Arrangem
     return sorted(one for one in found if one.columns < count or may_be_one or not one.axes)
 
 
-def _ill_served(flat: Tensor, capture: Capture, may_probe: bool) -> set[int]:
+def _ill_served(flat: Tensor, capture: Capture, demand: Demand) -> set[int]:
     """The parameters for which each example would take its own pass through rows of data."""
     graph, division = capture.graph, capture.division(at_this_point=True)
-    if may_probe and division.needs_probe:
+    if demand is not Demand.PLAINLY_OWN_ROWS and division.needs_probe:
         seed = 1 + torch.rand(len(flat), generator=torch.Generator().manual_seed(0), device="cpu").to(flat)
         division = capture.settled_division(
             capture.seeded([seed.view(capture.count, -1).squeeze(1)]), Options()
         )
     repeated = set(capture.findings(division).slow)
+    if demand is Demand.NO_LOOP:
+        return repeated
     for link in {link for inputs in division.boundary.uses.values() for _, link in inputs}:
         if max(data_rows(graph, link), default=0) > 1:
             repeated.update(positions_in(graph.topology.reach(link)))

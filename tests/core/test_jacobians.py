@@ -85,6 +85,13 @@ def test_rows_are_the_entries_gradients(name):
     assert "batched autograd" not in g.explain() and all(p.grad is None for p in model.parameters())
 
 
+def test_a_layer_that_also_embeds_the_classes_needs_no_loop():
+    model = mlp(2, 4)
+    outputs = model(torch.randn(5, 2)) @ model(torch.randn(3, 2)).T
+    g = exgrad.jacobians(outputs, model, strict=True)
+    oracle.assert_close(g.stack(), oracle.loop(outputs.flatten(), model), 1e-9)
+
+
 def test_each_tower_holds_only_its_own_rows():
     model = nn.ModuleList([mlp(3, 4), mlp(1, 4)])
     g = exgrad.jacobians(deeponet(model), model)

@@ -1,5 +1,6 @@
 """Whether a fit has converged. No test here depends on the damping, or on the parameters' units."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -33,7 +34,10 @@ def verdict(problem: Linearization, cost: float, tolerance: float | None) -> Ver
     elif _is_in_a_bowl(problem):
         reason = "the cost is at a minimum, to its rounding error"
     else:
-        return False, "no step lowers the cost, as on a plateau or at a kink. Start from other values"
+        return (
+            False,
+            "no step lowers the cost, as on a plateau or at a kink. Start from other values, in float64",
+        )
     if _has_faded_entries(problem):
         return (
             False,
@@ -46,17 +50,24 @@ def _rounding(problem: Linearization) -> float:
     """The cost that rounding the parameters would explain. Those that all shrink to zero keep their earlier size."""
     is_zero = (problem.start.abs() <= problem.eps**0.5 * problem.largest).all()
     sizes = problem.largest if is_zero else problem.start
-    return (2 * problem.eps * (problem.column_norms * sizes).norm().item()) ** 2
+    return float((2 * problem.eps * problem.column_norms * sizes).square().sum())
 
 
 def _is_in_a_bowl(problem: Linearization) -> bool:
-    """Whether, along the undamped step, the true curvature outweighs the slope within a tiny distance."""
+    """Whether, along the undamped step, the true curvature outweighs slope and rounding within a tiny distance."""
     moves = (problem.undamped * problem.stretch / problem.largest).abs().nan_to_num(posinf=0)
     step = problem.undamped * (problem.eps ** (1 / 3) / moves.max().item() if moves.any() else 1)
     change = problem.times(step)
-    # Second order only: in fourth order the cost also rises on both sides of a curved valley's floor.
-    rise = min(problem.dot(problem.r, problem.at(side * step) - problem.r) for side in (1, -1))
-    return rise + problem.half_square(change) > 2 * abs(problem.dot(problem.r, change))
+    least = 2 * abs(problem.dot(problem.r, change)) + math.sqrt(problem.loss * _rounding(problem))
+
+    def rise(length: float) -> float:
+        """To second order only: in fourth order the cost also rises on both sides of a curved valley's floor."""
+        return problem.dot(problem.r, problem.at(length * step) - problem.r) + problem.half_square(
+            length * change
+        )
+
+    # Rounding and kinks also raise the cost on both sides, but not with the square of the distance.
+    return all(least < rise(side) < rise(10 * side) / 50 for side in (1, -1))
 
 
 def _has_faded_entries(problem: Linearization) -> bool:

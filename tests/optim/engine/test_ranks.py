@@ -155,6 +155,15 @@ def least_squares(rank, size, **options):
     return torch.cat([weights(model), torch.tensor(losses, dtype=torch.float64)])
 
 
+def minimized(rank):
+    """The last entry is never used, so the test for a plateau runs too."""
+    p = torch.nn.Parameter(torch.ones(3, dtype=torch.float64))
+    t = share(DATA[0], 3, rank)[0][:, 0]
+    optimizer = build_on(rank, LevenbergMarquardt, torch.nn.ParameterList([p]))
+    fit = optimizer.minimize(lambda: p[0] * (p[1] * t).exp() - t.sin() - 2)
+    return torch.tensor([*p.tolist(), fit.cost, fit.converged], dtype=torch.float64).round(decimals=5)
+
+
 def least_squares_failing_on_rank_1(rank, size, failing_call):
     model, calls = network(), count()
     optimizer, inputs = build_on(rank, LevenbergMarquardt, model), batches(1, size // 2, seed=rank)[0][0]
@@ -186,6 +195,7 @@ SCENARIOS = {
     },
     "reduced_with_a_head_on_one_rank": reduced_with_a_head_on_one_rank,
     "reduced_on_unequal_batches": reduced_on_unequal_batches,
+    "minimized": minimized,
     "a subclass": partial(uneven, build=EveryKind),
     **{
         f"least_squares-{size}-{momentum}": partial(least_squares, size=size, momentum=momentum)

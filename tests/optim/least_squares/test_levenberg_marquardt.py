@@ -233,7 +233,7 @@ CLASSICS = {
 }
 
 
-@pytest.mark.parametrize("geodesic", [True, False])
+@pytest.mark.parametrize("geodesic", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name", CLASSICS)
 def test_classic_minima_match_scipy(name, geodesic):
     residuals, start = CLASSICS[name]

@@ -159,6 +159,11 @@ def test_a_plateau_is_left_or_reported(name, recwarn):
     assert [warning.category for warning in recwarn] == [ConvergenceWarning] * (not fit.converged)
 
 
+def test_a_valley_without_end_is_reported_where_rounding_stops_the_fit():
+    with pytest.warns(ConvergenceWarning, match="no step lowers the cost"):
+        fitted(lambda p: p[0] * (1 - (-p[1] * T.float()).exp()) - T.float() ** 1.1, [1, 1], torch.float32)
+
+
 def test_heavy_damping_is_not_convergence():
     p = torch.ones(1, dtype=torch.float64, requires_grad=True)
     fit = LevenbergMarquardt([p], 1e40).minimize(lambda: p * T - 3 * T * NOISE)
