@@ -50,7 +50,7 @@ class Decoder(nn.Module):
         self.checkpointed = not options.no_checkpoints
 
     def forward(self, ids):
-        x = self.words(ids) + self.places(torch.arange(ids.shape[1]).expand(ids.shape))
+        x = self.words(ids) + self.places(torch.arange(ids.shape[1]).repeat(len(ids), 1))
         for block in self.blocks:
             x = checkpoint(block, x, use_reentrant=False) if self.checkpointed else block(x)
         return self.head(self.norm(x))
