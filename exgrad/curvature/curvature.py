@@ -127,7 +127,8 @@ class Curvature:
         """``.value`` and ``.stderr`` from ``probes`` random draws. One probe has an infinite error.
 
         A diagonal or a trace is unbiased. It is the mean of a ⊙ b, where a and b are per-example gradients of noise
-        that enters at the nonlinear operations. With ``per_parameter``, a trace is a tree of ``(N,)``.
+        that enters at the nonlinear operations. A deep model's trace is blended with Hutchinson's v·Hv, parameter by
+        parameter, which about doubles the time. With ``per_parameter``, a trace is a tree of ``(N,)``.
 
         ``"fro"`` is the root of the mean of ‖Hv‖², for random signs v. For true Hessians, pass the ``outputs`` that
         the losses came from, such as the logits. Up to a quarter of the products then go to the Gauss-Newton

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from exgrad.curvature.matrices import BOTH, EXAMPLES, DiagonalPart, Matrices
-from exgrad.first_order.trees import Tree
+from exgrad.curvature.progress import Progress
+from exgrad.first_order.sketch import random_signs
+from exgrad.first_order.trees import Layout, Tree
 
 _SLICE_ENTRIES = 2**19  # of dense samples at once, so that they stay in the cache
 
@@ -22,11 +24,18 @@ class Estimate(NamedTuple):
     stderr: Tree
 
 
+def probe_signs(layout: Layout, seed: int, probe: int) -> list[Tensor]:
+    return [
+        random_signs(leaf.shape, (seed, probe, position), leaf.dtype, leaf.device)
+        for position, leaf in enumerate(layout.leaves)
+    ]
+
+
 def estimate_diagonal(
     matrices: Matrices, probes: int, seed: int, values: Sequence[Tensor], errors: Sequence[Tensor]
 ) -> None:
     """Into zeros of shape ``(N, *shape)``, for each parameter."""
-    exact, drawn = matrices.samples(probes, seed)
+    exact, drawn, _ = matrices.samples(probes, seed)
     for parts in drawn:
         for position, summands in _by_position(parts).items():
             value, squares, width = values[position], errors[position], summands[0].right.shape[0]
@@ -47,7 +56,7 @@ def estimate_diagonal(
 
 def estimate_traces(matrices: Matrices, probes: int, seed: int, per_parameter: bool) -> tuple[Tensor, Tensor]:
     """Values and standard errors, each ``(N, parameters)``, or ``(N, 1)``."""
-    exact, drawn = matrices.samples(probes, seed)
+    exact, drawn, is_deep = matrices.samples(probes, seed)
     samples, done = matrices.zeros(len(matrices.tensors), probes), 0
     for parts in drawn:
         columns = range(parts[0].right.shape[0] if parts else 0)
@@ -55,11 +64,42 @@ def estimate_traces(matrices: Matrices, probes: int, seed: int, per_parameter: b
             dtype = matrices.layout.leaves[position].working
             samples[:, position, done : done + len(columns)] = _added(summands, columns, EXAMPLES, dtype).T
         done += len(columns)
-    values = matrices.traces_of(exact) + samples.sum(2)
+    known = matrices.traces_of(exact)
+    if is_deep and probes > 2:
+        samples = _blended(samples, (_quadratic_forms(matrices, probes, ~seed) - known[:, :, None]) / probes)
+    values = known + samples.sum(2)
     if not per_parameter:
         values, samples = values.sum(1, keepdim=True), samples.sum(1, keepdim=True)
     scatter = (samples - samples.mean(2, keepdim=True)).square().sum(2)
     return values, _to_standard_error(scatter, values, probes)
+
+
+def _quadratic_forms(matrices: Matrices, probes: int, seed: int) -> Tensor:
+    """Hutchinson's v·Hv, as (example, parameter, probe).
+
+    The curvatures of a deep model's nodes largely cancel, and their noise does not. In the first layers, a whole
+    parameter's trace can then be less noisy this way, though its entries are not.
+    """
+    forms = matrices.zeros(len(matrices.tensors), probes)
+    with Progress(probes, "Estimating curvature") as progress:
+        for (probe,) in progress.over(probes, 1):
+            signs = probe_signs(matrices.layout, seed, probe)
+            arrays = matrices.products(signs)
+            for position in matrices.everything:
+                own = [array if at == position else None for at, array in enumerate(arrays)]
+                forms[:, position, probe] = matrices.inner(own, 1, signs)
+    return forms
+
+
+def _blended(first: Tensor, second: Tensor) -> Tensor:
+    """Weighted by their inverse variances. Each probe's weight comes from the other probes, so that it adds no bias."""
+
+    def scatter_of_others(samples: Tensor) -> Tensor:
+        squares, probes = (samples - samples.mean(2, keepdim=True)).square(), samples.shape[2]
+        return (squares.sum(2, keepdim=True) - squares * (probes / (probes - 1))).clamp_min(0)
+
+    ours, theirs = scatter_of_others(first), scatter_of_others(second)
+    return first.lerp(second, (ours / (ours + theirs)).nan_to_num(0))
 
 
 def _by_position(parts: Sequence[DiagonalPart]) -> dict[int, list[DiagonalPart]]:

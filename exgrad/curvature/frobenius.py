@@ -15,14 +15,13 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from exgrad.curvature.estimate import Estimate
+from exgrad.curvature.estimate import Estimate, probe_signs
 from exgrad.curvature.gauss_newton import GaussNewton
 from exgrad.curvature.hessian import Hessians
 from exgrad.curvature.loss_hessian import LossHessian
 from exgrad.curvature.matrices import Vectors
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.first_order.gradients import Gradients
-from exgrad.first_order.sketch import random_signs
 from exgrad.first_order.trees import Layout, Tree
 
 Products: TypeAlias = Callable[[Vectors], list[Gradients]]  # H_i·v_i, for consecutive groups of examples
@@ -33,7 +32,7 @@ def plain_estimate(
     products: Products, layout: Layout, probes: int, seed: int, offsets: Tensor | float = 0
 ) -> Estimate:
     """``offsets`` (probe, example) are added to the samples, and have mean zero."""
-    draws = (products(_probe_signs(layout, seed, probe)) for probe in range(probes))
+    draws = (products(probe_signs(layout, seed, probe)) for probe in range(probes))
     squares = (
         torch.stack([torch.cat([group.norms().square() for group in groups]) for groups in draws]) + offsets
     )
@@ -59,13 +58,6 @@ def deflated_estimate(
     return Estimate(value, stderr * (1 + 1.25 / max(1, draws - 1)))
 
 
-def _probe_signs(layout: Layout, seed: int, probe: int) -> list[Tensor]:
-    return [
-        random_signs(leaf.shape, (seed, probe, position), leaf.dtype, leaf.device)
-        for position, leaf in enumerate(layout.leaves)
-    ]
-
-
 def _offsets(ggn: GaussNewton, controls: Iterator[list[Gradients]], draws: int, seed: int) -> Tensor:
     """(probe, example): Σ ‖y‖² − (y·v)² over the controls y, one of which is held at a time."""
     layout, offsets = ggn.layout, ggn.zeros(draws)
@@ -74,7 +66,7 @@ def _offsets(ggn: GaussNewton, controls: Iterator[list[Gradients]], draws: int, 
 
     @lru_cache(maxsize=1)
     def stack(probes: range) -> Tree:
-        signs = [_probe_signs(layout, seed, probe) for probe in probes]
+        signs = [probe_signs(layout, seed, probe) for probe in probes]
         return layout.build([torch.stack(parts) for parts in zip(*signs, strict=True)])
 
     for groups in controls:

@@ -70,6 +70,7 @@ class Samples(NamedTuple):
 
     exact: Iterator[DiagonalPart]
     drawn: Iterator[list[DiagonalPart]]  # for one batch of probes after the other
+    is_deep: bool = False  # the noise of many nodes adds up in them
 
 
 class Matrices(ABC):

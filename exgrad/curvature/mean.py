@@ -46,7 +46,7 @@ class MeanCurvature:
             if probes is None:
                 parts = matrices.diagonal()
             else:
-                exact, drawn = matrices.samples(require_count(probes, "probes"), seed + (number << 32))
+                exact, drawn, _ = matrices.samples(require_count(probes, "probes"), seed + (number << 32))
                 parts = chain(exact, chain.from_iterable(drawn))
             for part in parts:
                 part.add_to(sums[part.position], ENTRIES)

@@ -32,6 +32,7 @@ from exgrad.ownership.owners import ONE_EACH, Owners
 
 # So many random directions measure the balance. An entry's own measure is noisy, and gets this share of its row's.
 _PILOTS, _SHARE_OF_ROW = 3, 0.5
+_FEW_SUMMANDS = 24  # as three blocks of a Transformer have
 
 
 class Propagation:
@@ -65,7 +66,7 @@ class Propagation:
             self._rest = cuts.during(partial(capture.run, [ones], Options(create_graph=True)))[0].gradients
 
     def samples(self) -> Samples:
-        return Samples(chain.from_iterable(self._exact), self._drawn())
+        return Samples(chain.from_iterable(self._exact), self._drawn(), len(self._dtypes) > _FEW_SUMMANDS)
 
     def _drawn(self) -> Iterator[list[DiagonalPart]]:
         if not self._sides and not self._unfinished:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 import exgrad
+from exgrad.curvature import propagation
 from tests import oracle
 from tests.core.checks import any_speed, curvature, dense_matrices
 from tests.oracle import assert_close, flatten
@@ -142,6 +143,24 @@ def test_traces_and_the_mean_are_sums_of_the_diagonal(device, kind, name):
     assert_close(h.estimate("trace", probes=2).value, sum(sums.values()), 1e-8)
     assert_close(h.mean().diagonal(probes=2), {key: value.mean(0) for key, value in estimate.items()}, 1e-8)
     assert h.estimate("trace", probes=1).stderr.isinf().all()
+
+
+def test_a_deep_models_traces_lean_on_the_quieter_estimate(k, monkeypatch):
+    """A function and its inverse have curvatures that cancel, and noise that does not."""
+    m = k.chain(nn.Linear(k.d, 40), nn.Linear(40, k.c))
+    hidden = m[0](k.randn(24, k.d))
+    for _ in range(2):
+        hidden = (5 * hidden.exp().flip(1)).log().flip(1)
+    h = exgrad.hessians(k.cross_entropy(m[1](hidden)), m)
+    truth, alone = (
+        flatten(t)
+        for t in (h.trace(per_parameter=True), h.estimate("trace", probes=16, per_parameter=True).value)
+    )
+    monkeypatch.setattr(propagation, "_FEW_SUMMANDS", 3)
+    value, stderr = map(flatten, h.estimate("trace", probes=16, per_parameter=True))
+    assert (value - truth).norm() < (alone - truth).norm()
+    assert_close(value[:, 2:], truth[:, 2:], 1e-8)  # the head's were exact, and stay so
+    assert ((value - truth).abs() <= 2 * stderr)[:, :2].double().mean() > 0.85
 
 
 def test_the_blocks_between_two_factors_add_no_noise(k):
