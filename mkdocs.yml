@@ -54,7 +54,9 @@ plugins:
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
-  - toc: { permalink: true }
+  - toc:
+      permalink: true
+      slugify: !!python/object/apply:pymdownx.slugs.slugify { kwds: { case: lower } }  # as GitHub makes anchors
 
 nav:
   - Getting started: README.md
