@@ -47,10 +47,21 @@ def mislabels(
         typer.Argument(
             metavar="DATA",
             help="A CSV, TSV, JSON, JSON Lines or ARFF file (also gzipped), Parquet, xlsx, an .npz with X and y, "
-            "or a folder with one subfolder of images per class. A table may hold images or their paths.",
+            "or a folder with one subfolder of images per class. A table may hold images or their paths. Exports of "
+            "Label Studio, doccano, Prodigy, fastText and Hugging Face are read as they are.",
         ),
     ],
-    label: Annotated[str | None, _option("The column with the labels.  [default: label]", "COLUMN")] = None,
+    label: Annotated[
+        str | None,
+        _option("The column with the labels, or one per annotator: A,B,C.  [default: label]", "COLUMN"),
+    ] = None,
+    annotator: Annotated[
+        str | None, _option("Each row is a vote, by the annotator in this column.", "COLUMN")
+    ] = None,
+    item: Annotated[
+        str | None,
+        _option("With --annotator: what each vote is on.  [default: rows with equal inputs]", "COLUMN"),
+    ] = None,
     task: Annotated[str, _option("classification, regression or multilabel.", "NAME")] = "classification",
     out: Annotated[Path, _option("Folder for the results.", "DIR")] = Path("exgrad-mislabels"),
     seed: Annotated[int, _option("The same seed gives the same result.", "N")] = 0,
@@ -91,7 +102,16 @@ def mislabels(
         from exgrad.mislabel.files.options import ReadOptions
 
         options = ReadOptions(
-            label, tuple(ignore or ()), sheet, delimiter, decimal, encoding, task, not no_header
+            label,
+            tuple(ignore or ()),
+            sheet,
+            delimiter,
+            decimal,
+            encoding,
+            task,
+            not no_header,
+            annotator,
+            item,
         )
         if apply is None:
             command.find(

@@ -1,5 +1,6 @@
 """A scikit-learn estimator that finds wrong labels without a training loop of the user's."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from numbers import Integral
 from os import PathLike
@@ -18,7 +19,7 @@ from exgrad.errors import ExgradError
 from exgrad.mislabel import fingerprints, spot_check
 from exgrad.mislabel.features.duplicates import duplicate_notes
 from exgrad.mislabel.features.examples import as_examples
-from exgrad.mislabel.labels import as_labels
+from exgrad.mislabel.labels import Labels, as_labels, as_vote_table
 from exgrad.mislabel.report.writing import MAX_SUSPECTS, make_cards, write_report
 from exgrad.mislabel.reranking import Reranker
 from exgrad.mislabel.run import CHECKPOINTS, examine
@@ -73,9 +74,40 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         """`probabilities` are held-out predictions of your own, one column per class in the order of
         `classes_` or named after it, and for regression the predicted values.
         """
+        return self._fit(X, lambda: as_labels(y, self.task), probabilities)
+
+    def fit_votes(self, X: Any, votes: Any, *, probabilities: Any = None) -> Self:
+        """Combine the classes that several annotators gave, and judge the result.
+
+        `votes` has a row per item and a column per annotator, with missing values where one gave no label. The
+        chance that item i is of class k is proportional to
+
+            P(k | features of i) · (∏ P(vote | k, annotator)) ^ (1 / (1 + ρ · (votes on i − 1)))
+
+        where the first factor comes from models that have not seen i's votes, and ρ allows for shared mistakes.
+
+        This sets all that `fit` does, for the labels in `consensus_`: `scores_` is the doubt in them. `annotators_`
+        has a row per annotator, with the count of `labels`, the `accuracy` and its 95% interval from `low` to
+        `high`, the `agreement` with the consensus, and `kappa`, which is 0 for one who only guesses.
+
+        >>> from sklearn.datasets import load_iris
+        >>> X, y = load_iris(return_X_y=True)
+        >>> votes = pd.DataFrame({"ann": y, "bo": np.where(X[:, 1] > 3, y, np.nan), "cy": 1})
+        >>> detector = MislabelDetector(random_state=0, checkpoints=2).fit_votes(X, votes)
+        >>> int(detector.consensus_[1]), detector.annotators_["accuracy"].idxmin()
+        (0, 'cy')
+        """
+        if self.task != "classification":
+            raise ExgradError(
+                f"Votes are combined only if they are classes, but task is {self.task!r}. Leave task out, or pass "
+                "one label per row to fit."
+            )
+        return self._fit(X, lambda: as_vote_table(votes), probabilities)
+
+    def _fit(self, X: Any, read_labels: Callable[[], Labels], probabilities: Any) -> Self:
         ranks = Ranks(self.group)
         with ranks.together():
-            labels = as_labels(y, self.task)
+            labels = read_labels()
             if isinstance(X, np.ndarray) and X.ndim == 1 and X.dtype.kind == "f":
                 raise ExgradError(
                     "X is a vector, which could be one row or one column. Reshape your data: X.reshape(-1, 1)."
@@ -108,7 +140,11 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         self.held_out_r2_ = findings.held_out_r2
         self.notes_ = findings.notes
         self.n_features_in_ = _width(X)
-        self.__dict__.pop("feature_names_in_", None)
+        for name in ("feature_names_in_", "consensus_", "annotators_"):
+            self.__dict__.pop(name, None)
+        if labels.votes:
+            self.consensus_ = labels.classes[findings.labels]
+            self.annotators_ = findings.annotators
         if isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns):
             self.feature_names_in_ = X.columns.to_numpy(object)
         findings.fingerprints = fingerprints.of_inputs(X)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from exgrad.mislabel.label_sets import join_labels
 from exgrad.mislabel.spot_check import AUDIT_SIZE, AuditSample, draw_sample
+from exgrad.mislabel.votes import Votes
 
 
 class Against(NamedTuple):
@@ -57,6 +58,8 @@ class Findings:
     held_out_accuracy: float | None = None
     held_out_r2: float | None = None
     held_out_rows: int | None = None
+    votes: Votes | None = None  # of several annotators, whose consensus `labels` then are
+    annotators: pd.DataFrame | None = None
 
     @property
     def ranking(self) -> NDArray[Any]:

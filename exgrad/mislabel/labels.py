@@ -12,16 +12,19 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.preprocessing import MultiLabelBinarizer
+from torch import Tensor
 
 from exgrad.errors import ExgradError
 from exgrad.mislabel.arrays import to_array
 from exgrad.mislabel.findings import some
 from exgrad.mislabel.label_sets import split_labels
+from exgrad.mislabel.votes import Votes
 
 MIN_ROWS = 10
 MAX_CLASSES = 2_000
 MAX_ROWS = 2_000_000
 MAX_ROWS_TIMES_CLASSES = 200_000_000
+MAX_VOTES_TIMES_CLASSES = 30_000_000
 _FEW = 20
 _SET = (list, tuple, set, frozenset, np.ndarray)
 _AMOUNT = re.compile(r"[^\w\[]{0,3}\d+([.,' ]\d+)*\s?(\W|[A-Z]{3})?")
@@ -34,6 +37,7 @@ class Labels(NamedTuple):
     classes: NDArray[Any]  # empty for regression
     notes: list[str]
     task: str = "classification"
+    votes: Votes | None = None  # `values` are then their majority, until the features have had their say
 
     @property
     def names(self) -> list[str]:
@@ -52,6 +56,47 @@ def as_labels(values: Any, task: str = "classification") -> Labels:
     if values is None:
         raise ExgradError("The detector requires y to be passed, but the target y is None. Pass the labels.")
     return DETECTOR_TASKS[task](values)
+
+
+def as_votes(items: NDArray[Any], annotators: NDArray[Any], names: pd.Index, values: NDArray[Any]) -> Labels:
+    """From an item's number, an annotator's place in `names` and a label for each vote."""
+    _require_rows(len(np.unique(items)))
+    labels = _as_classes(values)
+    if len(values) * len(labels.classes) > MAX_VOTES_TIMES_CLASSES:
+        raise ExgradError(
+            f"{len(values):,} votes in {len(labels.classes):,} classes are past the size limit of "
+            f"{MAX_VOTES_TIMES_CLASSES:,} for their product. Check the data in parts."
+        )
+    votes = Votes(items, annotators, labels.values, names)
+    if (
+        len(values) == (items.max() + 1) * len(names)
+        and "-1" in labels.names
+        and np.mean(labels.values == 0) > 0.5
+    ):
+        labels.notes.append(
+            "Most votes are -1, which counts as a class. If it means no vote, leave those cells empty."
+        )
+    return labels._replace(values=votes.tally().argmax(1), votes=votes)
+
+
+def as_vote_table(votes: Any) -> Labels:
+    """From a row per item and a column per annotator."""
+    try:
+        table = pd.DataFrame(to_array(votes) if isinstance(votes, Tensor) else votes)
+    except (ValueError, TypeError) as error:
+        raise ExgradError(
+            f"votes is no table ({error}). Pass a row per item and a column per annotator."
+        ) from error
+    given = (table.notna() & ~table.isin([""])).to_numpy()
+    if not given.any(1).all():
+        raise ExgradError(
+            f"Row {given.any(1).argmin()} of votes has no vote, so there is none to judge. Leave it out."
+        )
+    values = pd.Series(table.to_numpy()[given]).infer_objects()
+    if values.dtype.kind == "f" and (values % 1 == 0).all():  # gaps turn whole numbers into floats
+        values = values.astype(np.int64)
+    items, annotators = np.nonzero(given)
+    return as_votes(items, annotators, table.columns, values.to_numpy())
 
 
 def require_task(task: Any, known: Collection[str]) -> None:
@@ -160,7 +205,7 @@ def _spelling_notes(names: list[str]) -> list[str]:
 
 def _joined_label(names: list[str]) -> str | None:
     """A label that lists others, or shares a part with another."""
-    parts = {name: split_labels(name) for name in names[: 5 * MAX_CLASSES]}
+    parts = {name: split_labels(name.replace("#", ";")) for name in names[: 5 * MAX_CLASSES]}
     uses = Counter(chain(*map(set, parts.values())))
     for name, own in parts.items():
         # 1,5 is a number, unless 1 and 5 are labels too.

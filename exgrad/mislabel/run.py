@@ -11,6 +11,7 @@ import torch
 from exgrad.checks import require_count
 from exgrad.data import Group, Ranks, progress_bar
 from exgrad.errors import ExgradError
+from exgrad.mislabel.crowd import add_votes, consensus_labels
 from exgrad.mislabel.features.duplicates import group_duplicates
 from exgrad.mislabel.features.examples import Examples
 from exgrad.mislabel.features.pretrained import Encoder
@@ -18,6 +19,7 @@ from exgrad.mislabel.findings import Findings
 from exgrad.mislabel.labels import Labels
 from exgrad.mislabel.report.objections import find_objections
 from exgrad.mislabel.signals.blend import Evidence, blend
+from exgrad.mislabel.signals.consensus import class_beliefs
 from exgrad.mislabel.signals.held_out import VOTERS
 from exgrad.mislabel.signals.neighbours import nearest_neighbours
 from exgrad.mislabel.tracker import MAX_SEED, Tracker
@@ -63,17 +65,29 @@ def examine(
     progress = progress and ranks.rank == 0
     with ranks.together(), torch.inference_mode(False):
         where = _usable_device(device)
-        targets = Targets.of(labels)
-        predictions = None if probabilities is None else targets.read_predictions(probabilities)
+        if probabilities is not None:  # a mistake shows before the long work
+            Targets(labels, torch.from_numpy(labels.values)).read_predictions(probabilities)
         cache = embeddings_file(state_file) if state_file else None
         features = examples.features(
             Encoder(encoder, where, ranks, progress, cache) if encoder else None, seed
         )
-        codes = targets.values
-        if len(set(ranks.gather_objects(fingerprint(features[:, :0], codes, seed, checkpoints)))) > 1:
+        given = torch.from_numpy(labels.values)
+        if len(set(ranks.gather_objects(fingerprint(features[:, :0], given, seed, checkpoints)))) > 1:
             raise ExgradError("The ranks were given different data or settings. Pass the same on every rank.")
         if ranks.size > 1:  # machines round differently, and rank 0's version counts
             features = ranks.gather_objects(features if ranks.rank == 0 else features[:0].clone())[0]
+        neighbours = nearest_neighbours(features, min(VOTERS, max(_COMPARED, len(features) // 20)), seed)
+        targets = ranks.gather_objects(Targets.of(labels, features, seed))[0]
+        predictions = None if probabilities is None else targets.read_predictions(probabilities)
+        voted = labels
+        if labels.votes:
+            beliefs = ranks.gather_objects(
+                class_beliefs(labels.votes, features, neighbours, predictions, seed)
+            )[0]
+            labels, winners = consensus_labels(voted, beliefs)
+            targets = Targets.of(labels, features, seed)
+            predictions = None if predictions is None else predictions[:, winners]
+        codes = targets.values
         key = fingerprint(features, codes, seed, checkpoints)
         plain, features, codes = features, features.to(where), codes.to(where)
         own_file = state_file if ranks.rank == 0 else None
@@ -123,14 +137,15 @@ def examine(
                     save_run(own_file, key, SavedRun(plan, learner.state(), tracker.state_dict()))
                 advance()
 
-        neighbours = nearest_neighbours(plain, min(VOTERS, max(_COMPARED, len(plain) // 20)), seed)
-        evidence = Evidence(plain, neighbours, plan.accuracy, predictions, seed)
+        evidence = Evidence(plain, neighbours, plan.accuracy, predictions, seed, targets.grain)
         findings = tracker._findings(partial(blend, labels.task, evidence))
 
+    if voted.votes:
+        add_votes(findings, voted, beliefs)
     findings.model = f"{plan.design}, trained for {plan.epochs} epochs"
     findings.notes += labels.notes + examples.notes
     targets.restore(findings)
-    _weigh_accuracy(findings, plan, alone=predictions is None)
+    _weigh_accuracy(findings, plan, alone=predictions is None and not voted.votes)
     nearest = neighbours[:, :_COMPARED].numpy()
     findings.duplicates = group_duplicates(
         examples.copies(), nearest, examples.nearly_equal(plain.numpy(), nearest)

@@ -17,20 +17,21 @@ from exgrad.mislabel import fingerprints
 from exgrad.mislabel.corrections.copies.arrays import write_npz
 from exgrad.mislabel.corrections.copies.edits import Edits, spelled
 from exgrad.mislabel.corrections.copies.folder import write_folder
-from exgrad.mislabel.corrections.copies.parquet import write_parquet
-from exgrad.mislabel.corrections.copies.text import corrected_text
-from exgrad.mislabel.corrections.copies.workbook import write_workbook
+from exgrad.mislabel.corrections.copies.tables import write_table
 from exgrad.mislabel.corrections.decisions import DataLabels
 from exgrad.mislabel.corrections.inputs import array_as_inputs, table_as_inputs
 from exgrad.mislabel.corrections.matching import Data
 from exgrad.mislabel.corrections.outcomes import edits_for
-from exgrad.mislabel.files import open_table
+from exgrad.mislabel.corrections.votes import edits_for_votes
 from exgrad.mislabel.files.arrays import read_npz
 from exgrad.mislabel.files.contents import folder_fingerprints, table_fingerprints
 from exgrad.mislabel.files.delimited import read_delimited
 from exgrad.mislabel.files.folder import list_images
 from exgrad.mislabel.files.image_table import image_files
+from exgrad.mislabel.files.opening import as_table, used_columns
 from exgrad.mislabel.files.options import ReadOptions
+from exgrad.mislabel.files.table import TableFile
+from exgrad.mislabel.files.votes import find_items
 
 
 def apply_command(path: Path, options: ReadOptions, out: Path, pictures: list[str] | None) -> str:
@@ -43,6 +44,8 @@ def apply_command(path: Path, options: ReadOptions, out: Path, pictures: list[st
     for name, value in options._asdict().items():
         if name != "ignore" and value != ReadOptions._field_defaults[name]:
             words += [f"--no-{name}"] if value is False else [f"--{name}", "tab" if value == "\t" else value]
+    for name in options.ignore if options.annotator else ():  # they decide which rows are one item
+        words += ["--ignore", name]
     return " ".join(map(_quoted, [*words, "--apply", "decisions.csv", "--out", str(out)]))
 
 
@@ -64,14 +67,10 @@ def write_corrected_copy(path: Path, options: ReadOptions, decisions: Path, out:
     if not path.exists():
         raise ExgradError(f"{path} does not exist. Check the path.")
     copy = _place_of_copy(path, out, decisions)
-    correct = (
-        _correct_folder
-        if path.is_dir()
-        else _correct_npz
-        if path.suffix.lower() == ".npz"
-        else _correct_table
-    )
-    edits, notes = correct(path, options, decisions, copy)
+    if table := as_table(path, options):
+        edits, notes = _correct_table(table, path, options, decisions, copy)
+    else:
+        edits, notes = (_correct_folder if path.is_dir() else _correct_npz)(path, options, decisions, copy)
     dropped = f", dropped {_counted(len(edits.dropped), 'row')}" if edits.dropped else ""
     return [
         f"Changed {_counted(len(edits.labels), 'label')}{dropped}, and wrote {copy}",
@@ -127,26 +126,28 @@ def _correct_npz(path: Path, options: ReadOptions, decisions: Path, copy: Path) 
     return edits, notes
 
 
-def _correct_table(path: Path, options: ReadOptions, decisions: Path, copy: Path) -> tuple[Edits, list[str]]:
-    table = open_table(path, options)
-
+def _correct_table(
+    table: TableFile, path: Path, options: ReadOptions, decisions: Path, copy: Path
+) -> tuple[Edits, list[str]]:
     def as_inputs(named: list[str]) -> Iterator[Any]:
-        exact = read_delimited(path, options, as_text=True) if table.format == "delimited" else table
+        is_csv = table.format == "delimited" and not table.parts
+        exact = read_delimited(path, options, as_text=True) if is_csv else table
         return table_as_inputs(exact.features, pd.Series(exact.label_values, name=exact.label_name), named)
 
-    labels = DataLabels(table.labels, options, table.delimiter)
-    edits, notes = edits_for(
-        decisions, Data(labels, cache(lambda: table_fingerprints(table, path)), as_inputs)
-    )
-    edits = edits._replace(labels=spelled(edits.labels, table.label_values, options, table.delimiter))
-    with replacing(copy) as (draft,):
-        if table.format == "parquet":
-            write_parquet(path, draft, table, edits)
-        elif table.format == "workbook":
-            notes += write_workbook(path, draft, table, edits)
-        else:
-            draft.write_bytes(corrected_text(table, edits))
-    if (pictures := image_files(table, path)) and image_files(table, copy).keys() != pictures.keys():
+    if items := find_items(table, used_columns(table, options, path), options, path):
+        edits, notes = edits_for_votes(decisions, items, table_fingerprints(table, path), as_inputs)
+        stored = [vote.value for vote in table.votes] or table.label_values
+        stored = [*stored, *items.votes["label"].unique()]  # a class 2 may only occur as 2.0
+    else:
+        labels = DataLabels(table.labels, options, table.delimiter)
+        edits, notes = edits_for(
+            decisions, Data(labels, cache(lambda: table_fingerprints(table, path)), as_inputs)
+        )
+        stored = table.label_values
+    edits = edits._replace(labels=spelled(edits.labels, stored, options, table.delimiter))
+    notes += write_table(path, copy, table, edits)
+    pictures = {} if table.parts else image_files(table, path)
+    if pictures and image_files(table, copy).keys() != pictures.keys():
         notes.append(
             f"The copy's paths still count from {path.resolve().parent}. Move it there before using it."
         )

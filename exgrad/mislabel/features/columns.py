@@ -13,14 +13,18 @@ from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
 from exgrad.errors import ExgradError
+from exgrad.mislabel.features.bookkeeping import bookkeeping
 from exgrad.mislabel.findings import some
 from exgrad.mislabel.labels import Labels
 
 MAX_LEVELS = 100
 TEXT_WIDTH = 256
 _FIT_ROWS = 30_000
-_IDENTIFIER = re.compile(
+IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|idx|index|uuid|guid|key|row|rowid)$|^(id[\W_]|unnamed: |$))|[a-z]I[dD]$"
+)
+_TEXT_NAME = re.compile(
+    r"(?i)(^|[\W_])(text|sentence|utterance|query|question|message|tweet|headline|phrase)s?\d*$"
 )
 
 TextEncoder = Callable[[list[str]], NDArray[Any]]
@@ -30,6 +34,11 @@ def useful_columns(
     table: pd.DataFrame, labels: Labels, *, needed: bool = True
 ) -> tuple[pd.DataFrame, list[str]]:
     """The table without the columns that would let a model look labels up, and notes that name them."""
+    of_the_tool = bookkeeping(table.columns)
+    if not needed or len(of_the_tool) < table.shape[1]:
+        table = table.drop(columns=of_the_tool)
+    else:
+        of_the_tool = []
     identifiers = [
         name for name, column in table.items() if _is_identifier(name, column, name == table.columns[0])
     ]
@@ -43,16 +52,14 @@ def useful_columns(
             else _repeats_labels(column, codes)
         )
     ]
+    copies += [] if copies else _other_classes(table.drop(columns=identifiers), labels)
     # Codes, such as web addresses, may be all there is.
     if needed and len(identifiers) + len(copies) == table.shape[1]:
         identifiers = [
-            name for name in identifiers if _IDENTIFIER.search(str(name)) or _is_number(table[name])
+            name for name in identifiers if IDENTIFIER.search(str(name)) or _is_number(table[name])
         ]
-    notes = [
-        f"Left out as {reason}: {some(names)}."
-        for reason, names in (("identifiers", identifiers), ("copies of the label", copies))
-        if names
-    ]
+    reasons = {"a tool's bookkeeping": of_the_tool, "identifiers": identifiers, "copies of the label": copies}
+    notes = [f"Left out as {reason}: {some(names, 30)}." for reason, names in reasons.items() if names]
     kept = table.drop(columns=identifiers + copies)
     if needed and kept.shape[1] == 0:
         raise ExgradError(
@@ -75,14 +82,14 @@ def _is_identifier(name: Any, column: pd.Series, leads: bool) -> bool:
             return False
         distinct = len(pd.unique(numbers))
         counts_rows = np.ptp(numbers) < len(numbers) or (leads and (np.diff(numbers) > 0).all())
-        named = distinct > 0.9 * len(numbers) and _IDENTIFIER.search(str(name))
+        named = distinct > 0.9 * len(numbers) and IDENTIFIER.search(str(name))
         return bool(named or (counts_rows and distinct == len(numbers)))
     if types.is_datetime64_any_dtype(column):
         return False
     values = values.astype(str)
     if len(values) < 10 or values.nunique() <= 0.9 * len(values):
         return False
-    return bool(_IDENTIFIER.search(str(name)) or values.str.fullmatch(r"[!-~]*[0-9][!-~]*").mean() > 0.9)
+    return bool(IDENTIFIER.search(str(name)) or values.str.fullmatch(r"[!-~]*[0-9][!-~]*").mean() > 0.9)
 
 
 def _repeats_labels(column: pd.Series, labels: NDArray[Any]) -> bool:
@@ -92,6 +99,37 @@ def _repeats_labels(column: pd.Series, labels: NDArray[Any]) -> bool:
         return False
     codes, levels = pd.factorize(column, use_na_sentinel=False)
     return len(levels) == classes == len(pd.unique(codes * classes + labels))
+
+
+def _other_classes(table: pd.DataFrame, labels: Labels) -> list[Any]:
+    """Columns of 0 and 1 that spell the label out: one for each class, or the rest of its one-hot group."""
+    numbers = table.select_dtypes(["number", "bool"])
+    marks = numbers.loc[:, numbers[:100].isin([0, 1]).all()]
+    marks = marks.loc[:, marks.isin([0, 1]).all()].astype(bool)
+    if labels.task != "classification" or marks.empty or len(table) < 50:
+        return []
+    counts = marks.groupby(labels.values).sum()
+    within = marks.loc[:, (counts > 0).sum() == 1]  # of one class only
+    owns = {
+        label: within.loc[labels.values == label, counts.loc[label, within.columns] > 0]
+        for label in counts.index
+    }
+    spelt = [own.columns for own in owns.values() if (own.sum(axis=1) == 1).all()]
+    names = [name for columns in spelt for name in columns]
+    return names if len(spelt) >= len(owns) - 1 and len(names) < table.shape[1] else []
+
+
+def is_text(name: Any, strings: pd.Series, *, alone: bool = False) -> bool:
+    """Text shares words between its values, as categories do not. How often a value recurs says nothing."""
+    values = pd.Series(strings[strings != ""].unique(), dtype=object)
+    if len(values) > max(20, min(5 * MAX_LEVELS, len(strings) / 3)):
+        return True
+    is_meant = _TEXT_NAME.search(str(name)) or (alone and values.str.contains(r"\d").mean() < 0.5)
+    if len(values) <= 20:
+        return bool(is_meant and values.str.contains(" ").mean() > 0.5)
+    words = values.str.casefold().str.split().explode()
+    shares_words = words.duplicated(keep=False).mean() > 0.6 and len(words) >= 1.8 * len(values)
+    return bool(is_meant or shares_words or len(words) >= 4 * len(values))
 
 
 class Encoded(NamedTuple):
@@ -111,9 +149,7 @@ def encode_table(table: pd.DataFrame, encoder: TextEncoder | None, seed: int) ->
             blocks[str(name)] = _numbers(column.to_numpy(np.float64, na_value=np.nan))
             continue
         strings = column.astype(object).where(column.notna(), "").astype(str).str.strip()
-        distinct = strings.nunique()
-        wordy = strings[strings != ""].str.count(r"\s+").mean() >= 3 and distinct > 20
-        if wordy or distinct > max(20, min(5 * MAX_LEVELS, len(strings) / 3)):
+        if is_text(name, strings, alone=table.shape[1] == 1):
             texts.append((name, strings))
         else:
             blocks[str(name)] = _categories(strings)

@@ -1,16 +1,21 @@
 """Columns that give the label away. A model that reads one agrees with every label, right or wrong."""
 
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from exgrad.mislabel.features.columns import is_text
+from exgrad.mislabel.findings import some
 from exgrad.mislabel.labels import Labels
 
 _MAX_ROWS = 20_000
 _EXCEPTIONS = 0.03  # of those that an unrelated column would have
 _ENOUGH = 12  # exceptions that an unrelated column would have
+_JOINT_ROWS = 3_000
+_JOINT_COLUMNS = 100
 _ADVICE = "If it was derived from the label, it hides wrong labels: leave it out with --ignore {!r}."
 
 
@@ -19,12 +24,58 @@ def leak_notes(table: pd.DataFrame, labels: Labels) -> list[str]:
     rows = np.random.default_rng(0).permutation(len(table))[:_MAX_ROWS]
     values = labels.values[rows]
     key = pd.Series(values).rank().to_numpy() if labels.task == "regression" else labels.codes[rows]
-    notes = []
-    for name, column in table.iloc[rows].items():
+    notes, table = [], table.iloc[rows]
+    texts = [
+        name
+        for name, column in table.items()
+        if column.dtype.kind == "O" and is_text(name, column.dropna().astype(str))
+    ]
+    for name, column in table.items():
         finding = None if labels.task == "regression" else _by_its_gaps(column, values, labels.names)
-        if finding := finding or _by_its_values(column, key, ordered=labels.task == "regression"):
+        if not finding and name not in texts:  # a text that recurs should have the same label
+            finding = _by_its_values(column, key, ordered=labels.task == "regression")
+        if finding:
             notes.append(f"The column {name!r} gives the label away: {finding}. {_ADVICE.format(name)}")
+    part = table.drop(columns=texts).iloc[:_JOINT_ROWS, :_JOINT_COLUMNS]
+    names = [] if notes else _together(part, values[: len(part)], key[: len(part)], labels.task)
+    if names:
+        notes.append(
+            f"The columns {some(names)} give the label away together. If they were derived from it, they hide wrong "
+            f"labels: leave them out with --ignore {','.join(map(str, names))!r}."
+        )
     return notes[:10]
+
+
+def _together(table: pd.DataFrame, values: NDArray[Any], key: NDArray[Any], task: str) -> list[Any]:
+    """Columns of which the label is a sum or a product, or two categories whose combination tells it."""
+    numbers = table.select_dtypes(["number", "bool"]).astype(np.float64)
+    numbers = numbers.loc[:, np.isfinite(numbers).all() & (numbers.std() > 0)]
+    if task != "multilabel" and len(table) > 10 * numbers.shape[1] > 0:
+        forms = [(numbers, values)]
+        if task == "regression" and (values > 0).all():
+            forms.append((np.log(numbers.loc[:, (numbers > 0).all()]), np.log(values)))
+        for names in (_terms(*form) for form in forms):
+            if len(names) > 1:
+                return names
+    codes = {name: pd.factorize(column)[0] + 1 for name, column in table.items() if column.nunique() <= 12}
+    for first, second in combinations(list(codes)[:25], 2):
+        pairs = pd.Series(13 * codes[first] + codes[second], dtype=object)
+        if _by_its_values(pairs, key, ordered=task == "regression"):
+            return [first, second]
+    return []
+
+
+def _terms(numbers: pd.DataFrame, values: NDArray[Any]) -> list[Any]:
+    """The columns of a linear formula that gives almost every value, and those of almost every rare one."""
+    inputs = np.column_stack([(numbers - numbers.mean()) / numbers.std(), np.ones(len(values))])
+    weights, rounding = np.ones(len(values)), 1e-3 * values.std()
+    for _ in range(8):  # least absolute errors, so that the exceptions do not count
+        slopes = np.linalg.lstsq(inputs * weights[:, None], values * weights, rcond=1e-9)[0]
+        errors = np.abs(values - inputs @ slopes)
+        weights = 1 / np.sqrt(errors + rounding / 100 + 1e-300)
+    unusual = np.abs(values - np.median(values)) > rounding
+    exact = unusual.sum() >= _ENOUGH and (errors > rounding).sum() <= 3 * _EXCEPTIONS * unusual.sum()
+    return list(numbers.columns[np.abs(slopes[:-1]) > 10 * rounding]) if exact else []
 
 
 def _by_its_gaps(column: pd.Series, labels: NDArray[Any], names: list[str]) -> str | None:

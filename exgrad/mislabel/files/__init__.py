@@ -1,5 +1,6 @@
 """From a file or a folder to examples and their labels."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,33 +14,25 @@ from exgrad.mislabel.features.examples import Examples, as_examples, with_column
 from exgrad.mislabel.files.arrays import read_npz
 from exgrad.mislabel.files.cells import interpret
 from exgrad.mislabel.files.contents import folder_fingerprints, table_fingerprints
-from exgrad.mislabel.files.delimited import read_delimited
+from exgrad.mislabel.files.exports.tokens import require_whole_rows
 from exgrad.mislabel.files.folder import list_images
 from exgrad.mislabel.files.image_table import take_pictures
 from exgrad.mislabel.files.images import load_images
-from exgrad.mislabel.files.json_records import read_json
-from exgrad.mislabel.files.names import encodable, fold
+from exgrad.mislabel.files.names import encodable
 from exgrad.mislabel.files.number_style import NumberStyle
+from exgrad.mislabel.files.opening import as_table, used_columns
+from exgrad.mislabel.files.opening import open_table as open_table
 from exgrad.mislabel.files.options import ReadOptions
-from exgrad.mislabel.files.parquet import read_parquet
 from exgrad.mislabel.files.splits import split_column
 from exgrad.mislabel.files.table import TableFile
 from exgrad.mislabel.files.targets import read_labels
-from exgrad.mislabel.files.weka import read_arff
-from exgrad.mislabel.files.workbook import read_workbook
+from exgrad.mislabel.files.votes import find_items, vote_hints
 from exgrad.mislabel.findings import some
-from exgrad.mislabel.labels import Labels
-
-_TEXT_READERS = {
-    **dict.fromkeys([".csv", ".tsv", ".tab", ".txt", ".data", ".dat"], read_delimited),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], read_json),
-    ".arff": read_arff,
-}
-_BINARY_READERS = {".parquet": read_parquet, ".pq": read_parquet, ".xlsx": read_workbook}
+from exgrad.mislabel.labels import Labels, as_votes
 
 
 class LabelledData(NamedTuple):
-    """All but `size` and `notes` have one entry per labelled row."""
+    """Arrays and lists of texts, but for `notes`, have one entry per labelled row."""
 
     examples: Examples
     labels: Labels
@@ -51,37 +44,26 @@ class LabelledData(NamedTuple):
     splits: list[str] | None = None
     lines: NDArray[Any] | None = None
     number_style: NumberStyle | None = None
+    further_rows: Sequence[int] = ()  # those with further votes on the items in `rows`
 
     @property
     def unlabelled_rows(self) -> list[int]:
-        return [int(row) for row in np.setdiff1d(np.arange(self.size), self.rows)]
+        return [int(row) for row in np.setdiff1d(np.arange(self.size), [*self.rows, *self.further_rows])]
 
 
 def read_data(path: Path, options: ReadOptions) -> LabelledData:
-    if not (path.is_dir() or (path.suffix.lower() == ".npz" and path.exists())):
-        return _from_table(open_table(path, options), path, options)
-    if options.ignore:
-        raise ExgradError(f"{path} has no named columns that --ignore could leave out. Drop that option.")
+    if table := as_table(path, options):
+        return _from_table(table, path, options)
+    if options.ignore or options.annotator or options.item:
+        raise ExgradError(
+            f"{path} has no named columns, as --ignore, --annotator and --item need. Leave those out."
+        )
     if path.is_dir():
         return _from_folder(path, options)
     values, cells = read_npz(path, options)
     rows, labels, notes = read_labels(cells, options)
     examples = as_examples(values[rows] if len(rows) < len(cells) else values, labels)
     return LabelledData(examples, labels, rows, fingerprints.of_inputs(values)[rows], len(cells), notes)
-
-
-def open_table(path: Path, options: ReadOptions) -> TableFile:
-    if not path.exists():
-        raise ExgradError(f"{path} does not exist. Check the path.")
-    ending = Path(path.name.lower().removesuffix(".gz")).suffix
-    reader = _TEXT_READERS.get(ending) or _BINARY_READERS.get(path.suffix.lower())
-    if reader is None:
-        raise ExgradError(
-            f"{path} is not of a type that can be read, going by its name. Save it as .csv, .tsv, .json, "
-            ".jsonl or .arff (each also as .gz), .parquet, .xlsx or .npz, or pass a folder of images. Pickles "
-            "are never loaded."
-        )
-    return reader(path, options)
 
 
 def _from_folder(folder: Path, options: ReadOptions) -> LabelledData:
@@ -97,12 +79,24 @@ def _from_folder(folder: Path, options: ReadOptions) -> LabelledData:
 
 
 def _from_table(table: TableFile, path: Path, options: ReadOptions) -> LabelledData:
-    if options.task == "classification" and any(
-        isinstance(cell, list) and len(cell) > 1 for cell in table.label_values
-    ):
+    stored = [vote.value for vote in table.votes] or table.label_values
+    require_whole_rows(stored, table.labels, table.features.shape[1], path)
+    if wrong := next((cell for cell in stored if isinstance(cell, dict)), None):
+        raise ExgradError(
+            f"A label is {str(wrong)[:60]}, not a value or a list. Name one of its keys: --label."
+        )
+    if options.task == "classification" and any(isinstance(cell, list) and len(cell) > 1 for cell in stored):
         raise ExgradError(f"The labels in {path} are lists, not one class per row. Pass --task multilabel.")
-    rows, labels, label_notes = read_labels(table.labels, options, table.delimiter)
-    pictures, features, notes = take_pictures(_without(table, options, path), path)
+    features, contents = used_columns(table, options, path), table_fingerprints(table, path)
+    if items := find_items(table, features, options, path):
+        features, contents, votes = items.features, items.fingerprints(contents), items.votes
+        rows, numbers = np.unique(votes["item"], return_inverse=True)
+        annotators, people = pd.factorize(votes["annotator"])
+        labels, label_notes = as_votes(numbers, annotators, people, votes["label"].to_numpy()), items.notes
+    else:
+        rows, labels, label_notes = read_labels(table.labels, options, table.delimiter, table.unlabelled)
+        label_notes += vote_hints(table, features) if options.task == "classification" else []
+    pictures, features, notes = take_pictures(features, path)
     values, cell_notes = interpret(features, options.decimal, table.delimiter)
     values = values.take(rows) if len(rows) < len(values) else values
     notes, splits, names = table.notes + notes + cell_notes + label_notes, None, None
@@ -126,24 +120,8 @@ def _from_table(table: TableFile, path: Path, options: ReadOptions) -> LabelledD
         if options.task == "regression"
         else None
     )
-    contents = table_fingerprints(table, path)[rows]
+    further = items.votes["row"].tolist() if items else []
     lines = None if table.lines is None else np.array(table.lines)[rows]
     return LabelledData(
-        examples, labels, rows, contents, len(table.labels), notes, names, splits, lines, style
+        examples, labels, rows, contents[rows], len(table.labels), notes, names, splits, lines, style, further
     )
-
-
-def _without(table: TableFile, options: ReadOptions, path: Path) -> pd.DataFrame:
-    features = table.features
-    known = {fold(name) for name in features.columns} | {fold(table.label_name)}
-    ignored = {
-        fold(name)
-        for entry in options.ignore
-        for name in ([entry] if fold(entry) in known else entry.split(","))
-    }
-    if unknown := sorted(ignored - known - {""}):
-        raise ExgradError(
-            f"--ignore names {some(unknown)}, which {path} does not have. "
-            f"Its other columns are {some(list(features.columns), 60)}."
-        )
-    return features.loc[:, [fold(name) not in ignored for name in features.columns]]

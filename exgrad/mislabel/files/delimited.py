@@ -13,6 +13,8 @@ import numpy as np
 import pandas as pd
 
 from exgrad.errors import ExgradError
+from exgrad.mislabel.files.exports.fasttext import is_fasttext, read_fasttext
+from exgrad.mislabel.files.exports.tokens import is_conll, labels_of_tokens
 from exgrad.mislabel.files.options import MAX_TABLE_BYTES, ReadOptions
 from exgrad.mislabel.files.table import (
     HEAD_ROWS,
@@ -43,6 +45,10 @@ class _Record(NamedTuple):
 
 def read_delimited(path: Path, options: ReadOptions, *, as_text: bool = False) -> TableFile:
     file = read_text(path, options.encoding)
+    if is_fasttext(file):
+        return read_fasttext(file)
+    if is_conll(file.text):
+        raise labels_of_tokens(path)
     csv.field_size_limit(MAX_TABLE_BYTES)
     lines = list(file.lines())
     delimiter = _delimiter(lines[:_SAMPLE_LINES], options, path)

@@ -37,6 +37,11 @@ def list_images(folder: Path) -> ImageFiles:
             "or pass a table's file."
         )
     inner = [path.parts[1] if len(path.parts) > 2 else "" for path in images]
+    if not any(inner) and are_splits(set(outer) - {""}):
+        raise ExgradError(
+            f"The subfolders of {folder}, {some(sorted(set(outer) - {''}))}, are splits and not classes. Put a "
+            "subfolder per class into each, or a metadata.csv with the columns file_name and label."
+        )
     labels, splits = (inner, outer) if any(inner) and are_splits(set(outer) - {""}) else (outer, None)
     others = [path.as_posix() for path in found if path.suffix.lower() not in ENDINGS]
     notes = [f"Left out because they are not images of a known type: {some(others)}."] if others else []

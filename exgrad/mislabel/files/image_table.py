@@ -1,5 +1,6 @@
 """Tables whose rows are pictures: a column of paths, or of the files' bytes."""
 
+import base64
 import io
 import os
 from pathlib import Path
@@ -23,16 +24,20 @@ class PictureColumn(NamedTuple):
 
 def image_files(table: TableFile, path: Path) -> dict[str, list[Path | None]]:
     """The columns of paths that lead to pictures."""
-    found = {name: _files(column, path) for name, column in table.features.items() if _holds_paths(column)}
+    found = {name: _files(column, path) for name, column in table.features.items() if holds_paths(column)}
     return {name: files for name, files in found.items() if files}
 
 
 def take_pictures(table: pd.DataFrame, path: Path) -> tuple[PictureColumn | None, pd.DataFrame, list[str]]:
     """The first column of pictures, the table without paths and bytes, and notes."""
+    embedded = [
+        name for name, column in table.items() if str(_sample(column)[:1]).startswith("['data:image/")
+    ]
+    table = table.assign(**{name: table[name].map(_decoded) for name in embedded})  # as Prodigy stores them
     binary = [name for name, column in table.items() if isinstance(next(iter(_sample(column)), None), bytes)]
     # Hugging Face keeps a picture as `image.bytes` and `image.path`, whose folder often names the class.
     beside = {name: name.removesuffix("bytes") + "path" for name in binary if name.endswith(".bytes")}
-    paths = [name for name, column in table.items() if _holds_paths(column)]
+    paths = [name for name, column in table.items() if holds_paths(column)]
     found = {}
     for name in binary:
         if _is_image(_sample(table[name])[0]):
@@ -48,7 +53,7 @@ def take_pictures(table: pd.DataFrame, path: Path) -> tuple[PictureColumn | None
     lost = [name for name in paths if name not in found and name not in beside.values()]
     missing = (
         f"The column {lost[0]!r} names pictures, such as {_sample(table[lost[0]])[0]!r}, but they are not in "
-        f"{path.resolve().parent}. Paths count from the table's folder, and web addresses are not fetched."
+        f"{_folder(path).resolve()}. Paths count from the table's folder, and web addresses are not fetched."
         if lost
         else ""
     )
@@ -62,6 +67,14 @@ def take_pictures(table: pd.DataFrame, path: Path) -> tuple[PictureColumn | None
     return found.get(chosen), rest, notes
 
 
+def _folder(table: Path) -> Path:
+    return table if table.is_dir() else table.parent
+
+
+def _decoded(cell: Any) -> bytes | None:
+    return base64.b64decode(cell.partition(",")[2] + "==") if isinstance(cell, str) and cell else None
+
+
 def _sample(column: pd.Series) -> list[Any]:
     """Some filled cells from all over the column."""
     if column.dtype.kind != "O":
@@ -70,7 +83,7 @@ def _sample(column: pd.Series) -> list[Any]:
     return filled[:: max(1, len(filled) // _SAMPLE)]
 
 
-def _holds_paths(column: pd.Series) -> bool:
+def holds_paths(column: pd.Series) -> bool:
     cells = _sample(column)
     return sum(
         isinstance(cell, str) and cell.strip().lower().endswith(ENDINGS) for cell in cells
@@ -94,8 +107,8 @@ def _files(column: pd.Series, path: Path) -> list[Path | None]:
     def has_them(root: Path) -> bool:
         return 2 * sum(os.path.isfile(locate(root, cell) or "") for cell in sample) > len(sample)
 
-    sample, roots = _sample(column), [path.parent]
-    if not has_them(path.parent):
-        roots = [folder for folder in path.parent.iterdir() if folder.is_dir() and has_them(folder)]
+    sample, roots = _sample(column), [_folder(path)]
+    if not has_them(_folder(path)):
+        roots = [folder for folder in _folder(path).iterdir() if folder.is_dir() and has_them(folder)]
         roots = [folder for folder in roots if path.name.split(".")[0] in folder.name] or roots
     return [locate(roots[0], cell) for cell in column] if len(roots) == 1 else []

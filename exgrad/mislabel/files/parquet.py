@@ -33,15 +33,18 @@ def read_parquet(path: Path, options: ReadOptions) -> TableFile:
     )
 
     name, values = table.column_names[place], labels.to_pylist()
-    notes = _class_names(table.schema.metadata or {}, name)
+    classes = _class_names(table.schema.metadata or {}, name)
+    if classes:
+        values = [None if value == -1 else value for value in values]
+    notes = [f"The file names its classes, from 0 on: {some(classes, 30)}."] if classes else []
     texts = list(map(label_text, values))
-    return TableFile("parquet", features, values, texts, name, place, notes)
+    return TableFile("parquet", features, values, texts, name, place, notes, columns=table.column_names)
 
 
 def _class_names(metadata: Mapping[bytes, bytes], label: str) -> list[str]:
-    """Hugging Face stores classes as numbers, and their names apart."""
+    """Hugging Face stores classes as numbers, with -1 for none, and their names apart."""
     try:
-        names = json.loads(metadata[b"huggingface"])["info"]["features"][label]["names"]
-    except (KeyError, TypeError, ValueError):
+        feature = json.loads(metadata[b"huggingface"])["info"]["features"][label]
+        return list(feature.get("feature", feature)["names"])
+    except (AttributeError, KeyError, TypeError, ValueError):
         return []
-    return [f"The file names its classes, from 0 on: {some(list(names), 30)}."]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from exgrad.errors import ExgradError
+from exgrad.mislabel.files.exports.tokens import labels_of_tokens, names_tokens
 from exgrad.mislabel.files.names import fold
 from exgrad.mislabel.files.options import ReadOptions
 from exgrad.mislabel.files.text_file import Span, TextFile
@@ -22,10 +23,21 @@ _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 _SENTENCE = re.compile(r"\S+(\s+\S+){4,}")
 
 
+class MissingLabels(ExgradError):
+    """A table lacks the label's column."""
+
+
+class Vote(NamedTuple):
+    row: int
+    annotator: str
+    value: Any
+    column: str  # in JSON, the dotted way to it
+
+
 class TableFile(NamedTuple):
     """A table as it is stored, and where each of its rows lies."""
 
-    format: str  # delimited, json_lines, json_array, arff, parquet or workbook
+    format: str  # delimited, json_lines, json_array, fasttext, arff, parquet or workbook
     features: pd.DataFrame  # every column but the label
     label_values: list[Any]
     labels: list[str]  # the same as text, empty where there is none
@@ -38,23 +50,25 @@ class TableFile(NamedTuple):
     delimiter: str | None = None
     quote: str = '"'  # empty where quotes are mere text
     sheet: str | None = None
+    columns: Sequence[str] = ()  # the names of all, in the file's order
+    votes: Sequence[Vote] = ()  # if a row's labels are not just the one in the label's column
+    unlabelled: frozenset[int] = frozenset()  # rows whose label the file itself marks as void
+    wrap: Callable[[Any], Any] | None = None  # from a label like those in `label_values` to what is stored
+    parts: Sequence[tuple[Path, Any]] = ()  # the files and their tables, if this one is a folder's
 
 
 def split_off_labels(
     format: str, table: pd.DataFrame, place: int, notes: list[str], **layout: Any
 ) -> TableFile:
-    name = table.columns[place]
-    values = table.pop(name).tolist()
+    name, layout["columns"] = table.columns[place], list(table.columns)
+    values = table.iloc[:, place].tolist()
+    table = table.iloc[:, np.arange(table.shape[1]) != place]
     return TableFile(format, table, values, list(map(label_text, values)), name, place, notes, **layout)
 
 
 def label_text(value: Any) -> str:
     if isinstance(value, list | tuple | np.ndarray):
         return join_labels([label_text(item) for item in value])
-    if isinstance(value, dict):
-        raise ExgradError(
-            f"A label is {str(value)[:60]}, not a value or a list. Name one of its keys: --label."
-        )
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if pd.isna(value):
@@ -71,10 +85,16 @@ def has_label(row: Sequence[Any], label: str) -> bool:
 def find_label(names: Sequence[str], wanted: str, path: Path, hint: str = "") -> int:
     exact = [place for place, name in enumerate(names) if name.strip() == wanted.strip()]
     places = exact or [place for place, name in enumerate(names) if fold(name) == fold(wanted)]
-    if not places:
+    if not places and "," in wanted:  # a column per annotator, of which this is the first
+        return find_label(names, wanted.split(",")[0], path, hint)
+    if not places and wanted == "label" and names_tokens(names):
         raise ExgradError(
+            f"{labels_of_tokens(path)} If a column has a class for each row, name it: --label COLUMN."
+        )
+    if not places:
+        raise MissingLabels(
             f"{path} has no column {wanted!r}. Its columns are {some([name.strip() for name in names], 60)}. "
-            "Name the one with the labels: --label COLUMN." + hint
+            "Name the one with the labels: --label COLUMN, or one for each annotator: --label A,B,C." + hint
         )
     if len(places) > 1:
         raise ExgradError(

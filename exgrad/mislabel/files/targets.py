@@ -1,5 +1,6 @@
 """From the label cells of a file to the labels of a task."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from exgrad.mislabel.labels import Labels, as_labels
 
 
 def read_labels(
-    cells: list[str], options: ReadOptions, delimiter: str | None = None
+    cells: list[str], options: ReadOptions, delimiter: str | None = None, void: Collection[int] = ()
 ) -> tuple[NDArray[Any], Labels, list[str]]:
     """The rows that have a label, their labels, and notes."""
     values, notes = np.array([tidy(cell) for cell in cells], dtype=object), []
@@ -29,6 +30,7 @@ def read_labels(
         labelled[:] = True  # an empty cell says that no label applies
     elif padded := sorted({cell for cell in set(cells) if cell.strip() and cell != cell.strip()}):
         notes.append(f"Some labels differ only by spaces around them, which were dropped: {some(padded)}.")
+    labelled[list(void)] = False
     if unlabelled := np.flatnonzero(~labelled).tolist():
         notes.append(f"Rows without a label: {len(unlabelled):,}. They were not scored: {some(unlabelled)}.")
     return np.flatnonzero(labelled), as_labels(values[labelled], options.task), notes

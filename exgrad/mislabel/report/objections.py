@@ -25,7 +25,9 @@ def find_objections(
     if any(name is not None for name in examples.feature_columns):
         usual = 0
         if findings.task == "classification":
-            usual = pd.DataFrame(features).groupby(findings.labels).mean().to_numpy()[findings.labels[rows]]
+            usual = (
+                pd.DataFrame(features).groupby(findings.labels).mean().loc[findings.labels[rows]].to_numpy()
+            )
         # To first order, how much the loss would fall if the column had its usual value under this label.
         effects = (
             pd.DataFrame((slopes[rows] * (features[rows] - usual)).T).groupby(examples.feature_columns).sum()

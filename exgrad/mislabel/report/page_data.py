@@ -14,6 +14,7 @@ from exgrad.mislabel import fingerprints
 from exgrad.mislabel.features.cards import Card
 from exgrad.mislabel.features.pictures import ENLARGED_SIDE, thumbnail
 from exgrad.mislabel.findings import Findings
+from exgrad.mislabel.report.results import annotator_records
 from exgrad.mislabel.reranking import Reranker
 
 _NEIGHBOURS = 5
@@ -75,6 +76,8 @@ def page_data(findings: Findings, selection: Selection, cards: Mapping[int, Card
         details[example] = _content(findings, example, card._replace(picture=picture), column_lists)
         if findings.tags is not None and example in sides:
             details[example] |= {"words": card.words, "tags": findings.tags[example].tolist()}
+    for example, votes in findings.votes.of_items(list(details)).items() if findings.votes else ():
+        details[example]["votes"] = votes
     for example, verdict in zip(judged, _verdicts(findings, judged), strict=True):
         verdict["neighbours"] = [other for other in verdict["neighbours"] if other in details]
         details[example] |= verdict
@@ -105,6 +108,7 @@ def page_data(findings: Findings, selection: Selection, cards: Mapping[int, Card
             name: np.asarray(getattr(sample, name)).tolist() for name in ("examples", "strata", "sizes")
         },
         "details": details,
+        "annotators": annotator_records(findings),
         "columnLists": list(column_lists),
         "typicalMargins": _typical_margins(findings, judged),
         "dataKey": fingerprints.of_data(findings.fingerprints),

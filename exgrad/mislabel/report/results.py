@@ -89,8 +89,16 @@ def summarise(findings: Findings) -> dict[str, Any]:
         "noise_rate_is_lower_bound": True,
         "held_out_r2": findings.held_out_r2,
         "duplicates": None if findings.duplicates is None else duplicates,
+        "annotators": annotator_records(findings),
         "splits": None if findings.splits is None else dict(Counter(findings.splits)),
     }
+
+
+def annotator_records(findings: Findings) -> Any:
+    if findings.annotators is None:
+        return None
+    table = findings.annotators.set_axis(findings.annotators.index.to_flat_index().map(str))
+    return json.loads(table.reset_index(names="annotator").to_json(orient="records", double_precision=4))
 
 
 def _per_class(findings: Findings, examples: Any) -> Any:

@@ -3,9 +3,7 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from scipy.optimize import nnls
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -13,13 +11,13 @@ from exgrad.mislabel.signals import held_out
 from exgrad.mislabel.signals.history import History, z_score
 from exgrad.mislabel.signals.noise import anchored_rate, estimate_noise, true_class_evidence
 from exgrad.mislabel.signals.tasks import split_off_label
+from exgrad.mislabel.signals.values import Grain, judge_values
 from exgrad.mislabel.signals.verdicts import (
     SURE,
     Verdict,
     flag_classes,
     mend_sets,
     odds_against,
-    robust_scale,
     share,
 )
 
@@ -28,8 +26,6 @@ _ABOUT_EQUAL = 0.025  # in accuracy
 _DIRECTION = 0.7  # how much the estimated direction of the noise counts in the held-out odds
 _NETWORK = 12.0  # the weight of a network that is `_CLEAR_LEAD` more accurate than the linear model
 _CLEAR_LEAD = 0.1
-_TREE_COLUMNS = 64
-_FAR = 5.0  # standard deviations: the errors of right labels have heavy tails too
 
 
 class Evidence(NamedTuple):
@@ -40,6 +36,7 @@ class Evidence(NamedTuple):
     accuracy: float  # the network's, on held-out rows
     predictions: Tensor | None  # the user's, as `Targets.read_predictions` gives them
     seed: int
+    grain: Grain | None = None  # of a regression's labels
 
 
 def blend(task: str, evidence: Evidence, history: History, verdict: Verdict) -> Verdict:
@@ -107,35 +104,17 @@ def _classes(evidence: Evidence, history: History, verdict: Verdict) -> Verdict:
 
 def _values(evidence: Evidence, history: History, verdict: Verdict) -> Verdict:
     labels, network = (values[:, 0].double().numpy() for values in (history.labels, history.trusted_logits))
-    # The labels that the network finds far off hardly count in the other models.
-    scale = robust_scale(torch.from_numpy(labels - network))
-    weights = (1 + ((labels - network) / (3 * scale)) ** 2) ** -2
-    tamed = network + (labels - network).clip(-2.5 * scale, 2.5 * scale)
-    tamed_column = torch.from_numpy(tamed).float()[:, None]
-    linear = held_out.influence(5 * evidence.features, tamed_column, evidence.features.shape[1])[:, 0].numpy()
-    telling = (evidence.features.T @ tamed_column)[:, 0].abs().argsort(descending=True)[:_TREE_COLUMNS]
-    columns = evidence.features[:, telling.sort().values].numpy()
-    boosted = held_out.boosted_values(columns, tamed, weights, evidence.seed)
-    theirs = [] if evidence.predictions is None else [evidence.predictions[:, 0].numpy()]
-    opinions = np.column_stack([linear + tamed.mean(), boosted, *theirs])
-    shares = nnls(opinions * np.sqrt(weights)[:, None], tamed * np.sqrt(weights))[0]
-    # The network has seen the labels, so no fit can weigh it. It gets half of what the user's model leaves.
-    own = (1 - _between(shares[2:].sum(), 0, 1)) / 2
-    predicted = own * network + (1 - own) * opinions @ shares
-
-    errors = np.abs(labels - predicted)
-    usual = held_out.usual_errors(np.column_stack([columns, predicted]), errors, evidence.seed)
-    residuals = torch.from_numpy(errors / usual)
-    scores = (
-        3 * (residuals.square() / 4).log1p() + torch.from_numpy(usual).log()
-    )  # −log of Student's t density
-    flagged = _top(scores, int((residuals > _FAR).sum()))
+    theirs = (history.labels[:, :0] if evidence.predictions is None else evidence.predictions).numpy()
+    assert evidence.grain is not None
+    found = judge_values(evidence.features, labels, network, theirs, evidence.grain, evidence.seed)
+    scores = torch.from_numpy(found.scores)
+    flagged = _top(scores, found.wrong)
     return verdict._replace(
-        suggested=torch.from_numpy(predicted),
+        suggested=torch.from_numpy(found.predicted),
         scores=z_score(scores),
         flagged=flagged,
         rate=share(flagged),
-        signals=verdict.signals | {"held_out_residual": residuals},
+        signals=verdict.signals | {"held_out_residual": torch.from_numpy(found.residuals)},
     )
 
 

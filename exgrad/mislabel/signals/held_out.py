@@ -17,6 +17,7 @@ from torch.nn import functional as F
 VOTERS = 30
 _CALIBRATION_ROWS = 5_000
 _TREE_ROWS = 10_000
+_TREE_COLUMNS = 64
 _CONDITIONS = 100  # the commonest classes, of which a row's other labels count
 _SLIP = 0.003  # the chance of a wrong label that a fit allows for
 
@@ -58,7 +59,25 @@ def neighbour_votes(labels: Tensor, neighbours: Tensor) -> Tensor:
     return votes.scatter_add_(1, labels[neighbours], torch.ones(neighbours.shape)).div_(neighbours.shape[1])
 
 
-def boosted_values(
+def values(
+    features: Tensor, targets: NDArray[Any], weights: NDArray[Any] | None, seed: int
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The predictions `(N, 2)` of a linear model and of trees, and the columns that the trees were given.
+
+    With `weights` the trees are boosted, and otherwise a forest, which is rougher and much faster.
+    """
+    column = torch.from_numpy(targets - targets.mean()).float()[:, None]
+    linear = influence(5 * (features - features.mean(0)), column, features.shape[1])[:, 0].numpy()
+    telling = (features.T @ column)[:, 0].abs().argsort(descending=True)[:_TREE_COLUMNS]
+    columns = features[:, telling.sort().values].numpy()
+    if weights is None:
+        trees = forest_values(columns, targets, seed, leaf=4)
+    else:
+        trees = _boosted_values(columns, targets, weights, seed)
+    return np.column_stack([linear + targets.mean(), trees]), columns
+
+
+def _boosted_values(
     features: NDArray[Any], values: NDArray[Any], weights: NDArray[Any], seed: int
 ) -> NDArray[Any]:
     """Five-fold predictions of gradient boosting, which follows the steps in a table better than a network."""
@@ -77,21 +96,18 @@ def boosted_values(
     return predicted
 
 
-def usual_errors(features: NDArray[Any], errors: NDArray[Any], seed: int) -> NDArray[Any]:
-    """How far off the predictions are on rows like each: prices scatter more where they are high."""
+def forest_values(features: NDArray[Any], values: NDArray[Any], seed: int, leaf: int = 15) -> NDArray[Any]:
+    """The mean value of rows like each, by the trees of a forest that have not seen it."""
     forest = ExtraTreesRegressor(
         40,
-        min_samples_leaf=15,
+        min_samples_leaf=leaf,
         max_features=0.5,
         bootstrap=True,
-        max_samples=min(len(errors), _TREE_ROWS),
+        max_samples=min(len(values), _TREE_ROWS),
         oob_score=True,
         random_state=seed,
     )
-    # Capped and under a root, wrong labels count for little.
-    cap = 6 * (np.median(errors) or errors.mean() or 1)
-    roots = forest.fit(features, np.sqrt(errors.clip(cap / 1000, cap))).oob_prediction_
-    return np.asarray(1.48 * roots**2)  # the standard deviation, if the errors are normal
+    return np.asarray(forest.fit(features, values).oob_prediction_)
 
 
 def calibrated_marks(moved: Tensor, marks: Tensor, *, given_the_others: bool) -> Tensor:

@@ -11,6 +11,8 @@ from exgrad.errors import ExgradError
 from exgrad.mislabel.arrays import to_array
 from exgrad.mislabel.findings import Findings, some
 from exgrad.mislabel.labels import Labels
+from exgrad.mislabel.signals.values import Grain
+from exgrad.mislabel.training.shapes import Shape, choose_shape, find_spike
 
 _SUREST = 1e-4  # forests and neighbours give chances of exactly zero
 
@@ -18,29 +20,42 @@ _SUREST = 1e-4  # forests and neighbours give chances of exactly zero
 class Targets(NamedTuple):
     labels: Labels
     values: Tensor
-    centre: float = 0.0  # for regression, `values` are the labels less this, in units of `scale`
+    shape: Shape = Shape()  # for regression, `values` are the bent labels less `centre`, in units of `scale`
+    centre: float = 0.0
     scale: float = 1.0
+    grain: Grain | None = None
 
     @classmethod
-    def of(cls, labels: Labels) -> "Targets":
+    def of(cls, labels: Labels, features: Tensor, seed: int) -> "Targets":
         if labels.task != "regression":
             return cls(labels, torch.from_numpy(labels.values))
-        low, centre, high = np.quantile(labels.values, [0.1, 0.5, 0.9])
-        scale = (high - low) / 2.56 or np.abs(labels.values - centre).max() / 3
-        values = ((labels.values - centre) / scale).clip(-1e9, 1e9)
-        return cls(labels, torch.from_numpy(values).float()[:, None], float(centre), float(scale))
+        spike = find_spike(labels.values)
+        shape = choose_shape(labels.values[~spike], features[torch.from_numpy(~spike)], seed)
+        bent = shape.bend(labels.values)
+        low, centre, high = np.quantile(bent[~spike], [0.1, 0.5, 0.9])
+        scale = float((high - low) / 2.56 or np.abs(bent - centre).max() / 3)
+        values = torch.from_numpy(((bent - centre) / scale).clip(-1e9, 1e9)).float()[:, None]
+        return cls(
+            labels, values, shape, float(centre), scale, Grain(shape.steps(labels.values) / scale, spike)
+        )
 
     def restore(self, findings: Findings) -> None:
         """Bring a regression's findings back to the user's units, with no more digits than the labels have."""
         if self.labels.task != "regression":
             return
         given = self.labels.values
-        finest = 3 - int(np.floor(np.log10(self.scale)))
+        bent = findings.suggested.astype(np.float64) * self.scale + self.centre
+        if self.shape.power != 1:
+            bent = bent.clip(*self.shape.bend(np.array([given.min(), given.max()])))
+            kind = "square roots" if self.shape.power else "logarithms"
+            findings.notes.append(
+                f"The labels scatter more where they are large, so their {kind} were judged."
+            )
+        small = self.scale if self.shape.power == 1 else np.quantile(np.abs(given[given != 0]), 0.05)
+        finest = 3 - int(np.floor(np.log10(small)))
         digits = next((d for d in range(finest) if np.allclose(given, given.round(d), 1e-9, 0)), finest)
         findings.labels = given
-        findings.suggested = (findings.suggested.astype(np.float64) * self.scale + self.centre).round(
-            digits
-        ) + 0.0
+        findings.suggested = self.shape.unbend(bent).round(digits) + 0.0
         findings.margins = findings.margins.astype(np.float64) * self.scale
 
     def read_predictions(self, predictions: Any) -> Tensor:
@@ -68,7 +83,7 @@ class Targets(NamedTuple):
                 f"The probabilities have shape {array.shape}, or are not all finite. Pass {size:,} rows with {wanted}."
             )
         if task == "regression":
-            return torch.from_numpy((array - self.centre) / self.scale)
+            return torch.from_numpy((self.shape.bend(array) - self.centre) / self.scale)
         unnormalised = task == "classification" and np.abs(array.sum(1) - 1).max() > 0.05
         if unnormalised or array.min() < 0 or array.max() > 1 + 1e-6:
             raise ExgradError(

@@ -127,7 +127,7 @@ NOISE = np.random.default_rng(0).random(300)
         (LABELS + NOISE, "tells the label"),
         (np.array([*"abcdef"])[2 * LABELS + (NOISE < 0.5)], "tells the label"),
         (np.where(NOISE < 0.5, NOISE, np.nan), None),
-        (LABELS + 1.3 * NOISE, None),
+        (LABELS + 1.3 * NOISE[::-1], None),
     ],
 )
 def test_a_column_that_gives_the_label_away_is_named(column, finding):

@@ -115,7 +115,7 @@ def test_good_predictions_count_in_the_other_tasks(task):
 
 
 def test_probabilities_are_matched_to_the_classes():
-    targets, cat = Targets.of(as_labels(["dog", "cat"] * 5)), np.linspace(0.1, 0.9, 10)
+    targets, cat = Targets.of(as_labels(["dog", "cat"] * 5), None, 0), np.linspace(0.1, 0.9, 10)
     for form in (np.c_[cat, 1 - cat], 1 - cat, pd.DataFrame({"id": range(10), "dog": 1 - cat, "cat": cat})):
         np.testing.assert_allclose(targets.read_predictions(form).exp()[:, 0], cat)
     for form, message in [

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from exgrad.mislabel.files.names import tidy
 from exgrad.mislabel.files.number_style import NumberStyle
 from exgrad.mislabel.files.options import ReadOptions
-from exgrad.mislabel.files.table import label_text
+from exgrad.mislabel.files.table import TableFile, label_text
 
 Label = str | float | frozenset[str]  # a class, a value or a set of classes
 
@@ -17,6 +17,20 @@ Label = str | float | frozenset[str]  # a class, a value or a set of classes
 class Edits(NamedTuple):
     labels: dict[int, Any]  # by row
     dropped: frozenset[int]
+
+
+def by_column(table: TableFile, edits: Edits) -> list[tuple[TableFile, dict[int, Any]]]:
+    """For each column that changes: the table as if that held the label, and the new cells by row."""
+    stored = {row: table.wrap(label) if table.wrap else label for row, label in edits.labels.items()}
+    columns: dict[str, dict[int, Any]] = {} if table.votes else {table.label_name: stored}
+    for vote in table.votes:
+        if vote.row in stored and label_text(vote.value) != label_text(edits.labels[vote.row]):
+            columns.setdefault(vote.column, {})[vote.row] = stored[vote.row]
+    places = {name: place for place, name in enumerate(table.columns)}
+    return [
+        (table._replace(label_name=name, label_place=places.get(name, 0)), new)
+        for name, new in columns.items()
+    ]
 
 
 def spelled(

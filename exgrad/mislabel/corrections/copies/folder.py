@@ -1,6 +1,7 @@
 """Folders of images. Files are copied, not linked: an edit to a linked copy would change the original."""
 
 import shutil
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
@@ -11,7 +12,13 @@ from exgrad.mislabel.files.folder import ImageFiles
 from exgrad.mislabel.files.names import tidy
 
 
-def write_folder(source: Path, target: Path, files: ImageFiles, edits: Edits) -> None:
+def write_folder(
+    source: Path,
+    target: Path,
+    files: ImageFiles,
+    edits: Edits,
+    finish: Callable[[Path], None] = lambda _: None,
+) -> None:
     """A relabelled image moves to its new class's folder, within its split."""
     if target.exists():  # the user may have put more into it
         raise ExgradError(
@@ -43,6 +50,7 @@ def write_folder(source: Path, target: Path, files: ImageFiles, edits: Edits) ->
             shutil.copy2(source / files.paths[row], moved)
         for path in leaving:
             _remove_if_empty(draft / path.parent.relative_to(source), draft)
+        finish(draft)
         draft.rename(target)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from exgrad.data import require
-from exgrad.mislabel.corrections.copies.edits import Edits
+from exgrad.mislabel.corrections.copies.edits import Edits, by_column
 from exgrad.mislabel.files.table import TableFile
 
 
@@ -15,7 +15,15 @@ def write_parquet(source: Path, target: Path, table: TableFile, edits: Edits) ->
     arrow, parquet = require("pyarrow", extra="files"), require("pyarrow.parquet", extra="files")
     with parquet.ParquetFile(source) as file:
         whole = file.read()
-    old, values = whole.column(table.label_place), list(edits.labels.values())
+    for column, labels in by_column(table, edits):
+        whole = _with_labels(arrow, whole, column, labels)
+    parquet.write_table(
+        whole.filter(np.isin(np.arange(len(whole)), list(edits.dropped), invert=True)), target
+    )
+
+
+def _with_labels(arrow: Any, whole: Any, table: TableFile, changes: dict[int, Any]) -> Any:
+    old, values = whole.column(table.label_place), list(changes.values())
     try:
         # Numbers go through a checked cast, as a plain conversion would cut 3.5 down to 3.
         are_numbers = all(isinstance(value, int | float) for value in values)
@@ -25,11 +33,9 @@ def write_parquet(source: Path, target: Path, table: TableFile, edits: Edits) ->
         old = old.cast(new.type, safe=False)
         whole = whole.replace_schema_metadata(_without_type(whole.schema.metadata or {}, table.label_name))
     sources = np.arange(len(old))
-    sources[list(edits.labels)] = len(old) + np.arange(len(values))
+    sources[list(changes)] = len(old) + np.arange(len(values))
     labels = arrow.chunked_array([*old.chunks, new]).take(sources)
-    whole = whole.set_column(table.label_place, whole.field(table.label_place).with_type(labels.type), labels)
-    kept = np.isin(np.arange(len(old)), list(edits.dropped), invert=True)
-    parquet.write_table(whole.filter(kept), target)
+    return whole.set_column(table.label_place, whole.field(table.label_place).with_type(labels.type), labels)
 
 
 def _without_type(metadata: dict[bytes, Any], name: str) -> dict[bytes, Any]:

@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import count
 from typing import Any
 
 from exgrad.errors import ExgradError
-from exgrad.mislabel.corrections.copies.edits import Edits
+from exgrad.mislabel.corrections.copies.edits import Edits, by_column
+from exgrad.mislabel.files.exports import fasttext
 from exgrad.mislabel.files.names import encodable, fold
 from exgrad.mislabel.files.table import TableFile, label_text
 from exgrad.mislabel.files.text_file import Span
@@ -21,11 +23,13 @@ _JSON_GAP = re.compile(r"[\s,:]*")
 def corrected_text(table: TableFile, edits: Edits) -> bytes:
     assert table.file is not None
     text = table.file.text
-    relabel = {"delimited": _relabel_delimited, "arff": _relabel_arff}.get(table.format, _relabel_json)
+    writers = {"delimited": _relabel_delimited, "arff": _relabel_arff, "fasttext": _relabel_fasttext}
+    records = {row: text[slice(*table.spans[row])] for row in edits.labels}
+    for column, labels in by_column(table, edits):
+        for row, label in labels.items():
+            records[row] = writers.get(table.format, _relabel_json)(records[row], label, column)
     replacements = [(span, "") for span in _dropped_spans(table, edits.dropped)]
-    for row, label in edits.labels.items():
-        start, stop = table.spans[row]
-        replacements.append(((start, stop), relabel(text[start:stop], label, table)))
+    replacements += [(table.spans[row], record) for row, record in records.items()]
     pieces, done = [], 0
     for (start, stop), new in sorted(replacements):
         pieces += [text[done:start], new]
@@ -36,7 +40,7 @@ def corrected_text(table: TableFile, edits: Edits) -> bytes:
 def _dropped_spans(table: TableFile, dropped: frozenset[int]) -> Iterator[Span]:
     """In a JSON array a row takes the comma after it along, or the one before it if no row is left to follow."""
     spans = table.spans
-    last_kept = next(row for row in reversed(range(len(spans))) if row not in dropped)
+    last_kept = max(set(range(len(spans))) - dropped, default=0)
     for row in dropped:
         if table.format != "json_array":
             yield spans[row]
@@ -72,6 +76,14 @@ def _relabel_delimited(record: str, label: Any, table: TableFile) -> str:
     return _with(record, cell.span(1), new)
 
 
+def _relabel_fasttext(record: str, label: Any, table: TableFile) -> str:
+    found = list(fasttext.LABEL.finditer(record))
+    for old in found[:0:-1]:
+        record = _with(record, (old.start() - 1, old.end()), "")
+    new = " ".join(f"__label__{name}" for name in label)
+    return _with(record, found[0].span(), new) if found else f"{new} {record}"
+
+
 def _relabel_json(record: str, label: Any, table: TableFile) -> str:
     assert table.file is not None
     text = table.file.text
@@ -81,7 +93,7 @@ def _relabel_json(record: str, label: Any, table: TableFile) -> str:
         plain = json.dumps(value, ensure_ascii=False)
         return plain if all(letter.isascii() or letter in text for letter in plain) else json.dumps(value)
 
-    spans = dict(_json_values(record, record.index("{")))
+    spans = dict(_json_values(record, record.index("{"), fold(table.label_name)))
     names = [name for name in spans if fold(name) == fold(table.label_name)]
     if names:
         exact = [name for name in names if name.strip() == table.label_name]
@@ -91,8 +103,8 @@ def _relabel_json(record: str, label: Any, table: TableFile) -> str:
     return _with(record, (end, end), f"{comma}{dumped(table.label_name)}: {dumped(label)}")
 
 
-def _json_values(record: str, start: int, prefix: str = "") -> Iterator[tuple[str, Span]]:
-    """The dotted name and the span of every value in the object that opens at `start`."""
+def _json_values(record: str, start: int, wanted: str, prefix: str = "") -> Iterator[tuple[str, Span]]:
+    """The dotted name and the span of each value on the way to `wanted`, in the object or list at `start`."""
     decode = json.JSONDecoder(strict=False).raw_decode
 
     def skip(place: int) -> int:
@@ -100,13 +112,15 @@ def _json_values(record: str, start: int, prefix: str = "") -> Iterator[tuple[st
         return gap.end() if gap else place
 
     place = skip(start + 1)
-    while record[place] != "}":
-        key, place = decode(record, place)
+    for number in count():
+        if record[place] in "}]":
+            return
+        key, place = decode(record, place) if record[start] == "{" else (number, place)
         value, stop = decode(record, place := skip(place))
-        if isinstance(value, dict):
-            yield from _json_values(record, place, f"{prefix}{key}.")
-        else:
-            yield encodable(prefix + key), (place, stop)
+        name = encodable(f"{prefix}{key}")
+        yield name, (place, stop)
+        if isinstance(value, dict | list) and wanted.startswith(fold(f"{name}.")):
+            yield from _json_values(record, place, wanted, f"{name}.")
         place = skip(stop)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from exgrad.data import require
-from exgrad.mislabel.corrections.copies.edits import Edits
+from exgrad.mislabel.corrections.copies.edits import Edits, by_column
 from exgrad.mislabel.files.names import tidy
 from exgrad.mislabel.files.table import TableFile, label_text
 
@@ -21,11 +21,12 @@ def write_workbook(source: Path, target: Path, table: TableFile, edits: Edits) -
         row: sheet.cell(holders.get(tidy(label_text(label)), table.lines[row]), column).number_format
         for row, label in edits.labels.items()
     }
-    for row, label in edits.labels.items():
-        cell = sheet.cell(table.lines[row], column)
-        cell.value, cell.number_format = label, formats[row]  # the format may be what shows 7 as 007
-        if isinstance(label, str):
-            cell.data_type = "s"  # or text that begins with = would be saved as a formula
+    for part, labels in by_column(table, edits):
+        for row, label in labels.items():
+            cell = sheet.cell(table.lines[row], part.label_place + 1)
+            cell.value, cell.number_format = label, formats[row]  # the format may be what shows 7 as 007
+            if isinstance(label, str):
+                cell.data_type = "s"  # or text that begins with = would be saved as a formula
 
     dropped, notes = sorted(table.lines[row] for row in edits.dropped), []
     if dropped and _refers_to_rows(book, sheet):

@@ -58,9 +58,10 @@ class Card {
       "div.verdict",
       element("h3", `Row ${rowNumbers[this.example]} `, place),
       token && tokenVerdictView(this.example),
-      showsLabel && element("p", "Labelled ", labelTag(label, label, null)),
+      showsLabel && element("p", report.annotators ? "Consensus " : "Labelled ", labelTag(label, label, null)),
       this.suggestion !== null && element("p", "Suggested ", labelTag(this.suggestion, null, this.suggestion)),
       this.isJudged && this.suggestion === null && makeEditor && element("p.quiet", "No other label is suggested"),
+      !this.isAudit && votesView(this.example),
       duplicates && element("p.quiet", `It has ${counted(duplicates, "duplicate")}`),
     );
   }

@@ -1,0 +1,1 @@
+"""What annotation tools and data set hubs make of a table."""
