@@ -14,7 +14,6 @@ from exgrad.mislabel.features.examples import Examples, as_examples, with_column
 from exgrad.mislabel.files.arrays import read_npz
 from exgrad.mislabel.files.cells import interpret
 from exgrad.mislabel.files.contents import folder_fingerprints, table_fingerprints
-from exgrad.mislabel.files.exports.tokens import require_whole_rows
 from exgrad.mislabel.files.folder import list_images
 from exgrad.mislabel.files.image_table import take_pictures
 from exgrad.mislabel.files.images import load_images
@@ -26,6 +25,7 @@ from exgrad.mislabel.files.options import ReadOptions
 from exgrad.mislabel.files.splits import split_column
 from exgrad.mislabel.files.table import TableFile
 from exgrad.mislabel.files.targets import read_labels
+from exgrad.mislabel.files.token_labels import require_whole_rows
 from exgrad.mislabel.files.votes import find_items, vote_hints
 from exgrad.mislabel.findings import some
 from exgrad.mislabel.labels import Labels, as_votes

@@ -14,7 +14,6 @@ import pandas as pd
 
 from exgrad.errors import ExgradError
 from exgrad.mislabel.files.exports.fasttext import is_fasttext, read_fasttext
-from exgrad.mislabel.files.exports.tokens import is_conll, labels_of_tokens
 from exgrad.mislabel.files.options import MAX_TABLE_BYTES, ReadOptions
 from exgrad.mislabel.files.table import (
     HEAD_ROWS,
@@ -28,6 +27,7 @@ from exgrad.mislabel.files.table import (
     split_off_labels,
 )
 from exgrad.mislabel.files.text_file import read_text
+from exgrad.mislabel.files.token_labels import is_conll, labels_of_tokens
 from exgrad.mislabel.findings import some
 
 _DELIMITERS = ",;\t|"

@@ -27,7 +27,9 @@ def read_json(path: Path, options: ReadOptions) -> TableFile:
     opening = re.match(r"\s*\[", file.text)
     # A key that is spelled differently from one object to the next is still one column.
     spellings: dict[str, str] = {}
-    rows, lines, spans, tasks = [], [], [], []
+    rows: list[dict[str, Any]] = []
+    tasks: list[dict[str, Any]] = []  # Label Studio's
+    lines, spans = [], []
     for record, line, span in _objects(file.text, opening.end() if opening else 0, path):
         if tasks or (not rows and label_studio.is_task(record) and not _has_label(record, options)):
             tasks.append(record)

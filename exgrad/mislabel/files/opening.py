@@ -8,7 +8,6 @@ from exgrad.errors import ExgradError
 from exgrad.mislabel.files.delimited import read_delimited
 from exgrad.mislabel.files.exports.hugging_face import join_parts, table_parts
 from exgrad.mislabel.files.exports.label_cells import with_plain_labels
-from exgrad.mislabel.files.exports.tokens import labels_of_tokens
 from exgrad.mislabel.files.images import ENDINGS
 from exgrad.mislabel.files.json_records import read_json
 from exgrad.mislabel.files.names import fold
@@ -16,6 +15,7 @@ from exgrad.mislabel.files.options import ReadOptions
 from exgrad.mislabel.files.parquet import read_parquet
 from exgrad.mislabel.files.splits import are_splits
 from exgrad.mislabel.files.table import MissingLabels, TableFile
+from exgrad.mislabel.files.token_labels import labels_of_tokens
 from exgrad.mislabel.files.votes import with_vote_columns
 from exgrad.mislabel.files.weka import read_arff
 from exgrad.mislabel.files.workbook import read_workbook

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 
 from exgrad.errors import ExgradError
-from exgrad.mislabel.files.exports.tokens import labels_of_tokens, names_tokens
 from exgrad.mislabel.files.names import fold
 from exgrad.mislabel.files.options import ReadOptions
 from exgrad.mislabel.files.text_file import Span, TextFile
+from exgrad.mislabel.files.token_labels import labels_of_tokens, names_tokens
 from exgrad.mislabel.findings import some
 from exgrad.mislabel.label_sets import join_labels
 

@@ -88,9 +88,10 @@ def find_items(table: TableFile, features: pd.DataFrame, options: ReadOptions, p
             f"{path} is read as the labels of several annotators, which are combined only if they are classes, and "
             f"not for --task {options.task}. Leave that option out, or save one label per row, in one column."
         )
+    notes: list[str] = []
     if table.votes:
         cells = [(vote.row, vote.row, vote.annotator, label_text(vote.value)) for vote in table.votes]
-        votes, notes = pd.DataFrame(cells, columns=["item", "row", "annotator", "label"], dtype=object), []
+        votes = pd.DataFrame(cells, columns=["item", "row", "annotator", "label"], dtype=object)
     else:
         votes, features, notes = _by_rows(table, features, options, path)
     # A column of whole numbers turns into floats once it has a gap.

@@ -49,7 +49,7 @@ class Habits:
         fits = np.column_stack([np.log((option * without_vote).sum(1)) for option in options])
         shares = softmax(sums(votes.annotators, fits * self._weights) + np.log(self._strength_shares), axis=1)
         self._strength_shares = (shares.sum(0) + 1) / (len(shares) + len(_STRENGTHS))
-        self.chances = sum(option * shares[votes.annotators, at, None] for at, option in enumerate(options))
+        self.chances = np.einsum("svk,vs->vk", options, shares[votes.annotators])
 
     def _style(self, mass: NDArray[Any], without_vote: NDArray[Any]) -> NDArray[Any]:
         votes, classes = self._votes, self._classes
