@@ -63,6 +63,7 @@ nav:
   - Guides:
       - docs/gradients.md
       - docs/models.md
+      - docs/language-models.md
       - docs/curvature.md
       - docs/data.md
       - docs/optimizers.md

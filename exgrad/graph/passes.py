@@ -22,7 +22,6 @@ from exgrad.graph.side_effects import shield
 from exgrad.graph.topology import Link, Topology
 
 Seeds: TypeAlias = Sequence[tuple[Link, Tensor]]  # where a pass starts, and with which gradients
-Visit: TypeAlias = Callable[[Graph, Seeds, "Stops", Callable[[int, Grads], None], bool], None]
 _IDLE_HOOK = CallHook(None)
 
 

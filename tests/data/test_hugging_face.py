@@ -111,6 +111,14 @@ def test_a_causal_language_model(hf, tokenizer):
         Stream(model, list(loader))
 
 
+def test_the_empty_draw_of_dp_sgd_needs_no_forward_pass(hf):
+    model = create(hf, "GPT2", "LMHeadModel")
+    with exgrad.stream(torch.empty(0), model, strict=True) as g:
+        clipped = g.clip(1.0).sum()
+    zeros = {name: torch.zeros_like(parameter) for name, parameter in model.named_parameters()}
+    torch.testing.assert_close(clipped.result(), zeros, rtol=0, atol=0)
+
+
 def test_a_collator_that_packs(hf):
     model = create(hf, "GPT2", "LMHeadModel")
     examples = [{"input_ids": text} for text in TEXTS]
