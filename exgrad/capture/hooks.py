@@ -80,8 +80,9 @@ class HookWatch:
 
         def through_hooks(gradient: Tensor) -> Tensor:
             total = reduce(torch.add, [one.through_hooks(gradient.clone()) for one in sent])
-            deltas = self._graph.nodes[link.vertex].with_zeros({link.output: total})
-            deltas[link.output] = gradients_at(self._graph, [(link, total)], [link])[0]  # type: ignore[call-overload]
+            (arrived,) = gradients_at(self._graph, [(link, total)], [link])
+            assert arrived is not None
+            deltas = self._graph.nodes[link.vertex].with_zeros({link.output: arrived})
             for hook in users_hooks(self._handles[link.vertex][0]):
                 deltas = list(hook(tuple(deltas)) or deltas)
             return deltas[link.output]

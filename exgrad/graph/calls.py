@@ -139,7 +139,9 @@ def may_be_hooked(graph: Graph) -> bool:
     if (foreign := RemovableHandle.next_id - _HookCount.own) != _HookCount.foreign:
         _HookCount.foreign = foreign
         # Each thread numbers its own nodes.
-        _HookCount.changed_at = max(_HookCount.changed_at, torch.autograd._get_sequence_nr() - 1, *numbers)
+        _HookCount.changed_at = max(
+            _HookCount.changed_at, torch._C._autograd._get_sequence_nr() - 1, *numbers
+        )
     return any(number <= _HookCount.changed_at for number in numbers)
 
 

@@ -24,9 +24,11 @@ _recomputation = _Recomputation()
 def _show_groups_to_checkpoints() -> None:
     """Before 2.10, a checkpoint recomputes once for each backward pass. So a group poses as one, in its thread."""
     current_pass = torch._C._current_graph_task_id
-    torch._C._current_graph_task_id = lambda: (
-        current_pass() if _recomputation.group is None else _recomputation.group
-    )  # type: ignore[assignment, return-value]
+
+    def current_group() -> Any:
+        return current_pass() if _recomputation.group is None else _recomputation.group
+
+    torch._C._current_graph_task_id = current_group
 
 
 def _swap_group(group: object) -> object:

@@ -104,7 +104,8 @@ def _keep_retained_gradient(tensor: Tensor) -> None:
 def _retaining_tensors() -> weakref.WeakValueDictionary[int, Tensor]:
     """No node tells which tensors retain their gradient, so the first pass looks for them.
 
-    To learn of later ones, it wraps ``Tensor.retain_grad``, which then does what it did before.
+    To learn of later ones, it wraps ``Tensor.retain_grad``, which then does what it did before. Autograd fills a
+    retained ``.grad`` in every pass that reaches the tensor, by a hook in C++ that can be neither listed nor skipped.
     """
     retain_grad = Tensor.retain_grad
     tensors = getattr(retain_grad, "noted_by_exgrad", None)  # another thread may have come first
