@@ -128,6 +128,7 @@ class _HookCount:
 
 
 def registered(register: Callable[[Hook], RemovableHandle], hook: Hook) -> RemovableHandle:
+    """For a hook of exgrad's that changes no gradient. Any other makes the next pass watch what hooks do."""
     handle = register(hook)
     _HookCount.own += 1
     return handle

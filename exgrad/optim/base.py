@@ -23,6 +23,7 @@ from exgrad.optim.engine.slots import Slot, slots_of
 from exgrad.optim.engine.subclasses import Probe, checked_directions, is_ours
 from exgrad.optim.engine.team import Team, has_replicas, joined, joined_as_averaged
 from exgrad.optim.engine.trees import Tree, grads_of, local, peaks, require_finite, wide
+from exgrad.streaming import registered
 
 Closure = Callable[[], Tensor | tuple[Tensor, Tensor] | None]
 _EMPTY = "The batch is empty on every rank, so it has no mean gradient. Skip this step."
@@ -105,7 +106,7 @@ class PerExampleOptimizer(Optimizer):
             return losses.mean()
         watcher = CallersPass(self._examples(losses, outputs), self._request, self._pending)
         mean = losses.mean()
-        mean.register_hook(watcher)
+        registered(mean.register_hook, watcher)
         return mean
 
     @eager

@@ -166,8 +166,13 @@ def test_columns_find_such_a_hook_too(k):
 
 
 def test_nothing_is_watched_unless_a_hook_is_newer_than_the_graph(k):
+    m = k.chain(nn.Linear(k.d, k.c))
+    optimizer = exgrad.optim.ExactAdam(m.parameters())
     for _ in range(2):
-        m, losses, _ = hooked(k, None, None)
+        optimizer.zero_grad()
+        optimizer.reduce(k.cross_entropy(m(k.vectors()))).backward()
+        optimizer.step()
+        losses = k.cross_entropy(m(k.vectors()))
         with exgrad.stream(losses, m) as g:
             g.norms(), losses.sum().backward(retain_graph=True)
         exgrad.gradients(losses, m)

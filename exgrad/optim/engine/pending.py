@@ -12,6 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from exgrad.optim.engine.batch import Batch, blend
 from exgrad.optim.engine.changes import factors_between
 from exgrad.optim.engine.trees import Tree, grads_of, is_sharded, local, peaks
+from exgrad.streaming import registered
 
 Route = Literal["backward", "reduce"]
 
@@ -54,7 +55,7 @@ class Pending:
         self._copy = {name: grad.clone() for name, grad in grads_of(parameters).items()}
         # The hooks sit on autograd's accumulators, which live only as long as we hold them.
         for node in [get_gradient_edge(p).node for p in parameters.values() if not is_sharded(p)]:
-            hook = node.register_hook(self._note_ordinary_pass)
+            hook = registered(node.register_hook, self._note_ordinary_pass)
             self.until_reset.callback(lambda hook, _: hook.remove(), hook, node)
 
     def keep_with_mean(self, earlier: Batch, batch: Batch, gradient: Tree, parameters: Tree) -> None:

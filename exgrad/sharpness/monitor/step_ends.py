@@ -11,6 +11,8 @@ from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from exgrad.streaming import registered
+
 _followers: WeakKeyDictionary[Any, Callable[[Any, Optimizer], None]] = WeakKeyDictionary()
 
 
@@ -22,8 +24,8 @@ class GradientLife:
         self._expects_gradient = not is_first and parameter.grad is not None
         self._was_nonzero: Tensor | None = None
         self._began_anew = False
-        hook = get_gradient_edge(parameter).node.register_prehook(
-            partial(self._before_accumulating, ref(self))
+        hook = registered(
+            get_gradient_edge(parameter).node.register_prehook, partial(self._before_accumulating, ref(self))
         )
         finalize(self, hook.remove)
 
