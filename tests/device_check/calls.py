@@ -114,12 +114,10 @@ def least_squares(model, data, rows):
 
 def monitor(model, data):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    watcher, (losses, _) = (
-        exgrad.sharpness.Monitor(model, sharpness_every=1, optimizer=optimizer),
-        forward(model, data),
-    )
-    readings = watcher.observe(losses)
-    losses.mean().backward()
+    watcher = exgrad.sharpness.Monitor(model, accumulation=2, sharpness_every=1, optimizer=optimizer)
+    for _ in range(2):
+        readings = watcher.observe(losses := forward(model, data)[0])
+        losses.mean().backward()
     return [readings[key] for key in ("noise", "norm/max", "sharpness", "stability_bound")]
 
 

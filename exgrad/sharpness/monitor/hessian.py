@@ -59,17 +59,13 @@ class LastingProducts:
             return tensor, tensor.device
         if not tensor.any():  # as is all that depends on v
             return tensor.new_zeros(()).expand_as(tensor), tensor.device
-        key = (
-            _address(tensor),
-            tensor.storage_offset(),
-            tensor.shape,
-            tensor.stride(),
-            tensor.dtype,
-            tensor._version,
-        )
-        if key not in self._copies:
-            self._copies[key] = tensor, tensor.to("cpu", copy=True)
-        return self._copies[key][1], tensor.device
+        key = _address(tensor), tensor.dtype, tensor._version
+        if key not in self._copies:  # the whole storage, which its other views then share
+            whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+            self._copies[key] = tensor, whole.to("cpu", copy=True)
+        return self._copies[key][1].as_strided(
+            tensor.shape, tensor.stride(), tensor.storage_offset()
+        ), tensor.device
 
 
 def _transposed(product: Tree, by: Tree, vector: Tree) -> Tree:
