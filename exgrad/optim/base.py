@@ -210,6 +210,7 @@ class PerExampleOptimizer(Optimizer):
         calls = self._pending.calls
         with torch.enable_grad():
             result: Any = closure()
+            losses: Tensor | None
             is_pair = isinstance(result, tuple | list) and len(result) == 2
             losses, outputs = result if is_pair else (result, None)
             # The closure may have run the backward pass already, as is the habit with torch's optimizers.

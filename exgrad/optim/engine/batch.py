@@ -26,7 +26,7 @@ class Law(NamedTuple):
     def power(self, factor: float | Tensor | None) -> Any:
         """What the statistic is multiplied by, or None if it cannot follow."""
         if isinstance(factor, Tensor):
-            return factor**self.degree if self.is_entrywise else None
+            return factor**self.degree if self.degree and self.is_entrywise else None
         if factor is None:
             return None
         if self.degree is None:

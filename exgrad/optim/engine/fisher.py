@@ -25,7 +25,7 @@ def count_rows(examples: Examples, options: dict[str, Any]) -> int:
             "from the closure."
         )
     if options["fisher"] == "exact":
-        return examples.outputs.numel()
+        return int(examples.outputs.numel())
     return len(examples.losses) * (options["samples"] if options["fisher"] == "sampled" else 1)
 
 

@@ -165,8 +165,8 @@ def _weighted(batch: Batch, stream: StepStream, weight: float | None) -> Batch:
     """With the weight that the caller's pass gave each example."""
     if not batch.laws:
         return batch
-    seeds = {None} if stream.seed is None else set(stream.seed.tolist())
-    if len(stream) and (stream.has_other_terms or len(seeds) > 1 or None in seeds):
+    seeds: set[float] = set() if stream.seed is None else set(stream.seed.tolist())
+    if len(stream) and (stream.has_other_terms or len(seeds) != 1):
         return replace(batch, refusal=_OTHER_TERMS)
     weight = seeds.pop() if weight is None else weight
     if math.isnan(weight):

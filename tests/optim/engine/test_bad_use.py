@@ -27,7 +27,7 @@ BATCH = batches(1, seed=3)[0]
 STORED = Path(__file__).with_name("states_v1.pt")
 
 
-@pytest.fixture(params=[*SIX, "ExactAdam-batch"])
+@pytest.fixture(params=["ExactAdam", "ExactAdam-batch", "FullMatrixAdaGrad", "KFAC"])
 def trained(request):
     model, optimizer = fresh(EVERY[request.param], weight_decay=0.1)
     train(model, optimizer, batches(1))

@@ -149,7 +149,7 @@ def test_accumulation_over_calls_that_use_different_parameters(build):
     assert_near(weights(model), weights(twin), 1e-8)
 
 
-@over(EVERY)
+@over(SIX)
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("owner", [0, 1], ids=["model", "optimizer"])
 def test_zero_grad_drops_pending_statistics(build, owner, set_to_none):

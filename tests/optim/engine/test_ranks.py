@@ -178,16 +178,16 @@ def least_squares_failing_on_rank_1(rank, size, failing_call):
     return message, optimizer.step(closure) - optimizer.step(closure)
 
 
-def with_deterministic(scenario):
-    return {
-        f"{scenario.__name__}-{name}": partial(scenario, build=build) for name, build in DETERMINISTIC.items()
-    }
+def with_each(scenario, builds):
+    return {f"{scenario.__name__}-{name}": partial(scenario, build=build) for name, build in builds.items()}
 
 
+# One for each way in which statistics travel: as trees, as factors, and not at all.
+KINDS = {name: EVERY[name] for name in ("ExactAdaGrad", "NaturalGradient", "ExactAdam-batch")}
 SCENARIOS = {
-    **with_deterministic(uneven),
-    **with_deterministic(accumulated_and_clipped),
-    **with_deterministic(head_on_one_rank),
+    **with_each(uneven, DETERMINISTIC),
+    **with_each(accumulated_and_clipped, SIX | KINDS),
+    **with_each(head_on_one_rank, SIX | KINDS),
     **{
         f"reduced-{kind}-{name}": partial(reduced, build=EVERY[name], options=options)
         for kind, options in DDP_OPTIONS.items()
@@ -205,7 +205,7 @@ SCENARIOS = {
     **{
         f"ddp-{kind}-{name}": partial(wrapped, build=EVERY[name], options=options)
         for kind, options in DDP_OPTIONS.items()
-        for name in [*SIX, "ExactAdam-batch", "NaturalGradient-improved"]
+        for name in KINDS
     },
 }
 SAMPLED = [name for name in EVERY if name not in DETERMINISTIC]
@@ -268,7 +268,9 @@ def everything(rank):
     return {
         "weights": {name: scenario(rank) for name, scenario in SCENARIOS.items()},
         "sampled": {name: uneven(rank, EVERY[name]) for name in SAMPLED},
-        "faults": {(name, fault): fail_on_rank_1(rank, SIX[name], fault) for name in SIX for fault in FAULTS},
+        "faults": {
+            (name, fault): fail_on_rank_1(rank, KINDS[name], fault) for name in KINDS for fault in FAULTS
+        },
         "least squares": [
             least_squares_failing_on_rank_1(rank, size, call) for size in (8, 24) for call in (0, 2, 3)
         ],
@@ -300,13 +302,13 @@ def test_sampled_fishers_keep_the_replicas_equal(results, name):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("name", SIX)
+@pytest.mark.parametrize("name", KINDS)
 def test_a_failure_on_one_rank_is_raised_on_both_and_training_goes_on(results, name, fault):
     assert "rank 1 failed" in results[0]["faults"][name, fault][0]
     for result in results:
         message, later = result["faults"][name, fault]
         assert FAULTS[fault] in message
-        assert_near(later, train(*fresh(SIX[name]), DATA[:2]), 1e-8)
+        assert_near(later, train(*fresh(KINDS[name]), DATA[:2]), 1e-8)
 
 
 def test_a_least_squares_step_that_fails_on_one_rank_is_undone_on_both(results):

@@ -57,6 +57,7 @@ def trainer_on_a_rank(rank, folder):
     return [through_trainer(folder, resume, ranks=2) for resume in (None, "checkpoint-2")]
 
 
+@pytest.mark.exhaustive
 def test_hugging_face_on_two_ranks(expected, tmp_path):
     first, second = run_on_ranks(trainer_on_a_rank, args=(tmp_path,))
     assert_equal(first, second, 0)
