@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -35,7 +36,8 @@ class Feed:
         self._unfed = dict.fromkeys(range(len(plan.layout.leaves)))
         self.findings = plan.findings()
         self.failure: str | None = None
-        self._listener: Listener = plan.listener(self.findings, self._hold)
+        # Without a circle, the graph goes as soon as the feed does, also after an error.
+        self._listener: Listener = plan.listener(self.findings, partial(Feed._hold, weakref.proxy(self)))
 
     def receive(self, vertex: int, deltas: Grads) -> None:
         self._attempt(self._listener.receive, vertex, deltas)
@@ -55,7 +57,6 @@ class Feed:
             self._feed([at for at in positions if at in self._unfed])
         if self._held and self.failure is None:
             self.failure = "A parameter was used outside its FSDP2 unit. Put it in the unit that uses it."
-        del self._listener  # it refers to this feed, and holds the graph
 
     def _hold(self, position: int, array: EinsumSum) -> None:
         self._held[position] = array

@@ -64,7 +64,7 @@ class StreamPlan:
     def _divide_on_all_ranks(self, shards: Shards) -> None:
         """Every pass makes the ranks communicate, so all must take the same."""
         needs_pass = True
-        with suppress(NotGathered):
+        with shards.refusing_together(), suppress(NotGathered):
             self.capture.division(at_this_point=True)
             needs_pass = False
         if any(shards.of_all_ranks(needs_pass)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from operator import add
@@ -18,6 +19,10 @@ from exgrad.streaming.shards import Shards
 
 Trees: TypeAlias = dict[str, dict[Any, Tensor]]  # by statistic, and then by a parameter's name
 Statistics: TypeAlias = Callable[[Gradients], Trees]
+_CHANGED = (
+    "A tensor that was passed to the stream changed before the stream could read it, as a .grad does in backward(). "
+    "Pass a clone."
+)
 
 
 @dataclass(eq=False)
@@ -62,20 +67,32 @@ class Folds:
         count = self.count if count is None else count
         return Gradients._of(layout, [None] * len(layout.leaves), count, self.max_bytes)
 
+    def checking(self) -> AbstractContextManager[None]:
+        """For a request's arguments, which may be wrong on one rank only."""
+        return self.shards.refusing_together() if self.shards else nullcontext()
+
     def added(self, quantity: Callable[..., Tensor], *trees: Tree) -> Request:
         """For a quantity that is a sum over the parameters. It sees each at its position in the whole layout."""
+        with self.checking():
+            zeros = quantity(self.blank(), *trees)
         positions = {leaf.name: at for at, leaf in enumerate(self.layout.leaves)}
+        tensors = [self.layout.values(tree, "the tree") for tree in trees]
+        versions = [list(map(_version, values)) for values in tensors]
 
         def compute(part: Gradients) -> Tensor:
+            own = [positions[leaf.name] for leaf in part._layout.leaves]
+            arguments = [self._gathered(values, own) for values in tensors]
+            for values, earlier in zip(tensors, versions, strict=True):
+                if any(_version(values[at]) != earlier[at] for at in own):
+                    raise ExgradError(_CHANGED)
             moved = [
                 ParameterGradients(positions[g.leaf.name], g.leaf, g.array, g.max_bytes)
                 for g in part._parameters
             ]
             whole = Gradients(self.layout, moved, self.count, self.max_bytes, part._provenance)
-            names = [positions[leaf.name] for leaf in part._layout.leaves]
-            return quantity(whole, *[self._gathered(tree, names) for tree in trees])
+            return quantity(whole, *arguments)
 
-        return Request(compute, add, quantity(self.blank(), *trees))
+        return Request(compute, add, zeros)
 
     def squared_norms(self) -> Request:
         zeros = self.blank().norms()
@@ -130,13 +147,15 @@ class Folds:
             raise refusal
         return trees
 
-    def _gathered(self, tree: Tree, positions: Sequence[int]) -> Tree:
-        if self.shards is None:
-            return tree
-        values = self.layout.values(tree, "the tree")
+    def _gathered(self, tensors: Sequence[Any], positions: Sequence[int]) -> Tree:
+        values = list(tensors)
         for at in positions:
             values[at] = values[at].full_tensor() if hasattr(values[at], "full_tensor") else values[at]
         return self.layout.build(values)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def merged(total: Trees, more: Trees) -> Trees:

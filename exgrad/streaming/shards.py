@@ -18,11 +18,6 @@ from exgrad.errors import ExgradError
 from exgrad.graph.nodes import ends_unit
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    """Whether FSDP2 manages it. It may be the shard, or the gathered copy that a module holds for a while."""
-    return id(tensor) in _managed()
-
-
 def _managed() -> dict[int, tuple[Any, Any]]:
     """FSDP2's record of each parameter, and its unit, by the identity of each tensor that stands for it."""
     found: dict[int, tuple[Any, Any]] = {}
@@ -80,6 +75,18 @@ class Shards:
             return [] if remaining[node.param_group] else self.units.get(node.param_group, [])
 
         return ends, leave
+
+    @contextmanager
+    def staying_gathered(self) -> Iterator[None]:
+        """For a pass within the user's, which may have entered a unit, and will not gather that one again."""
+        units = {unit for _, unit in _managed().values() if unit.is_unsharded and unit.reshard_after_backward}
+        try:
+            for unit in units:
+                unit.reshard_after_backward = False
+            yield
+        finally:
+            for unit in units:
+                unit.reshard_after_backward = True
 
     def of_all_ranks(self, value: Any) -> list[Any]:
         values = [value]

@@ -14,7 +14,7 @@ from exgrad.errors import ExgradError
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Wrt
 from exgrad.ownership.structure import Mixing
-from exgrad.streaming.requests import Handle, Request, Statistics, merged
+from exgrad.streaming.requests import Handle, Request
 from exgrad.streaming.state import StreamState
 from exgrad.streaming.stream import Stream
 
@@ -66,10 +66,6 @@ class StepStream(Stream):
     def gradient_divisor(self) -> float:
         """What FSDP2 divides the sum of the ranks' gradients by."""
         return self._folds.shards.gradient_divisor() if self._folds.shards else 1
-
-    def means(self, statistics: Statistics) -> Handle:
-        """Trees of means over the examples, by statistic. ``statistics`` gets some parameters at a time, by name."""
-        return self._state.add(Request(self._folds.averaged(statistics), merged, {}))
 
     def each(self, compute: Callable[[Gradients], Any]) -> Handle:
         """A list of what ``compute`` makes of this rank's gradients by some parameters at a time."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -88,7 +89,9 @@ class Stream:
 
     def sum(self, weights: Any = None) -> Handle:
         """The tree Σ w_i g_i, with all weights 1 by default."""
-        self._folds.blank([min(self._folds.layout.leaves, key=lambda leaf: leaf.size)]).sum(weights)
+        with self._folds.checking():
+            self._folds.blank([min(self._folds.layout.leaves, key=lambda leaf: leaf.size)]).sum(weights)
+        weights = weights.clone() if isinstance(weights, Tensor) else copy(weights)  # they are read later
         request = self._folds.trees(self._folds.summed(lambda part: {"sum": part.sum(weights)}))
         request.sum_divisor = 1 if weights is None else 0
         return self._state.add(request)
@@ -136,7 +139,8 @@ class Stream:
 
         One bound takes two passes, since the norms must be known first. A tree of bounds takes one.
         """
-        self._folds.blank().clip(max_norm)
+        with self._folds.checking():
+            self._folds.blank().clip(max_norm)
         return Clipped(self._state, max_norm)
 
     def _means(self, statistics: Statistics) -> Request:

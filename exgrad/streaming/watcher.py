@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from exgrad.eager import eager
-from exgrad.graph.calls import Hook, OwnHook, no_side_effects, put_first, registered
+from exgrad.graph.calls import Hook, OwnHook, current, no_side_effects, put_first, registered
 from exgrad.graph.nodes import LEAF, Grads
 from exgrad.ops import OPS
 from exgrad.streaming import running_pass
@@ -31,7 +32,7 @@ class Watcher:
     def __init__(self, plan: StreamPlan, requests: list[Request], on_end: weakref.WeakMethod[Any]) -> None:
         self._plan, self._requests, self._on_end = plan, requests, on_end
         self._handles: list[RemovableHandle] = []
-        self._arrived: list[Tensor | None] = []  # the gradient at the losses, copied in the latest pass
+        self._seeds: dict[int, Tensor] = {}  # the gradient at the losses, by pass
         self._failure: str | None = None
         self.pass_id: int | None = None  # of the user's pass, once that has entered
         self.seed: Tensor | None = None
@@ -47,10 +48,8 @@ class Watcher:
         for node in {plan.root[0], *[node.grad_fn for node in nodes]}:
             self._handles.append(registered(node.register_prehook, enter))
         # The user's hooks on the losses are part of their graph, so the seed is read ahead of them.
-        self._handles.append(
-            handle := registered(plan.losses.register_hook, OwnHook(partial(_copy_to, self._arrived)))
-        )
-        put_first(handle)
+        self._handles.append(registered(plan.losses.register_hook, OwnHook(partial(_copy_to, self._seeds))))
+        put_first(self._handles[-1])
 
     def unhook(self) -> None:
         _remove(self._handles)
@@ -83,8 +82,9 @@ class Watcher:
         if self._plan.shards:
             can_listen = all(self._plan.shards.of_all_ranks(can_listen))
         last = rounds.pop() if can_listen and rounds else None
-        for requests in rounds:
-            self._take_own_pass(requests)
+        with self._plan.shards.staying_gathered() if self._plan.shards else nullcontext():
+            for requests in rounds:
+                self._take_own_pass(requests)
         feed = None if last is None else self._listen(last, deltas)
         running_pass.when_finished(partial(self._after_users_pass, feed))
 
@@ -92,8 +92,12 @@ class Watcher:
         """Sets the seed, and returns the nodes of our graph that the pass reaches other than through the losses."""
         (root, output), nodes = self._plan.root, {node.grad_fn for node in self._plan.capture.graph.nodes}
         reached: set[Any] | None = None
-        if torch._C._current_autograd_node() is root and deltas[output] is not None and self._arrived:
-            self.seed = self._arrived[0]
+        if (
+            torch._C._current_autograd_node() is root
+            and deltas[output] is not None
+            and self.pass_id in self._seeds
+        ):
+            self.seed = self._seeds[self.pass_id]
             if sum([delta is not None for delta in deltas]) == 1:
                 reached = running_pass.bypassing(lambda node: node is root)
         reached = nodes if reached is None else nodes & reached
@@ -108,10 +112,11 @@ class Watcher:
             for node, hook in totals_from_pass(plan, sums, self.seed[0]):
                 self._hook(node.register_hook, hook)
             requests = [request for request in requests if not request.sum_divisor]
-        if not requests:
-            return None
         feed = Feed(plan, requests, self.seed)
-        if watch := plan.capture.hook_watch(plan.division, feed.findings):
+        watch = plan.capture.hook_watch(plan.division, feed.findings)
+        if not requests and not watch:
+            return None
+        if watch:
             ((root, seed),) = plan.capture.seeded([self.seed.view_as(plan.ones)])
             watch.attach(self._hook)
             watch.start([(root, seed)])
@@ -165,8 +170,9 @@ def _call_in_pass(pass_id: int | None, hook: Hook, *gradients: Grads) -> None:
         hook(*gradients)
 
 
-def _copy_to(latest: list[Tensor | None], seed: Tensor | None) -> None:
-    latest[:] = [None if seed is None else seed.detach().flatten().clone()]
+def _copy_to(seeds: dict[int, Tensor], seed: Tensor | None) -> None:
+    if seed is not None and current.call is None:  # exgrad's own passes serve no stream but their own
+        seeds[running_pass.pass_id()] = seed.detach().flatten().clone()
 
 
 def _remove(handles: list[RemovableHandle]) -> None:

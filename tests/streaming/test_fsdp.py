@@ -163,7 +163,7 @@ def pairs_of_a_llama(rows, shard=None):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=7, initializer_range=0.3, use_cache=False, **sizes))
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    for module in (*model.model.layers, model) if shard else ():
+    for module in (*model.model.layers, model.lm_head, model) if shard else ():
         shard(module)
     chosen, rejected = (
         exgrad.losses.causal_lm(model(ids).logits, ids) for ids in (IDS[rows], IDS[rows].flip(1))
@@ -179,6 +179,13 @@ def pairs_on_a_rank(rank):
     with exgrad.stream(losses, model) as g:
         norms, squares = g.norms(), g.second_moment()
         losses.mean().backward()
+    logits = model(IDS).logits
+    with exgrad.stream(exgrad.losses.causal_lm(logits, IDS), model) as g:
+        inner = g.norms()
+        logits.square().mean().backward()  # it enters the head's unit before the stream takes its own pass
+    plain = pairs_of_a_llama(slice(None))[0]
+    expected = oracle.loop(exgrad.losses.causal_lm(plain(IDS).logits, IDS), plain)
+    oracle.assert_close(inner.result(), oracle.flatten(expected).norm(dim=1), 1e-4)
     return norms.result(), {name: square.full_tensor() for name, square in squares.result().items()}
 
 
@@ -212,6 +219,7 @@ def refusals_on_a_rank(rank):
         "already averaged": error_of(streamed, losses if rank else losses.mean(), model),
         "BatchNorm": error_of(streamed, normalised(x).sin().sum(1), normalised),
         "clip would bound": error_of(streamed, frozen(x).sin().sum(1), frozen),
+        "one per example": error_of(lambda: exgrad.stream(losses, model).sum(torch.ones(len(IDS) + rank))),
         "DTensor": error_of(streamed, split(x).sum(1), split),
         "only some": error_of(streamed, losses, [*model.parameters(), x.requires_grad_()]),
     }

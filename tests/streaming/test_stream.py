@@ -141,6 +141,31 @@ def test_the_callers_mode_does_not_matter(run, mode):
         check_stream(losses, model, expected, 1e-9)
 
 
+def test_one_streams_own_pass_does_not_disturb_another(run):
+    model, losses = run
+    expected = oracle.loop(losses, model)
+    with exgrad.stream(losses, model) as clipping:
+        clipping.clip(1).sum()
+        check_stream(losses, model, expected, 1e-9, losses.mean().backward)
+
+
+def test_a_vector_that_the_pass_changes_is_refused(run):
+    model, losses = run
+    losses.mean().backward(retain_graph=True)
+    weight = model.body[3].bias
+    with pytest.raises(exgrad.ExgradError, match="clone"), exgrad.stream(losses, weight) as g:
+        g.dot(weight.grad)
+        losses.mean().backward()
+
+
+def test_a_sum_below_a_hook_that_clips_is_refused(run):
+    model, losses = run
+    model.hidden.register_hook(lambda delta: delta.clamp(-1e-4, 1e-4))
+    with pytest.raises(exgrad.ExgradError, match="hook"), exgrad.stream(losses, model) as g:
+        g.sum()
+        losses.mean().backward()
+
+
 def test_two_streams_share_one_pass(run):
     model, losses = run
     expected, passes = oracle.loop(losses, model), count_passes(losses)
@@ -281,10 +306,10 @@ def test_a_step_stream_ends_with_the_users_pass(run):
     model, losses = run
     expected, seen = exgrad.gradients(losses, model), []
     g = StepStream(losses, model)
-    kept, means = g.kept(), g.means(lambda part: {"square": part.second_moment()})
+    kept, squares = g.kept(), g.second_moment()
     g.open(lambda: seen.append(model.table.weight.grad is not None))
     (losses.mean() + model.table.weight.sum()).backward()
     assert seen == [True] and g.has_other_terms and g.unused_parameters == ["unused.weight", "unused.bias"]
     torch.testing.assert_close(g.seed, torch.full_like(losses, 1 / 4))
     torch.testing.assert_close(kept.result().stack(), expected.stack())
-    torch.testing.assert_close(means.result()["square"], expected.second_moment())
+    torch.testing.assert_close(squares.result(), expected.second_moment())
