@@ -157,7 +157,7 @@ class Table(Examples):
                 near &= (others[neighbours] == others[:, None]) | far_closer_than_chance(
                     points, neighbours, columns
                 )
-            return near
+            return np.asarray(near)
         return far_closer_than_chance(points, neighbours, columns)
 
 

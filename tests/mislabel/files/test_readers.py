@@ -95,7 +95,8 @@ def test_every_form_gives_the_tables_own_values(name, table, tmp_path):
     assert data.rows.tolist() == labelled.index.tolist() and data.unlabelled_rows == [5]
     expected = as_examples(labelled.drop(columns="label"), data.labels.codes)
     assert torch.equal(data.examples.features(None, 0), expected.features(None, 0))
-    assert set(expected.cards([0])[0].fields) <= set(data.examples.cards([0])[0].fields)
+    shown = dict(data.examples.cards([0])[0].fields)  # numbers stand there as the file spells them
+    assert shown.keys() >= {"price", "depth", "count"} and shown["city"] == table["city"][0]
 
 
 @pytest.mark.parametrize(
