@@ -1,6 +1,6 @@
 """Where pretrained Transformers are sharp: the Hessian's trace by layer and kind of block, and what it costs.
 
-MALLOC_MMAP_THRESHOLD_=65536 python -m experiments.curvature.pretrained    # Linux only, for the peak memory
+python -m experiments.curvature.pretrained    # Linux only, for the peak memory
 """
 
 import argparse
@@ -126,10 +126,15 @@ def plot(traces):
                 ax.errorbar(places, values, 2 * errors, fmt="o", color=f"C{number}", capsize=2, label=kind)
                 print(f"{name}, {kind}: {values.sum():.3g} ± {errors.sum():.2g}")
         ax.set_xticks(range(-1, depth + 1), ["in", *range(1, depth + 1), "out"])
-        ax.set_yscale("symlog", linthresh=1)
+        if name == "distilgpt2":  # its embedding stands far above the rest
+            ax.set_yscale("symlog", linthresh=500, linscale=3)
+            ax.set_yticks(
+                [0, 100, 200, 300, 400, 500, 5000, 20000], labels=[0, 100, 200, 300, 400, 500, 5000, 20000]
+            )
+            ax.set_ylim(-100, 40000)
         ax.set(title=name, xlabel="block", ylabel="trace of the Hessian")
         ax.grid(alpha=0.3)
-        ax.legend(fontsize="small")
+        ax.legend(fontsize="small", loc="upper center", ncols=3)
     figure.savefig(IMAGES / "curvature-layers.png", dpi=100)
 
 
