@@ -39,9 +39,8 @@ class Selection(NamedTuple):
         worst = sorted(faulty, key=lambda group: ranks[group].min())[:limit]
         groups = [_each_label_first(findings, group[np.argsort(ranks[group])].tolist()) for group in worst]
         suspects, rest = ranking[:limit], ranking[limit:]
-        if (
-            findings.task == "classification"
-        ):  # a label that the model trusts may be the one that is often wrong
+        if findings.task == "classification":
+            # A label that the model trusts may be the one that is often wrong, so each class gets its share.
             within = pd.Series(rest).groupby(findings.labels[rest]).cumcount() * len(findings.classes)
             rest = rest[np.argsort(np.minimum(np.arange(len(rest)), 2 * within.to_numpy()), kind="stable")]
         reserve = rest[: _RESERVE * limit]
@@ -66,9 +65,8 @@ def page_data(findings: Findings, selection: Selection, cards: Mapping[int, Card
     codes, distinct = pd.factorize(np.array(texts, dtype=object))
     column_lists: dict[tuple[str, ...], int] = {}
     sample, judged = findings.audit_sample(), selection.judged
-    sides = dict.fromkeys(judged, _RESERVE_SIDE) | dict.fromkeys(
-        [*selection.suspects, *sample.examples], ENLARGED_SIDE
-    )
+    sides = dict.fromkeys(judged, _RESERVE_SIDE)  # by example, for all that have a card
+    sides |= dict.fromkeys([*selection.suspects, *sample.examples], ENLARGED_SIDE)
     details = {}
     for example in selection.examples:
         card = cards[example]

@@ -191,3 +191,42 @@ def test_a_number_is_written_as_its_column_spells_numbers(cells, number, expecte
         tmp_path / "a.csv", ReadOptions(task="regression"), tmp_path / "d.csv", tmp_path / "b.csv"
     )
     assert pd.read_csv(tmp_path / "b.csv", sep=";", dtype=str)["label"].tolist() == [expected, *cells[1:]]
+
+
+def test_the_named_one_of_equal_rows_is_dropped_and_unlabelled_ones_do_not_count(tmp_path):
+    table = TABLE[["text", "label"]].copy()
+    table.loc[[10, 20, 30]] = table.loc[0].tolist()
+    table.loc[10, "label"] = None
+    seen = table.dropna()
+    names = fingerprints.of_table(seen[["text"]])
+    decisions = download(tmp_path / "d.csv", names, seen["label"], [19], column="fingerprint")
+    assert dropped(table, decisions) == [20]
+    with pytest.raises(ExgradError, match="whose content the data does not have"):
+        dropped(table.drop(0), decisions)
+
+
+@pytest.mark.parametrize(("task", "label"), [("classification", "owl"), ("regression", 1.001)])
+def test_a_mended_label_stops_a_decision_from_python(task, label, tmp_path):
+    table = TABLE[["a"]].assign(label=1.0 if task == "regression" else "cat")
+    decisions = download(tmp_path / "d.csv", fingerprints.of_inputs(table[["a"]]), table["label"], [3])
+    table.loc[3, "label"] = label
+    with pytest.raises(ExgradError, match="is corrected already"):
+        dropped(table, decisions, task=task)
+
+
+@pytest.mark.parametrize("second", ["0,a,relabel,c,,", "0,a,drop,,abcdefghijkl,samedata"])
+def test_a_later_file_counts_if_only_a_class_differs_or_it_names_the_same_data(second, tmp_path):
+    for number, line in enumerate(["0,a,relabel,b,,samedata", second]):
+        header = "row,label,decision,new_label,fingerprint,data\n"
+        (tmp_path / f"decisions ({number}).csv").write_text(header + line)
+    with pytest.raises(ExgradError, match="is newer"):
+        dropped(pd.DataFrame({"x": [1, 2, 3], "label": list("abc")}), tmp_path / "decisions (0).csv")
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"), [("0,a,drop,\n1,b,drop,", "drops every row"), ("last,b,drop,", "rows 0 to 1")]
+)
+def test_neither_every_row_nor_one_without_a_number_is_dropped(lines, message, tmp_path):
+    (tmp_path / "d.csv").write_text("row,label,decision,new_label\n" + lines)
+    with pytest.raises(ExgradError, match=message):
+        dropped(pd.DataFrame({"x": [1, 2], "label": list("ab")}), tmp_path / "d.csv")

@@ -51,8 +51,9 @@ def test_a_row_stands_in_columns_above_its_neighbours(page, points):
 
 
 def test_one_key_decides_a_row(page):
-    rows, suggested = page.rows(), page.text(".suspect .verdict .suggested")
+    suggested = page.text(".suspect .verdict .suggested")
     page.press("akd")
+    rows = page.rows()
     assert outcomes(page)[:4] == [f"Relabelled as {suggested}", "Kept", "Dropped", ""]
     assert page.current() == rows[3]
     page.press("uu")

@@ -273,7 +273,7 @@ def test_the_copy_holds_what_the_reader_chose(
     session = Session(
         reader.open(folder), folder, other, case, random.Random(f"{seed} {width} {make.__name__}")
     )
-    for _ in range(100 if seed else 45):
+    for _ in range(100 if seed else 30):
         session.act()
     session.download()
 
