@@ -140,7 +140,7 @@ def prepared(name, options):
         model.zero_grad()
         STEPS[name](model, ids)
 
-    step(ids[:2, :8])  # so that imports and libraries' own buffers do not count
+    step(ids[:2, :8].contiguous())  # so that imports and libraries' own buffers do not count
     model.zero_grad()
     return step
 
