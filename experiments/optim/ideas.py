@@ -50,10 +50,11 @@ def growing(study, name, make_task):
 def carrying(study, name, make_task):
     """The large batch's search starts from the small one's best rate, and so tells what keeping it costs."""
     makers = {"Adagrad": torch.optim.Adagrad, "exact": ExactAdaGrad, "carrying": recipes.CarryingAdaGrad}
-    rates = dict.fromkeys(makers, 2**-3)
-    for batch_size, steps in ((8, 300), (128, 60)):
+    rates = dict.fromkeys(makers, 2**-3) | {"Adam": RATE}
+    makers["Adam"] = torch.optim.Adam
+    for batch_size, steps, seeds in ((8, 300, 3), (128, 60, 8)):
         rivals = {key: (makers[key], rates[key]) for key in makers}
-        size = SIZE | {"steps": steps, "batch_size": batch_size, "seeds": 3}
+        size = SIZE | {"steps": steps, "batch_size": batch_size, "seeds": seeds}
         result = study.compare(f"carrying-{name}-{batch_size}", make_task(), rivals, **size)
         rates = result.table["rate"]
     for key, tried in result.search.groupby("name"):
