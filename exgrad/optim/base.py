@@ -210,9 +210,9 @@ class PerExampleOptimizer(Optimizer):
         calls = self._pending.calls
         with torch.enable_grad():
             result: Any = closure()
-            losses: Tensor | None
             is_pair = isinstance(result, tuple | list) and len(result) == 2
-            losses, outputs = result if is_pair else (result, None)
+            losses: Tensor | None = result[0] if is_pair else result
+            outputs = result[1] if is_pair else None
             # The closure may have run the backward pass already, as is the habit with torch's optimizers.
             if losses is not None and calls == self._pending.calls:
                 self.backward(losses, outputs)

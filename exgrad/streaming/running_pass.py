@@ -23,7 +23,7 @@ def when_finished(callback: Callable[[], None]) -> None:
 
 def is_whole() -> bool:
     """Whether it runs every node below its roots, as ``backward()`` does without ``inputs``."""
-    return torch.autograd._is_checkpoint_valid()
+    return bool(torch.autograd._is_checkpoint_valid())
 
 
 def keeps_graph() -> bool:
