@@ -1,5 +1,6 @@
 """Whatever a reader does, in any order, the corrected copy holds what they chose and nothing else."""
 
+import json
 import os
 import random
 import re
@@ -280,7 +281,7 @@ def test_the_copy_holds_what_the_reader_chose(
     reader.view("audit")
     audited = [
         bool(session.chosen.get(row) and session.chosen[row][1])
-        for row in reader.run("return report.audit.examples")
+        for row in json.loads(reader.text("#data"))["audit"]["examples"]
     ]
     assert int(reader.text("#audit-progress").split()[0]) == [*audited, False].index(False)
 
