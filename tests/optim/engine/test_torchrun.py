@@ -1,4 +1,4 @@
-"""The examples in docs/distributed.md, run as that page says."""
+"""The examples of distributed use in docs/data.md, run as that page says."""
 
 import os
 import re
@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[3]
 
 
 def run_example(position, folder):
-    page = (ROOT / "docs" / "distributed.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "data.md").read_text(encoding="utf-8").partition("## Distributed use")[2]
     (folder / "train.py").write_text(
         re.findall(r"```python\n(.*?)```", page, re.DOTALL)[position], encoding="utf-8"
     )
