@@ -47,6 +47,10 @@ def read_text(path: Path, encoding: str | None) -> TextFile:
     except (OSError, EOFError, zlib.error) as error:
         raise ExgradError(f"{path} cannot be unpacked ({error}). Copy or compress it again.") from error
     except (LookupError, UnicodeError) as error:
+        if encoding and isinstance(error, LookupError):
+            raise ExgradError(
+                f"--encoding {encoding} is unknown. Pass a name such as utf-8 or cp1251."
+            ) from error
         raise ExgradError(
             f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}: it is damaged, of another type "
             "than its name says, or in another encoding. Save it as UTF-8, or pass a name such as --encoding cp1251."

@@ -120,8 +120,9 @@ def _by_rows(
     of_votes |= {item} if keys.str.isdigit().all() else set()
     left_out = [name for name in features.columns if name in of_votes]
     if len(left_out) == features.shape[1]:
+        cause = f", as {some(left_out)} only tell of the labelling" if left_out else ""
         raise ExgradError(
-            f"In {path}, no column is left that describes an item, as {some(left_out)} only tell of the labelling. "
+            f"In {path}, no column is left that describes an item{cause}. "
             "Check --item, or add the items' texts, pictures or features."
         )
     notes = [f"Left out as they tell only of the labelling: {some(left_out, 30)}."] if left_out else []
