@@ -26,7 +26,7 @@ test: install
 simulated: simulated-cuda simulated-mps
 
 simulated-cuda simulated-mps: install
-	$(PYTEST) tests/devices --device $@
+	$(PYTEST) tests/devices --device $@ $(ARGS)
 
 oldest:
 	.ci/on-torch oldest $(addprefix tests/,graph capture ops unusual released core/test_threads.py streaming/test_stream.py)

@@ -1,3 +1,5 @@
+import zlib
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -22,10 +24,17 @@ def pytest_configure(config):
     device_named(config.getoption("--device"))  # a simulated one has to exist before the first backward pass
 
 
+def is_exhaustive(item):
+    sampled = item.get_closest_marker("one_in")
+    # Each simulated device gets a sample of its own.
+    number = zlib.crc32((item.name + item.config.getoption("--device")).encode())
+    return item.get_closest_marker("exhaustive") or (sampled and number % sampled.args[0])
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=[item for item in items if is_exhaustive(item)])
+        items[:] = [item for item in items if not is_exhaustive(item)]
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -175,7 +175,8 @@ def _for_all_slots(backward: Callable[..., Any], deltas: Sequence[Tensor | None]
         return backward(*deltas)
     results, leaf = [], torch.zeros((), device="cpu", requires_grad=True)
     in_this_mode = torch.enable_grad()(backward) if torch.is_grad_enabled() else backward
-    leaf.register_hook(lambda _: results.append(in_this_mode(*deltas)))
+    # Not by register_hook, which would count as one of the user's.
+    leaf._backward_hooks = {0: lambda _: results.append(in_this_mode(*deltas))}
     torch.autograd.Variable._execution_engine.run_backward(
         (leaf,), (leaf.detach(),), True, False, (), True, True
     )

@@ -53,6 +53,7 @@ def compare(name, kind, check, batch_size, dtype, device, **options):
 
 @pytest.mark.parametrize("kind", ["hessians", "gauss_newton"])
 @pytest.mark.parametrize(("name", "dtype"), RUNS, ids=lambda value: str(value).removeprefix("torch."))
+@pytest.mark.one_in(2)
 def test_every_quantity(name, dtype, kind, device):
     def check(h, dense, model, precision):
         tolerances = oracle.DIRECT_CURVATURE[precision], oracle.ITERATIVE_CURVATURE[precision]

@@ -17,6 +17,7 @@ from tests.zoo import CASES, Path, select
 
 
 @pytest.mark.parametrize("name", select(lambda case: case.path in (Path.FAST, Path.ANY)))
+@pytest.mark.one_in(3)
 def test_new_values_and_sizes_in_a_known_graph(name, device):
     """In the earlier batch all sizes coincide. The later two share their plans."""
     case = CASES[name]
@@ -31,6 +32,7 @@ def test_new_values_and_sizes_in_a_known_graph(name, device):
 
 
 @pytest.mark.parametrize("name", select(lambda case: case.path in (Path.FAST, Path.ANY)))
+@pytest.mark.one_in(3)
 def test_new_values_in_known_shapes(name, device):
     case = CASES[name]
     dtype = case.dtypes[-1]

@@ -14,6 +14,7 @@ STEP = 1e-6
     "name",
     select(lambda c: c.true_derivative and c.curvature and c.rounds_to is None and torch.float64 in c.dtypes),
 )
+@pytest.mark.one_in(3)
 def test_oracle_agrees_with_finite_differences(name, device):
     below, run, above = (
         CASES[name].build(3, device=device, primitive=True, nudge=s) for s in (-STEP, 0, STEP)

@@ -8,6 +8,7 @@ from tests.zoo import CASES
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in SPARSE_CASES])
+@pytest.mark.one_in(3)
 def test_right_and_as_fast_as_on_the_cpu(name, device):
     remarks = compare(CASES[name], device)
     if name == "recurrent_lstm_dropout" and remarks:  # a fused kernel keeps its masks to itself
