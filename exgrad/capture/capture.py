@@ -23,9 +23,9 @@ from exgrad.einsum.sums import EinsumSum
 from exgrad.graph.calls import CallHook, Scope, may_be_hooked, on_exit
 from exgrad.graph.columns import for_each_column, mixture
 from exgrad.graph.graph import Graph
-from exgrad.graph.nodes import CUSTOM, Edge, Grads
+from exgrad.graph.nodes import CUSTOM, Grads, TorchEdge
 from exgrad.graph.passes import Seeds, Stops, deltas_at, gradients_at, visit
-from exgrad.graph.topology import Link, Mask
+from exgrad.graph.topology import Edge, Mask
 from exgrad.ops.base import MIXED, OPS, SHARED, Unowned
 from exgrad.ops.custom import has_users_function
 from exgrad.ops.tables import NOBODY
@@ -52,7 +52,7 @@ class Capture:
 
     def __init__(
         self,
-        roots: Sequence[Tensor | Edge],
+        roots: Sequence[Tensor | TorchEdge],
         owners: Sequence[Owners],
         count: int,
         targets: Sequence[Tensor],
@@ -76,7 +76,7 @@ class Capture:
         """For a sharded model whose ``division`` raises ``NotGathered``. The pass only makes FSDP2 gather each unit."""
         topology, ownership = self.graph.topology, self._ownership(at_this_point=True)
         stops = Stops(topology, set(range(len(topology))) - parameter_views(topology))
-        visit(self.graph, seeds, stops, lambda vertex, _: ownership.carry_through(vertex))
+        visit(self.graph, seeds, stops, lambda node_id, _: ownership.carry_through(node_id))
         self._divisions[True] = Division(self.graph, ownership.finish(), self.count)
 
     def _ownership(self, at_this_point: bool) -> Ownership:
@@ -84,7 +84,7 @@ class Capture:
         return Ownership(self.graph, self._root_owners, self.count, self.mixing, at_this_point, device)
 
     @property
-    def states(self) -> Mapping[Link, State]:
+    def states(self) -> Mapping[Edge, State]:
         """As far as they hold for derivatives of any order."""
         return self.division().owners
 
@@ -96,16 +96,16 @@ class Capture:
     def is_plainly_fast(self) -> bool:
         """Whether structure alone shows that examples do not mix, and that rules cover every use of a target."""
         division, topology = self.division(), self.graph.topology
-        op_types = {topology.op_types[vertex] for vertex in division.boundary.uses}
+        op_types = {topology.op_types[node_id] for node_id in division.boundary.uses}
         return self.count == 1 or (
             not (division.needs_probe or division.slow_targets())
             and all(op_type != CUSTOM and OPS[op_type].rule for op_type in op_types)
             and division.boundary.shared <= parameter_views(topology)
         )
 
-    def below(self, link: Link, owners: Owners, targets: Sequence[Tensor]) -> Capture:
+    def below(self, edge: Edge, owners: Owners, targets: Sequence[Tensor]) -> Capture:
         """A capture whose root is a tensor within this one's graph."""
-        return Capture([self.graph.edge(link)], [owners], self.count, targets)
+        return Capture([self.graph.torch_edge(edge)], [owners], self.count, targets)
 
     def seeded(self, seeds: Sequence[Tensor]) -> Seeds:
         return [(root, seed) for root, seed in zip(self.graph.topology.roots, seeds, strict=True) if root]
@@ -115,32 +115,32 @@ class Capture:
     ) -> Grads:
         """The ordinary gradient by each target: the sum over the examples."""
         targets, live = self.graph.topology.targets, self.seeded(seeds)
-        run = partial(gradients_at, self.graph, links=[link for link in targets if link], copies=copies)
+        run = partial(gradients_at, self.graph, edges=[edge for edge in targets if edge], copies=copies)
         with Scope():
             self._set_grad_mode(create_graph)
             found = iter(() if not live else for_each_column(run, live) if columns else run(live))
-        return tuple(next(found) if link else None for link in targets)
+        return tuple(next(found) if edge else None for edge in targets)
 
     def owners_of_target(self, seed: Tensor, create_graph: bool) -> Owners | None:
         """The owners of the one target, or None if several examples use an entry."""
-        (link,) = self.graph.topology.targets
-        assert link is not None
-        state = self.division(at_this_point=not create_graph).owners[link]
+        (edge,) = self.graph.topology.targets
+        assert edge is not None
+        state = self.division(at_this_point=not create_graph).owners[edge]
         if not isinstance(state, Unowned) or state is MIXED:
             return None if isinstance(state, Unowned) else state
-        owners, owned, _ = self.probe(self.seeded([seed]), Options(create_graph), [link.vertex])
-        return owners.get(link, np.full([1] * len(self.graph.shape(link)), NOBODY)) if owned else None
+        owners, owned, _ = self.probe(self.seeded([seed]), Options(create_graph), [edge.node_id])
+        return owners.get(edge, np.full([1] * len(self.graph.shape(edge)), NOBODY)) if owned else None
 
-    def probe(self, seeds: Seeds, options: Options, vertices: Collection[int]) -> Verdicts:
+    def probe(self, seeds: Seeds, options: Options, node_ids: Collection[int]) -> Verdicts:
         if options.columns:  # whatever any column reaches, a generic mixture of them reaches too
-            seeds = [(link, mixture(seed)) for link, seed in seeds]
+            seeds = [(edge, mixture(seed)) for edge, seed in seeds]
         with torch.no_grad():
             return probe(
                 self.graph,
                 seeds,
                 self.live_owners,
                 self.count,
-                vertices,
+                node_ids,
                 self.mixing != "exact",
                 options.create_graph,
             )
@@ -167,8 +167,8 @@ class Capture:
             findings.costs.append(((1 << len(self.targets)) - 1, cost))
         for targets, reason in division.slow_targets():
             findings.leave_to_loop(targets, reason)
-        for link in division.rows_of_several_losses():
-            findings.note_slow(self.graph.topology.reach(link), slow.SEVERAL_OUTPUTS)
+        for edge in division.rows_of_several_losses():
+            findings.note_slow(self.graph.topology.reach(edge), slow.SEVERAL_OUTPUTS)
         return findings
 
     def listener(
@@ -191,13 +191,13 @@ class Capture:
     def may_need_loop(self, division: Division) -> bool:
         """Whether reading a pass may leave a target to the loop, which needs the whole graph afterwards."""
         graph, owners, views = self.graph, division.owners, parameter_views(self.graph.topology)
-        inputs = [link for used in division.boundary.uses.values() for _, link in used]
-        outputs = [link for vertex in division.boundary.uses for link in graph.topology.outputs[vertex]]
-        tables = [table for link in outputs if isinstance(table := owners[link], np.ndarray)]
+        inputs = [edge for used in division.boundary.uses.values() for _, edge in used]
+        outputs = [edge for node_id in division.boundary.uses for edge in graph.topology.outputs[node_id]]
+        tables = [table for edge in outputs if isinstance(table := owners[edge], np.ndarray)]
         return (
             bool(division.slow_targets())
-            or any(graph.dtype(link).is_complex for link in inputs + outputs)
-            or any(link.vertex not in views and owners[link] is not SHARED for link in inputs)
+            or any(graph.dtype(edge).is_complex for edge in inputs + outputs)
+            or any(edge.node_id not in views and owners[edge] is not SHARED for edge in inputs)
             or (self.mixing != "exact" and any(table.min() == NOBODY for table in tables))
         )
 
@@ -209,7 +209,7 @@ class Capture:
     def releasing_steps(self, boundary: Boundary) -> list[tuple[Any, Callable[[Grads], None]]]:
         """Nodes, and what to call before them, so that the small δs of a loop's many steps do not pin the heap."""
         is_loop = len(boundary.uses) > 4 * len(self.targets) and self.targets[0].is_cpu
-        uses = boundary.stops.vertices[_USES_BETWEEN_RELEASES::_USES_BETWEEN_RELEASES] if is_loop else []
+        uses = boundary.stops.node_ids[_USES_BETWEEN_RELEASES::_USES_BETWEEN_RELEASES] if is_loop else []
         users = [user for use in uses for user in self.graph.topology.consumers[use][:1]]  # a use may not run
         return [(self.graph.nodes[user].grad_fn, lambda _: release_gaps()) for user in users]
 
@@ -227,14 +227,14 @@ class Capture:
             return
         if self.graph.is_sharded:
             # The lowest uses have to run too, since their weights are gathered only while the pass is there.
-            below = [vertex for use in stops.lowest for vertex in boundary.inputs[use]]
+            below = [node_id for use in stops.lowest for node_id in boundary.inputs[use]]
             stops = Stops(self.graph.topology, {*boundary.uses, *below})
 
-        def at_stop(vertex: int, deltas: Grads) -> None:
-            if vertex in boundary.uses:
+        def at_stop(node_id: int, deltas: Grads) -> None:
+            if node_id in boundary.uses:
                 if watch:
-                    watch.arrive(vertex, deltas)  # the lowest do not run, and so have no hook for it
-                receive(vertex, deltas)
+                    watch.arrive(node_id, deltas)  # the lowest do not run, and so have no hook for it
+                receive(node_id, deltas)
 
         watch = self.hook_watch(division, findings)
         with Scope():
@@ -247,8 +247,8 @@ class Capture:
                     watch.start(seeds)
                 return visit(self.graph, seeds, stops, at_stop)
             by_column = _deltas_by_column(self.graph, seeds, stops, watch)
-        for vertex, deltas in reversed(by_column):
-            receive(vertex, deltas)
+        for node_id, deltas in reversed(by_column):
+            receive(node_id, deltas)
 
     def _keep_all(self, seeds: Seeds, division: Division, options: Options, copy_below: float) -> Captured:
         gradients: list[EinsumSum | None] = [None] * len(self.targets)
@@ -276,13 +276,15 @@ def _deltas_by_column(
 ) -> list[tuple[int, Grads]]:
     def run(column: Seeds) -> Grads:
         found = deltas_at(graph, column, stops)
-        for vertex in stops.lowest:
+        for node_id in stops.lowest:
             if watch:
-                watch.arrive(vertex, found[vertex])
+                watch.arrive(node_id, found[node_id])
         return tuple(delta for deltas in found.values() for delta in deltas)
 
     stacked = iter(for_each_column(run, seeds))
-    return [(vertex, tuple(next(stacked) for _ in graph.nodes[vertex].shapes)) for vertex in stops.vertices]
+    return [
+        (node_id, tuple(next(stacked) for _ in graph.nodes[node_id].shapes)) for node_id in stops.node_ids
+    ]
 
 
 def _nested(

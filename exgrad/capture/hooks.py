@@ -21,7 +21,7 @@ from exgrad.graph.calls import Hook, no_side_effects, put_first, users_hooks
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import LEAF, Grads
 from exgrad.graph.passes import Seeds, gradients_at
-from exgrad.graph.topology import Link
+from exgrad.graph.topology import Edge
 from exgrad.ops.base import Unowned
 from exgrad.ownership.owners import on_device
 
@@ -39,16 +39,16 @@ class HookWatch:
 
     def __init__(self, graph: Graph, division: Division, count: int, findings: slow.Findings) -> None:
         self._graph, self._division, self._count, self._findings = graph, division, count, findings
-        self._sent: dict[Link, list[_Sent]] = defaultdict(list)
-        self._handles: dict[int, tuple[RemovableHandle, RemovableHandle]] = {}  # before and after each vertex
+        self._sent: dict[Edge, list[_Sent]] = defaultdict(list)
+        self._handles: dict[int, tuple[RemovableHandle, RemovableHandle]] = {}  # before and after each node
 
     def attach(self, attach: Callable[[Any, Hook], RemovableHandle]) -> None:
         """``attach(register, hook)`` puts a hook in its place for the pass."""
-        for vertex, node in enumerate(self._graph.nodes):
-            if vertex not in self._division.boundary.shared and node.op_type != LEAF:
-                before = attach(node.grad_fn.register_prehook, partial(self.arrive, vertex))
-                after = attach(node.grad_fn.register_hook, partial(self._leave, vertex))
-                self._handles[vertex] = before, after
+        for node_id, node in enumerate(self._graph.nodes):
+            if node_id not in self._division.boundary.shared and node.op_type != LEAF:
+                before = attach(node.grad_fn.register_prehook, partial(self.arrive, node_id))
+                after = attach(node.grad_fn.register_hook, partial(self._leave, node_id))
+                self._handles[node_id] = before, after
                 if users_hooks(after):
                     put_first(after)
 
@@ -56,38 +56,38 @@ class HookWatch:
         for root, seed in seeds:
             self._sent[root] = [_Sent(seed, seed._version)]
 
-    def arrive(self, vertex: int, deltas: Grads) -> None:
-        for link in self._graph.topology.outputs[vertex]:
-            sent, delta = self._sent.pop(link, []), deltas[link.output]
+    def arrive(self, node_id: int, deltas: Grads) -> None:
+        for edge in self._graph.topology.outputs[node_id]:
+            sent, delta = self._sent.pop(edge, []), deltas[edge.output]
             if (
                 sent
                 and delta is not None
                 and _has_changed(sent, delta)
-                and not self._is_linear(link, sent, delta)
+                and not self._is_linear(edge, sent, delta)
             ):
-                self._findings.leave_to_loop(self._graph.topology.reach(link), slow.NONLINEAR_HOOK)
+                self._findings.leave_to_loop(self._graph.topology.reach(edge), slow.NONLINEAR_HOOK)
 
-    def _leave(self, vertex: int, results: Grads, deltas: Grads) -> None:
-        hooks = users_hooks(self._handles[vertex][1])
-        for slot, link in self._graph.topology.inputs[vertex]:
-            if link.vertex in self._handles and (result := results[slot]) is not None:
+    def _leave(self, node_id: int, results: Grads, deltas: Grads) -> None:
+        hooks = users_hooks(self._handles[node_id][1])
+        for slot, edge in self._graph.topology.inputs[node_id]:
+            if edge.node_id in self._handles and (result := results[slot]) is not None:
                 again = (_repeatable(hooks, results, deltas, slot),) if hooks else ()
-                self._sent[link].append(_Sent(result, result._version, *again))
+                self._sent[edge].append(_Sent(result, result._version, *again))
 
     @no_side_effects
-    def _is_linear(self, link: Link, sent: Sequence[_Sent], delta: Tensor) -> bool:
+    def _is_linear(self, edge: Edge, sent: Sequence[_Sent], delta: Tensor) -> bool:
         """Whether a weight on an example's entries comes out on those entries, for small and large gradients alike."""
 
         def through_hooks(gradient: Tensor) -> Tensor:
             total = reduce(torch.add, [one.through_hooks(gradient.clone()) for one in sent])
-            (arrived,) = gradients_at(self._graph, [(link, total)], [link])
+            (arrived,) = gradients_at(self._graph, [(edge, total)], [edge])
             assert arrived is not None
-            deltas = self._graph.nodes[link.vertex].with_zeros({link.output: arrived})
-            for hook in users_hooks(self._handles[link.vertex][0]):
+            deltas = self._graph.nodes[edge.node_id].with_zeros({edge.output: arrived})
+            for hook in users_hooks(self._handles[edge.node_id][0]):
                 deltas = list(hook(tuple(deltas)) or deltas)
-            return deltas[link.output]
+            return deltas[edge.output]
 
-        weights, owners = delta.new_tensor(_WEIGHTS), self._division.owners[link]
+        weights, owners = delta.new_tensor(_WEIGHTS), self._division.owners[edge]
         if isinstance(owners, Unowned):
             weights = weights[0]
         else:

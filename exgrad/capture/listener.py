@@ -22,7 +22,7 @@ from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
 from exgrad.graph.nodes import Grads
 from exgrad.graph.passes import Seeds
-from exgrad.graph.topology import Link, Mask, positions_in
+from exgrad.graph.topology import Edge, Mask, positions_in
 from exgrad.ownership.owners import Owners
 
 # Takes a target's position, and its gradients as (column, example, *axes), where the axes split its shape.
@@ -49,28 +49,28 @@ class Listener:
         self._copy_below, self._can_wait = copy_below, can_wait
         self._reading: Reading = reader.reading
         self._topology = self._reading.graph.topology
-        self._awaited = dict(boundary.user_counts)  # the vertices to come, and how many users each waits for
-        self._pending: dict[Link, list[Einsum]] = defaultdict(list)
-        self._final: dict[Link, list[Einsum]] = defaultdict(list)
+        self._awaited = dict(boundary.user_counts)  # the nodes to come, and how many users each waits for
+        self._pending: dict[Edge, list[Einsum]] = defaultdict(list)
+        self._final: dict[Edge, list[Einsum]] = defaultdict(list)
         self._unread: list[Unread] = []
         self._borrowed: list[tuple[Mask, Tensor, int]] = []  # for which targets, and at which version
         self._done: Mask = 0
         self._is_busy = False
 
-    def receive(self, vertex: int, deltas: Grads) -> None:
+    def receive(self, node_id: int, deltas: Grads) -> None:
         if self._is_busy:  # this is a pass that the reading itself has started
             return
         self._is_busy = True
-        if self._copy_below == inf or vertex in self._boundary.aliased:
+        if self._copy_below == inf or node_id in self._boundary.aliased:
             deltas = tuple([d if d is None or d.nbytes >= self._copy_below else d.clone() for d in deltas])
-        flows, unread = self._reader.read(vertex, deltas)
+        flows, unread = self._reader.read(node_id, deltas)
         self._add(flows)
         if unread is None:
-            self._complete(vertex)
+            self._complete(node_id)
         else:
             self._note(unread)
             if self._can_wait:
-                self._borrow(self._topology.below[vertex], [delta for delta, _ in unread.deltas.values()])
+                self._borrow(self._topology.below[node_id], [delta for delta, _ in unread.deltas.values()])
                 self._unread.append(unread)
             else:
                 if not self._reading.findings.reported:  # the others come together, at the end
@@ -97,12 +97,12 @@ class Listener:
         self._report()
         while self._unread:
             self._loop_over(self._unread.pop())
-        for vertex in self._boundary.sources:
-            if vertex in self._awaited:  # it has no δ to wait for, or the pass did not reach it
-                self._complete(vertex)
+        for node_id in self._boundary.sources:
+            if node_id in self._awaited:  # it has no δ to wait for, or the pass did not reach it
+                self._complete(node_id)
         if findings.needs_loop and seeds is not None and self._may_loop:
             for flow in loop_over_graph(self._reading, seeds, owners):
-                self._hand_over(flow.link, flow.terms)
+                self._hand_over(flow.edge, flow.terms)
             findings.note_loop()
 
     def _report(self) -> None:
@@ -115,17 +115,17 @@ class Listener:
 
     def _add(self, flows: Iterable[Flow]) -> None:
         reading = self._reading
-        for link, terms, rule, is_final in flows:
-            targets = self._topology.targets_at[link] if is_final else self._topology.reach(link)
-            if 0 in reading.graph.shape(link):
+        for edge, terms, rule, is_final in flows:
+            targets = self._topology.targets_at[edge] if is_final else self._topology.reach(edge)
+            if 0 in reading.graph.shape(edge):
                 continue
             for term in terms:
                 if rule and not is_final and is_one_sweep(term):  # that leaves less to keep, as for a bias
-                    values = EinsumSum([term]).dense(reading.dtype(link), reading.options.max_bytes)
+                    values = EinsumSum([term]).dense(reading.dtype(edge), reading.options.max_bytes)
                     term = Einsum.stored(values, term.output)
                 elif rule:
                     self._borrow(targets, term.tensors())
-                (self._final if is_final else self._pending)[link].append(term)
+                (self._final if is_final else self._pending)[edge].append(term)
             if rule:
                 reading.findings.rules.append((targets, rule))
 
@@ -134,42 +134,42 @@ class Listener:
 
     def _note(self, unread: Unread) -> None:
         graph, findings = self._reading.graph, self._reading.findings
-        for _, link in unread.inputs:
+        for _, edge in unread.inputs:
             # Pulling the batch's activations back for each example would cost no less than the loop.
-            is_batch = self._can_wait and slow.carries_batch(graph, link, self._reading.count)
+            is_batch = self._can_wait and slow.carries_batch(graph, edge, self._reading.count)
             note = findings.leave_to_loop if is_batch else findings.note_slow
-            note(self._topology.reach(link), slow.unread(graph, unread.vertex, link))
+            note(self._topology.reach(edge), slow.unread(graph, unread.node_id, edge))
 
     def _loop_over(self, unread: Unread) -> None:
         if self._may_loop:
             self._add(loop_over_node(self._reading, unread))
-        self._complete(unread.vertex)
+        self._complete(unread.node_id)
 
-    def _complete(self, vertex: int) -> None:
-        """All terms for this vertex have come. Pass them on, and so on down, wherever they were the last."""
-        topology, ready = self._topology, [vertex]
+    def _complete(self, node_id: int) -> None:
+        """All terms for this node have come. Pass them on, and so on down, wherever they were the last."""
+        topology, ready = self._topology, [node_id]
         while ready:
-            vertex = ready.pop()
-            del self._awaited[vertex]
-            for link in topology.outputs[vertex]:
-                terms = self._pending.pop(link, [])
-                if terms and topology.below[vertex] & ~self._reading.findings.needs_loop:
-                    self._add(carry_down(self._reading, link, terms))
-                if (targets := topology.targets_at.get(link, 0)) & ~self._reading.findings.needs_loop:
-                    self._hand_over(link, self._final.pop(link, []) + terms)
+            node_id = ready.pop()
+            del self._awaited[node_id]
+            for edge in topology.outputs[node_id]:
+                terms = self._pending.pop(edge, [])
+                if terms and topology.below[node_id] & ~self._reading.findings.needs_loop:
+                    self._add(carry_down(self._reading, edge, terms))
+                if (targets := topology.targets_at.get(edge, 0)) & ~self._reading.findings.needs_loop:
+                    self._hand_over(edge, self._final.pop(edge, []) + terms)
                 self._done |= targets
-            for below in self._boundary.inputs[vertex]:
+            for below in self._boundary.inputs[node_id]:
                 self._awaited[below] -= 1
                 if not self._awaited[below]:
                     ready.append(below)
 
-    def _hand_over(self, link: Link, terms: Sequence[Einsum]) -> None:
-        reading, targets = self._reading, self._topology.targets_at[link]
-        shape, example = reading.graph.shape(link), len(reading.columns)
+    def _hand_over(self, edge: Edge, terms: Sequence[Einsum]) -> None:
+        reading, targets = self._reading, self._topology.targets_at[edge]
+        shape, example = reading.graph.shape(edge), len(reading.columns)
         if not terms or 0 in shape:
             return
         if len(terms) > 1 or terms[0].shape[example + 1 :] != shape:
-            terms = merged(with_common_shape(terms, example + 1, shape), reading.dtype(link))
+            terms = merged(with_common_shape(terms, example + 1, shape), reading.dtype(edge))
         array = EinsumSum([term if term.is_plain else evened(term, term.output[example]) for term in terms])
         self._done |= targets
         for position in positions_in(targets):

@@ -17,7 +17,7 @@ from exgrad.einsum.expression import Einsum, axis_names
 from exgrad.graph.columns import for_each_column
 from exgrad.graph.nodes import Grads
 from exgrad.graph.passes import Seeds, gradients_at, through_node
-from exgrad.graph.topology import Link
+from exgrad.graph.topology import Edge
 from exgrad.ownership.owners import Owners, on_device
 from exgrad.progress import progress_bar
 
@@ -26,21 +26,21 @@ _PATIENCE_SECONDS = 3.0
 
 def loop_over_graph(reading: Reading, seeds: Seeds, owners: Sequence[Owners]) -> list[Flow]:
     targets = reading.graph.topology.targets_at
-    links = [link for link in targets if targets[link] & reading.findings.needs_loop]
-    run = partial(gradients_at, reading.graph, links=links)
-    return list(map(Flow, links, _loop(reading, run, seeds, owners, links)))
+    edges = [edge for edge in targets if targets[edge] & reading.findings.needs_loop]
+    run = partial(gradients_at, reading.graph, edges=edges)
+    return list(map(Flow, edges, _loop(reading, run, seeds, owners, edges)))
 
 
 def loop_over_node(reading: Reading, unread: Unread) -> list[Flow]:
-    inputs = {slot: link for slot, link in unread.inputs if reading.is_wanted(link)}
+    inputs = {slot: edge for slot, edge in unread.inputs if reading.is_wanted(edge)}
     if not inputs:
         return []
-    run = partial(through_node, reading.graph, unread.vertex, slots=list(inputs))
-    seeds = [(Link(unread.vertex, output), delta) for output, (delta, _) in unread.deltas.items()]
+    run = partial(through_node, reading.graph, unread.node_id, slots=list(inputs))
+    seeds = [(Edge(unread.node_id, output), delta) for output, (delta, _) in unread.deltas.items()]
     owners = [owners for _, owners in unread.deltas.values()]
     found = _loop(reading, run, seeds, owners, list(inputs.values()))
-    rule = f"loop over {reading.graph.nodes[unread.vertex].name}"
-    return [Flow(link, terms, rule) for link, terms in zip(inputs.values(), found, strict=True)]
+    rule = f"loop over {reading.graph.nodes[unread.node_id].name}"
+    return [Flow(edge, terms, rule) for edge, terms in zip(inputs.values(), found, strict=True)]
 
 
 def _loop(
@@ -48,11 +48,11 @@ def _loop(
     run: Callable[[Seeds], Grads],
     seeds: Seeds,
     owners: Sequence[Owners],
-    links: Sequence[Link],
+    edges: Sequence[Edge],
 ) -> list[list[Einsum]]:
     """The results must outlive the graph, so they are kept whole."""
     count, columns, first = reading.count, len(reading.columns), seeds[0][1]
-    each = sum(prod(reading.graph.shape(link)) * reading.dtype(link).itemsize for link in links)
+    each = sum(prod(reading.graph.shape(edge)) * reading.dtype(edge).itemsize for edge in edges)
     subject = "The slow path, which keeps every example's gradient,"
     remedy = "Use a smaller batch, or fewer parameters."
     require_memory(count * prod(first.shape[:columns]) * each, first.device, subject, remedy)
@@ -60,11 +60,11 @@ def _loop(
         on_device(owner, seed.shape[columns:], count, seed.device)
         for owner, (_, seed) in zip(owners, seeds, strict=True)
     ]
-    rows: list[list[Tensor | None]] = [[] for _ in links]
+    rows: list[list[Tensor | None]] = [[] for _ in edges]
 
     def take(example: int) -> None:
         own = [
-            (link, torch.where(t == example, seed, 0)) for t, (link, seed) in zip(tables, seeds, strict=True)
+            (edge, torch.where(t == example, seed, 0)) for t, (edge, seed) in zip(tables, seeds, strict=True)
         ]
         for found, gradient in zip(rows, for_each_column(run, own) if columns else run(own), strict=True):
             found.append(gradient)

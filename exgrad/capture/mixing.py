@@ -73,13 +73,13 @@ def _has_frozen_batch_statistics(wrt: object) -> bool:
 def _by_all_parameters(capture: Capture) -> Capture:
     """The exact capture by every leaf of the graph, but for inputs that have a row for each example."""
     graph, topology = capture.graph, capture.graph.topology
-    if capture.mixing == "exact" and topology.op_types_by_place.count(LEAF) == topology.op_types.count(LEAF):
+    if capture.mixing == "exact" and topology.all_op_types.count(LEAF) == topology.op_types.count(LEAF):
         return capture
     leaves = [node.grad_fn.variable for node in graph.all_nodes([LEAF])]
     parameters = [
         leaf for leaf in leaves if isinstance(leaf, nn.Parameter) or leaf.shape[:1] != (capture.count,)
     ]
-    losses = [graph.edge(root) for root in topology.roots if root]
+    losses = [graph.torch_edge(root) for root in topology.roots if root]
     return Capture(losses, [ONE_EACH], capture.count, parameters or leaves, is_sharded=graph.is_sharded)
 
 
@@ -90,14 +90,14 @@ def _shares_the_batch(capture: Capture) -> bool:
     """
     graph, count, boundary = capture.graph, capture.count, capture.division(at_this_point=True).boundary
     computed = boundary.shared - parameter_views(graph.topology)
-    for vertex in computed | boundary.uses.keys() if computed else ():
-        result = graph.nodes[vertex].shapes[0]
-        for _, link in boundary.uses.get(vertex, graph.topology.inputs[vertex]):
-            rows = graph.shape(link)
+    for node_id in computed | boundary.uses.keys() if computed else ():
+        result = graph.nodes[node_id].shapes[0]
+        for _, edge in boundary.uses.get(node_id, graph.topology.inputs[node_id]):
+            rows = graph.shape(edge)
             is_used_across = count in rows and (
-                vertex in boundary.uses or (count not in result and prod(result) < prod(rows))
+                node_id in boundary.uses or (count not in result and prod(result) < prod(rows))
             )
-            if is_used_across and prod(result) <= prod(rows) and slow.carries_batch(graph, link, count):
+            if is_used_across and prod(result) <= prod(rows) and slow.carries_batch(graph, edge, count):
                 return True
     return False
 
@@ -111,7 +111,7 @@ def _contrasts_with_constants(graph: Graph, count: int) -> bool:
         saved.read(node, "mat2").T if inputs[0][0] == 0 else saved.read(node, "self")
         for node, inputs in zip(graph.nodes, graph.topology.inputs, strict=True)
         if node.op_type == "Mm" and node.shapes[0] == (count, count)
-        if len(inputs) == 1 and inputs[0][1].vertex not in views
+        if len(inputs) == 1 and inputs[0][1].node_id not in views
     ]
     if not any(rows.is_contiguous() and not isinstance(rows._base, nn.Parameter) for rows in constants):
         return False

@@ -15,7 +15,7 @@ from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.einsum.expression import Einsum, Indices
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import Node, SavedTensors
-from exgrad.graph.topology import Link
+from exgrad.graph.topology import Edge
 from exgrad.ops.base import OPS, NodeInput, ParameterUse
 
 
@@ -28,12 +28,12 @@ class Options(NamedTuple):
 
 
 class Flow(NamedTuple):
-    """Terms of each example's gradient by the tensor at ``link``."""
+    """Terms of each example's gradient by the tensor at ``edge``."""
 
-    link: Link
+    edge: Edge
     terms: Sequence[Einsum]
     rule: str = ""  # what made them, for ``explain``. A view only passes them on, and has no name
-    is_final: bool = False  # they are for the targets at this link alone: those below it get their own
+    is_final: bool = False  # they are for the targets at this edge alone: those below it get their own
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,23 +53,23 @@ class Reading:
         """The indices that a term has before those of its tensor."""
         return (COLUMN, EXAMPLE) if self.options.columns else (EXAMPLE,)
 
-    def dtype(self, link: Link) -> torch.dtype:
-        return working_dtype(self.graph.dtype(link))
+    def dtype(self, edge: Edge) -> torch.dtype:
+        return working_dtype(self.graph.dtype(edge))
 
-    def is_wanted(self, link: Link) -> bool:
+    def is_wanted(self, edge: Edge) -> bool:
         """Whether it leads to a target that is not left to the loop."""
         looped = self.findings.needs_loop
-        return not looped or bool(self.graph.topology.reach(link) & ~looped)
+        return not looped or bool(self.graph.topology.reach(edge) & ~looped)
 
-    def use(self, node: Node, slot: int, link: Link, deltas: Sequence[Any], leading: Indices) -> ParameterUse:
-        shape = self.graph.shape(link)
+    def use(self, node: Node, slot: int, edge: Edge, deltas: Sequence[Any], leading: Indices) -> ParameterUse:
+        shape = self.graph.shape(edge)
         return ParameterUse(node, slot, shape, 0, node.shapes[0], deltas, leading, self.saved_tensors)
 
-    def through_view(self, output: Link, slot: int, link: Link, terms: Sequence[Einsum]) -> list[Einsum]:
+    def through_view(self, output: Edge, slot: int, edge: Edge, terms: Sequence[Einsum]) -> list[Einsum]:
         """The terms for one input of a view, from those for one of its outputs."""
-        node = self.graph.nodes[output.vertex]
+        node = self.graph.nodes[output.node_id]
         view = OPS[node.op_type].view
-        given = NodeInput(node, slot, self.graph.shape(link), output.output, node.shapes[output.output])
+        given = NodeInput(node, slot, self.graph.shape(edge), output.output, node.shapes[output.output])
         return (
             [view(given, term, len(self.leading)) for term in terms] if view and 0 not in given.shape else []
         )

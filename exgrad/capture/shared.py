@@ -19,39 +19,39 @@ from exgrad.einsum.sums import EinsumSum
 from exgrad.graph.columns import for_each_column
 from exgrad.graph.nodes import CUSTOM, Grads
 from exgrad.graph.passes import Seeds, gradients_at, is_hooked
-from exgrad.graph.topology import Link
+from exgrad.graph.topology import Edge
 from exgrad.ops.base import OPS, piecewise_linear
 from exgrad.ownership.structure import parameter_views
 
 _MOST_TERMS, _MOST_FACTORS = 4, 4  # beyond these, planning products of terms costs more than it saves
 
 
-def carry_down(reading: Reading, link: Link, terms: Sequence[Einsum]) -> list[Flow]:
-    """The terms at a link, through its node."""
+def carry_down(reading: Reading, edge: Edge, terms: Sequence[Einsum]) -> list[Flow]:
+    """The terms at an edge, through its node."""
     graph, topology = reading.graph, reading.graph.topology
-    op_type = topology.op_types[link.vertex]
+    op_type = topology.op_types[edge.node_id]
     # A weight's transpose counts as the weight, which spares every linear layer these checks.
-    is_plain = op_type == "T" and link.vertex in parameter_views(topology)
+    is_plain = op_type == "T" and edge.node_id in parameter_views(topology)
     if not is_plain and (
-        graph.has_complex_input(link.vertex) or is_hooked(graph, link, terms[0].tensors()[0].device)
+        graph.has_complex_input(edge.node_id) or is_hooked(graph, edge, terms[0].tensors()[0].device)
     ):
-        return _by_autograd(reading, link, _added(reading, link, terms))
+        return _by_autograd(reading, edge, _added(reading, edge, terms))
     if OPS[op_type].view:
-        inputs = topology.inputs[link.vertex]
-        return [Flow(below, reading.through_view(link, slot, below, terms)) for slot, below in inputs]
-    gradient = _added(reading, link, terms)
-    flows = _by_rule(reading, link, gradient)
-    return _by_autograd(reading, link, gradient) if flows is None else flows
+        inputs = topology.inputs[edge.node_id]
+        return [Flow(below, reading.through_view(edge, slot, below, terms)) for slot, below in inputs]
+    gradient = _added(reading, edge, terms)
+    flows = _by_rule(reading, edge, gradient)
+    return _by_autograd(reading, edge, gradient) if flows is None else flows
 
 
-def _added(reading: Reading, link: Link, terms: Sequence[Einsum]) -> EinsumSum:
-    shaped = [reshape(term, len(reading.leading), reading.graph.shape(link)) for term in terms]
-    return EinsumSum(merged(shaped, reading.dtype(link)))
+def _added(reading: Reading, edge: Edge, terms: Sequence[Einsum]) -> EinsumSum:
+    shaped = [reshape(term, len(reading.leading), reading.graph.shape(edge)) for term in terms]
+    return EinsumSum(merged(shaped, reading.dtype(edge)))
 
 
-def _by_rule(reading: Reading, link: Link, gradient: EinsumSum) -> list[Flow] | None:
+def _by_rule(reading: Reading, edge: Edge, gradient: EinsumSum) -> list[Flow] | None:
     """The rules serve here too, with the example as one of δ's leading axes. None if they decline."""
-    node = reading.graph.nodes[link.vertex]
+    node = reading.graph.nodes[edge.node_id]
     op = OPS[node.op_type]
     if op.rule is None or node.op_type == CUSTOM:  # a user's rule would take one example at a time
         return None
@@ -59,13 +59,13 @@ def _by_rule(reading: Reading, link: Link, gradient: EinsumSum) -> list[Flow] | 
     if gradient.stored is not None:
         delta = gradient.stored
     elif prod(gradient.shape) <= max(tensor.numel() for tensor in gradient.tensors()):
-        delta = gradient.dense(reading.dtype(link), reading.options.max_bytes)
+        delta = gradient.dense(reading.dtype(edge), reading.options.max_bytes)
     elif not op.symbolic or not _is_simple(gradient):
         return None
-    deltas = [delta if output == link.output else None for output in range(len(node.shapes))]
+    deltas = [delta if output == edge.output else None for output in range(len(node.shapes))]
     inputs = [
         (slot, below)
-        for slot, below in reading.graph.topology.inputs[link.vertex]
+        for slot, below in reading.graph.topology.inputs[edge.node_id]
         if reading.is_wanted(below)
     ]
     uses = [reading.use(node, *given, deltas, reading.leading) for given in inputs]
@@ -108,22 +108,24 @@ def _inlined(einsum: Einsum, delta: Operand) -> list[Einsum]:
     return [term.relabel(indices, einsum.indices).join(rest, einsum.output) for term in delta.terms]
 
 
-def _by_autograd(reading: Reading, link: Link, gradient: EinsumSum) -> list[Flow]:
+def _by_autograd(reading: Reading, edge: Edge, gradient: EinsumSum) -> list[Flow]:
     """In batched passes: one column for each example, or for each entry of the tensor if those are fewer."""
     graph, topology, leading = reading.graph, reading.graph.topology, reading.leading
-    shape, lengths, dtype = graph.shape(link), gradient.shape[: len(leading)], reading.dtype(link)
-    wanted = topology.below[link.vertex] & ~reading.findings.needs_loop
+    shape, lengths, dtype = graph.shape(edge), gradient.shape[: len(leading)], reading.dtype(edge)
+    wanted = topology.below[edge.node_id] & ~reading.findings.needs_loop
     targets = [end for end, mask in topology.targets_at.items() if mask & wanted]
     entries = sum(prod(graph.shape(end)) for end in targets) + prod(shape)
     size = min(prod(lengths), prod(shape)) * entries * dtype.itemsize
-    subject = f"Carrying every example's gradient through {graph.nodes[link.vertex].name}, which has no rule,"
+    subject = (
+        f"Carrying every example's gradient through {graph.nodes[edge.node_id].name}, which has no rule,"
+    )
     require_memory(size, gradient.device, subject, "Use a smaller batch.")
     dense = gradient.dense(dtype, reading.options.max_bytes).reshape(*lengths, -1)
     # A product would spread a masked NaN.
     by_entry = prod(shape) < prod(lengths) and bool(dense.isfinite().all())
     seeds = torch.eye(prod(shape), dtype=dtype, device=gradient.device) if by_entry else dense
     # Zeros for the node's other outputs: group norm, for one, answers None unless it gets them all.
-    others = [other for other in topology.outputs[link.vertex] if other != link]
+    others = [other for other in topology.outputs[edge.node_id] if other != edge]
     zeros = [
         (other, dense.new_zeros((), dtype=graph.dtype(other)).expand(graph.shape(other))) for other in others
     ]
@@ -131,9 +133,9 @@ def _by_autograd(reading: Reading, link: Link, gradient: EinsumSum) -> list[Flow
     def run(column: Seeds) -> Grads:
         return gradients_at(graph, [*column, *zeros], targets)
 
-    results = for_each_column(run, [(link, seeds.reshape(-1, *shape).to(graph.dtype(link)))])
+    results = for_each_column(run, [(edge, seeds.reshape(-1, *shape).to(graph.dtype(edge)))])
     reading.findings.costs.append(
-        (wanted, slow.batched_passes(graph.nodes[link.vertex].name, seeds.numel() // prod(shape), size))
+        (wanted, slow.batched_passes(graph.nodes[edge.node_id].name, seeds.numel() // prod(shape), size))
     )
     flows = []
     for target, result in zip(targets, results, strict=True):

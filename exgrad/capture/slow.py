@@ -10,7 +10,7 @@ from exgrad.errors import ExgradError
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import CUSTOM
 from exgrad.graph.passes import post_hooks
-from exgrad.graph.topology import Link, Mask, positions_in
+from exgrad.graph.topology import Edge, Mask, positions_in
 from exgrad.ops import OPS
 from exgrad.ownership.structure import data_rows
 
@@ -80,14 +80,14 @@ def mixed(where: str) -> SlowReason:
     return SlowReason(f"examples are mixed {where}", remedy, mixes=True)
 
 
-def unread(graph: Graph, vertex: int, link: Link) -> SlowReason:
+def unread(graph: Graph, node_id: int, edge: Edge) -> SlowReason:
     """For an input of a node that no rule has covered."""
-    node = graph.nodes[vertex]
+    node = graph.nodes[node_id]
     if post_hooks(node):
         return SlowReason(
             f"a hook on the grad_fn of {node.name} may change its gradients", "Remove that hook"
         )
-    if node.op_type != CUSTOM and data_rows(graph, link):
+    if node.op_type != CUSTOM and data_rows(graph, edge):
         return mixed(f"in {node.name}")
     remedy = OPS[node.op_type].remedy
     return SlowReason(f"{node.name} has no rule", remedy if isinstance(remedy, str) else remedy(node))
@@ -108,12 +108,12 @@ def no_probe(graph: Graph, obstacles: Iterable[int]) -> ExgradError:
     )
 
 
-def carries_batch(graph: Graph, link: Link, count: int) -> bool:
+def carries_batch(graph: Graph, edge: Edge, count: int) -> bool:
     """Whether a shared tensor looks computed from the examples' data, as a contrastive loss's other side is.
 
     Either way its per-example gradients are exact. This only decides whether to call them slow.
     """
-    return count > 1 and any(rows % count == 0 for rows in data_rows(graph, link))
+    return count > 1 and any(rows % count == 0 for rows in data_rows(graph, edge))
 
 
 def probing(graph: Graph, obstacles: Iterable[int], passes: int) -> str:
@@ -123,8 +123,10 @@ def probing(graph: Graph, obstacles: Iterable[int], passes: int) -> str:
     )
 
 
-def _named(graph: Graph, vertices: Iterable[int]) -> str:
-    return ", ".join(list(dict.fromkeys(graph.nodes[vertex].name for vertex in vertices))[:3]) or "a product"
+def _named(graph: Graph, node_ids: Iterable[int]) -> str:
+    return (
+        ", ".join(list(dict.fromkeys(graph.nodes[node_id].name for node_id in node_ids))[:3]) or "a product"
+    )
 
 
 def batched_passes(name: str, columns: int, size: int) -> str:

@@ -23,7 +23,7 @@ from exgrad.errors import ExgradError
 from exgrad.graph.columns import for_each_column
 from exgrad.graph.nodes import CUSTOM, Grads, Node
 from exgrad.graph.passes import Seeds, post_hooks
-from exgrad.graph.topology import Link
+from exgrad.graph.topology import Edge
 from exgrad.ops.base import OPS, Op, Table, Term, Unowned
 from exgrad.ops.elementwise import broadcast
 from exgrad.ops.tables import NOBODY, along, collapse
@@ -44,7 +44,7 @@ Covered: TypeAlias = dict[int, list[Flow]]  # by slot. One that is absent could 
 class Unread(NamedTuple):
     """The inputs of a use that no rule covers."""
 
-    vertex: int
+    node_id: int
     inputs: Inputs
     deltas: OwnedDeltas
 
@@ -57,56 +57,56 @@ class UseReader:
         self._graph, self._findings = reading.graph, reading.findings
         self._uses, self._owners = division.boundary.uses, division.owners
 
-    def read(self, vertex: int, deltas: Grads) -> tuple[list[Flow], Unread | None]:
-        topology, owned = self._graph.topology, self._owned_deltas(vertex, deltas)
+    def read(self, node_id: int, deltas: Grads) -> tuple[list[Flow], Unread | None]:
+        topology, owned = self._graph.topology, self._owned_deltas(node_id, deltas)
         flows = [
-            Flow(link, [self._own_rows(link, *owned[link.output])], "own rows", is_final=True)
-            for link in topology.outputs[vertex]
-            if link in topology.targets_at and link.output in owned
+            Flow(edge, [self._own_rows(edge, *owned[edge.output])], "own rows", is_final=True)
+            for edge in topology.outputs[node_id]
+            if edge in topology.targets_at and edge.output in owned
         ]
         inputs = []
-        for slot, link in self._uses[vertex] if owned else ():
-            if self._graph.dtype(link).is_complex:
-                self._findings.leave_to_loop(topology.reach(link), slow.COMPLEX)
-            elif self.reading.is_wanted(link):
-                inputs.append((slot, link))
-        covered = self._cover(vertex, inputs, deltas, owned) if inputs else {}
+        for slot, edge in self._uses[node_id] if owned else ():
+            if self._graph.dtype(edge).is_complex:
+                self._findings.leave_to_loop(topology.reach(edge), slow.COMPLEX)
+            elif self.reading.is_wanted(edge):
+                inputs.append((slot, edge))
+        covered = self._cover(node_id, inputs, deltas, owned) if inputs else {}
         flows += chain.from_iterable(covered.values())
         left = [given for given in inputs if given[0] not in covered]
-        return flows, Unread(vertex, left, owned) if left else None
+        return flows, Unread(node_id, left, owned) if left else None
 
-    def _cover(self, vertex: int, inputs: Inputs, deltas: Grads, owned: OwnedDeltas) -> Covered:
-        node = self._graph.nodes[vertex]
+    def _cover(self, node_id: int, inputs: Inputs, deltas: Grads, owned: OwnedDeltas) -> Covered:
+        node = self._graph.nodes[node_id]
         op = OPS[node.op_type]
         if post_hooks(node):
             return {}
         if op.view is not None:
-            return self._read_view(vertex, inputs, owned)
+            return self._read_view(node_id, inputs, owned)
         if op.rule is None and op.unfuse is None:
-            return self._read_unsummed(vertex, inputs, owned)
+            return self._read_unsummed(node_id, inputs, owned)
         covered = {}
-        for slot, link in inputs if op.rule else ():
-            if (flows := self._read_by_rule(op, vertex, slot, link, deltas, owned)) is not None:
+        for slot, edge in inputs if op.rule else ():
+            if (flows := self._read_by_rule(op, node_id, slot, edge, deltas, owned)) is not None:
                 covered[slot] = flows
         if op.unfuse is not None and (left := [given for given in inputs if given[0] not in covered]):
-            covered |= self._read_unfused(op, vertex, left, owned)
+            covered |= self._read_unfused(op, node_id, left, owned)
         return covered
 
-    def _owned_deltas(self, vertex: int, deltas: Grads) -> OwnedDeltas:
+    def _owned_deltas(self, node_id: int, deltas: Grads) -> OwnedDeltas:
         """The δs in which some example has a share."""
         topology, owned = self._graph.topology, {}
-        for link in topology.outputs[vertex]:
-            delta = deltas[link.output]
+        for edge in topology.outputs[node_id]:
+            delta = deltas[edge.output]
             if delta is None or not delta.numel() or delta._is_zerotensor():
                 continue
-            if isinstance(owners := self._owners[link], Unowned):
+            if isinstance(owners := self._owners[edge], Unowned):
                 continue
             if delta.is_complex():
-                self._findings.leave_to_loop(topology.reach(link), slow.COMPLEX)
+                self._findings.leave_to_loop(topology.reach(edge), slow.COMPLEX)
             elif self._split and self._has_unclaimed_rows(delta, owners):
-                self._findings.leave_to_loop(topology.reach(link), slow.UNCLAIMED_ROWS)
+                self._findings.leave_to_loop(topology.reach(edge), slow.UNCLAIMED_ROWS)
             elif isinstance(owners, int) or owners.max() > NOBODY:
-                owned[link.output] = delta, owners
+                owned[edge.output] = delta, owners
         return owned
 
     def _has_unclaimed_rows(self, delta: Tensor, owners: Owners) -> bool:
@@ -115,46 +115,46 @@ class UseReader:
         return bool(torch.where(to_device(owners == NOBODY, delta.device), delta, 0).any())
 
     def _read_by_rule(
-        self, op: Op, vertex: int, slot: int, link: Link, deltas: Grads, owned: OwnedDeltas
+        self, op: Op, node_id: int, slot: int, edge: Edge, deltas: Grads, owned: OwnedDeltas
     ) -> list[Flow] | None:
-        reading, node = self.reading, self._graph.nodes[vertex]
+        reading, node = self.reading, self._graph.nodes[node_id]
         assert op.rule is not None
-        terms = op.rule(reading.use(node, slot, link, deltas, reading.columns))
+        terms = op.rule(reading.use(node, slot, edge, deltas, reading.columns))
         if terms is None:
             return None
         only_first = len(owned) == 1 and 0 in owned and op.first_owners is None
-        owners = owned[0][1] if only_first else self._row_owners(op, vertex, owned)
+        owners = owned[0][1] if only_first else self._row_owners(op, node_id, owned)
         einsums = []
         for term in terms if owners is not None else ():
             assert owners is not None
             einsum, has_rows = separate(term, owners, node.shapes[0], reading.count, len(reading.columns))
-            if has_rows and self._mixes_rows(vertex, link):
+            if has_rows and self._mixes_rows(node_id, edge):
                 return []
             if einsum is not None:
                 einsums.append(einsum)
         if len(einsums) < len(terms):  # the owners follow no index of the term: give each example its own δ
             masked = [self._each_example(*owned[at]) if at in owned else None for at in range(len(deltas))]
-            if (terms := op.rule(reading.use(node, slot, link, masked, reading.leading))) is None:
+            if (terms := op.rule(reading.use(node, slot, edge, masked, reading.leading))) is None:
                 return None
             einsums = [term.einsum for term in terms]
             cost = slow.copies_of_delta(node.name, reading.count)
-            self._findings.costs.append((self._graph.topology.reach(link), cost))
-        return [Flow(link, einsums, node.name if node.op_type == CUSTOM else op.rule.__name__)]
+            self._findings.costs.append((self._graph.topology.reach(edge), cost))
+        return [Flow(edge, einsums, node.name if node.op_type == CUSTOM else op.rule.__name__)]
 
-    def _read_view(self, vertex: int, inputs: Inputs, owned: OwnedDeltas) -> Covered:
+    def _read_view(self, node_id: int, inputs: Inputs, owned: OwnedDeltas) -> Covered:
         """A view that gives the examples rows of a parameter, as ``torch.cat([token] * n)`` does."""
         covered: Covered = {slot: [] for slot, _ in inputs}
         for output, (delta, owners) in owned.items():
-            rows = self._own_rows(Link(vertex, output), delta, owners)
-            for slot, link in inputs:
-                terms = self.reading.through_view(Link(vertex, output), slot, link, [rows])
-                if terms and not self._mixes_rows(vertex, link):
-                    covered[slot].append(Flow(link, terms, "own rows"))
+            rows = self._own_rows(Edge(node_id, output), delta, owners)
+            for slot, edge in inputs:
+                terms = self.reading.through_view(Edge(node_id, output), slot, edge, [rows])
+                if terms and not self._mixes_rows(node_id, edge):
+                    covered[slot].append(Flow(edge, terms, "own rows"))
         return covered
 
-    def _read_unfused(self, op: Op, vertex: int, inputs: Inputs, owned: OwnedDeltas) -> Covered:
+    def _read_unfused(self, op: Op, node_id: int, inputs: Inputs, owned: OwnedDeltas) -> Covered:
         """Run the node again in primitive operations, and capture those."""
-        reading, node = self.reading, self._graph.nodes[vertex]
+        reading, node = self.reading, self._graph.nodes[node_id]
         assert op.unfuse is not None
         try:
             unfused = op.unfuse(node, partial(reading.saved_tensors.read, node))
@@ -173,59 +173,59 @@ class UseReader:
         roots = [root for output in owned if (root := outputs[output]) is not None]
         gradients, slow_ones = self._nested(roots, owners, seeds, weights)
         covered = {}
-        for position, ((slot, link), gradient) in enumerate(zip(inputs, gradients, strict=True)):
-            covered[slot] = [Flow(link, () if gradient is None else gradient.terms, "unfused recurrence")]
+        for position, ((slot, edge), gradient) in enumerate(zip(inputs, gradients, strict=True)):
+            covered[slot] = [Flow(edge, () if gradient is None else gradient.terms, "unfused recurrence")]
             if position in slow_ones:
                 reason = slow.mixed(f"inside {node.name}")
-                self._findings.note_slow(self._graph.topology.reach(link), reason)
+                self._findings.note_slow(self._graph.topology.reach(edge), reason)
         return covered
 
-    def _read_unsummed(self, vertex: int, inputs: Inputs, owned: OwnedDeltas) -> Covered:
+    def _read_unsummed(self, node_id: int, inputs: Inputs, owned: OwnedDeltas) -> Covered:
         """With no rule, call the node. If it leaves the sum over a broadcast input to autograd, its rows have owners.
 
         That covers ``h[mask] = token``, and in-place work on a view, such as ``h[:, :2] *= scale``.
         """
-        reading, node, count = self.reading, self._graph.nodes[vertex], self.reading.count
+        reading, node, count = self.reading, self._graph.nodes[node_id], self.reading.count
         if count == 1 or (reading.options.create_graph and not is_linear(node)):
             return {}
-        seeds = [(Link(vertex, output), delta) for output, (delta, _) in owned.items()]
+        seeds = [(Edge(node_id, output), delta) for output, (delta, _) in owned.items()]
         tables = {
             output: as_table(owners, node.shapes[output], count) for output, (_, owners) in owned.items()
         }
         probe = NodeProbe(node, tables, count, seeds[0][1].device)
-        found = {slot: probe.owners(slot, self._graph.shape(link)) for slot, link in inputs}
-        read = [(slot, link, table) for slot, link in inputs if not isinstance(table := found[slot], Unowned)]
+        found = {slot: probe.owners(slot, self._graph.shape(edge)) for slot, edge in inputs}
+        read = [(slot, edge, table) for slot, edge in inputs if not isinstance(table := found[slot], Unowned)]
 
         def run(column: Seeds) -> Grads:
-            results = node.backward(node.with_zeros({link.output: delta.clone() for link, delta in column}))
+            results = node.backward(node.with_zeros({edge.output: delta.clone() for edge, delta in column}))
             return tuple([results[slot] for slot, _, _ in read])
 
         results = () if not read else for_each_column(run, seeds) if reading.columns else run(seeds)
         covered = {}
-        for (slot, link, table), result in zip(read, results, strict=True):
+        for (slot, edge, table), result in zip(read, results, strict=True):
             assert result is not None
             shape = tuple(result.shape[len(reading.columns) :])
-            use = replace(reading.use(node, slot, link, [result], reading.columns), output_shape=shape)
+            use = replace(reading.use(node, slot, edge, [result], reading.columns), output_shape=shape)
             einsum, has_rows = separate(broadcast(use)[0], table, shape, count, len(reading.columns))
             if einsum is not None:
-                mixes = has_rows and self._mixes_rows(vertex, link)
-                covered[slot] = [] if mixes else [Flow(link, [einsum], "own rows")]
+                mixes = has_rows and self._mixes_rows(node_id, edge)
+                covered[slot] = [] if mixes else [Flow(edge, [einsum], "own rows")]
         return covered
 
-    def _row_owners(self, op: Op, vertex: int, owned: OwnedDeltas) -> Owners | None:
+    def _row_owners(self, op: Op, node_id: int, owned: OwnedDeltas) -> Owners | None:
         """Owners for the first output that hold for all outputs, if there are such."""
-        node, count = self._graph.nodes[vertex], self.reading.count
+        node, count = self._graph.nodes[node_id], self.reading.count
         tables = {at: as_table(owners, node.shapes[at], count) for at, (_, owners) in owned.items()}
         table = (op.first_owners or _owners_of_common_rows)(node, tables)
         return None if table is None else simplest(table, node.shapes[0], count)
 
-    def _mixes_rows(self, vertex: int, link: Link) -> bool:
+    def _mixes_rows(self, node_id: int, edge: Edge) -> bool:
         """An input with rows for the examples that is shared all the same has mixed them, unless it is a parameter."""
         topology = self._graph.topology
-        if link.vertex in parameter_views(topology):
+        if edge.node_id in parameter_views(topology):
             return False
         self._findings.leave_to_loop(
-            topology.reach(link), slow.mixed(f"around {self._graph.nodes[vertex].name}")
+            topology.reach(edge), slow.mixed(f"around {self._graph.nodes[node_id].name}")
         )
         return True
 
@@ -236,9 +236,9 @@ class UseReader:
         examples = torch.arange(count, device=delta.device).view(-1, *[1] * table.ndim)
         return torch.where(table == examples, delta.unsqueeze(columns), 0)
 
-    def _own_rows(self, link: Link, delta: Tensor, owners: Owners) -> Einsum:
+    def _own_rows(self, edge: Edge, delta: Tensor, owners: Owners) -> Einsum:
         """Each example's gradient by an owned tensor itself is its own rows of δ."""
-        reading, shape = self.reading, self._graph.shape(link)
+        reading, shape = self.reading, self._graph.shape(edge)
         rows = axis_names(len(shape))
         term = Term(Einsum.stored(delta, reading.columns + rows), rows, shape)
         einsum, _ = separate(term, owners, shape, reading.count, len(reading.columns))

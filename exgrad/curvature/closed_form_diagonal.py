@@ -16,7 +16,7 @@ from exgrad.curvature.hessian_sqrt import exact_columns, sqrt_of
 from exgrad.curvature.local_hessians import (
     CurvedInput,
     closed_form_input,
-    curved_vertices,
+    curved_nodes,
     has_saved_jacobian,
     local_hessians,
 )
@@ -44,17 +44,17 @@ class ClosedFormDiagonal:
 
     def __init__(self, matrices: Matrices, capture: Capture, ones: Tensor) -> None:
         self._matrices, self._capture = matrices, capture
-        curved, leaves = curved_vertices(capture.graph), matrices.layout.leaves
+        curved, leaves = curved_nodes(capture.graph), matrices.layout.leaves
         inputs = {
-            vertex: found
-            for vertex in curved
-            if (found := closed_form_input(capture, vertex, curved[vertex]))
+            node_id: found
+            for node_id in curved
+            if (found := closed_form_input(capture, node_id, curved[node_id]))
         }
         covered = flat = (1 << len(leaves)) - 1
-        for vertex, targets in curved.items():
+        for node_id, targets in curved.items():
             flat &= ~targets
-            covered &= covered if vertex in inputs else ~targets
-        inputs = {vertex: found for vertex, found in inputs.items() if curved[vertex] & covered}
+            covered &= covered if node_id in inputs else ~targets
+        inputs = {node_id: found for node_id, found in inputs.items() if curved[node_id] & covered}
         # A column for each entry of the parameters may be less work.
         if sum(given.size for given in inputs.values()) > matrices.count * sum(
             leaves[at].size for at in positions_in(covered)
@@ -62,12 +62,12 @@ class ClosedFormDiagonal:
             covered, inputs = flat, {}
         self.positions = set(positions_in(covered))
         self._summands = []
-        for vertex, local in (local_hessians(capture, ones, inputs) if inputs else {}).items():
-            given, positions = inputs[vertex], positions_in(curved[vertex] & covered)
+        for node_id, local in (local_hessians(capture, ones, inputs) if inputs else {}).items():
+            given, positions = inputs[node_id], positions_in(curved[node_id] & covered)
             below = {at: self._below(given, [at]) for at in positions if local.diagonal is not None}
             direct = {at: part for at, part in below.items() if has_saved_jacobian(part)}
             further = [at for at in positions if at not in direct]
-            self._summands.append(_Summand(capture.graph.nodes[vertex].name, given, local, direct, further))
+            self._summands.append(_Summand(capture.graph.nodes[node_id].name, given, local, direct, further))
 
     def stages(self) -> list[Stage]:
         stages = []
@@ -95,7 +95,7 @@ class ClosedFormDiagonal:
                 yield from diagonal_by_columns(self._matrices, self._capture, given, local, further, progress)
 
     def _below(self, given: CurvedInput, positions: Sequence[int]) -> Capture:
-        return self._capture.below(given.link, given.stride, [self._matrices.tensors[at] for at in positions])
+        return self._capture.below(given.edge, given.stride, [self._matrices.tensors[at] for at in positions])
 
     def _directly(self, below: Capture, diagonal: Tensor | None, position: int) -> DiagonalPart | None:
         """Σ_k Z_kk·J_k² in one pass, for the layer just before an activation: its gradient, with J squared."""
@@ -127,7 +127,7 @@ def diagonal_by_columns(
     """That of one node's Jᵀ·Z·J, from a pass for each column of Z's square root."""
     dtype = matrices.layout.working
     columns = exact_columns(sqrt_of(local, given, matrices.count, dtype))
-    below = capture.below(given.link, given.stride, [matrices.tensors[at] for at in positions])
+    below = capture.below(given.edge, given.stride, [matrices.tensors[at] for at in positions])
     for chunk in progress.over(columns.width, columns_per_pass(below, dtype.itemsize)):
         seeds, signs = columns.take(chunk)
         yield from diagonal_of_columns(matrices.capture(below, [seeds], positions, columns=True), signs)

@@ -80,8 +80,8 @@ def gauss_newton(
 def _warn_of_bypass(graph: Graph, layout: Layout) -> None:
     """The graph's last target is the outputs."""
     (root,), (*parameters, outputs) = graph.topology.roots, graph.topology.targets
-    around = graph.topology.links_below([root] if root else [], barrier=outputs)
-    if names := [leaf.name for leaf, link in zip(layout.leaves, parameters, strict=True) if link in around]:
+    around = graph.topology.edges_below([root] if root else [], barrier=outputs)
+    if names := [leaf.name for leaf, edge in zip(layout.leaves, parameters, strict=True) if edge in around]:
         warn(
             f"The losses also reach {listed(names)} around outputs, as a penalty or a second head does, and the "
             "Gauss-Newton matrix leaves that part out. Compute the losses from one tensor that holds all of it, and "

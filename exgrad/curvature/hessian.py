@@ -162,16 +162,16 @@ class Hessians(Matrices):
 
 def _exposes_seeds(second: Graph, first: Graph) -> bool:
     """Whether a seed itself may reach the user's hooks or functions. Most first meet a product, and are then safe."""
-    reached = {root.vertex for root in second.topology.roots if root}
-    for vertex, node in reversed(list(enumerate(second.nodes))):
-        if vertex in reached:
+    reached = {root.node_id for root in second.topology.roots if root}
+    for node_id, node in reversed(list(enumerate(second.nodes))):
+        if node_id in reached:
             if node.op_type == CUSTOM or node.grad_fn in first.places:
                 return True
             op = OPS[node.op_type]
-            inputs = second.topology.inputs[vertex]
+            inputs = second.topology.inputs[node_id]
             reached |= {
-                link.vertex
-                for slot, link in inputs
+                edge.node_id
+                for slot, edge in inputs
                 if op.curvature is piecewise_linear or slot == op.added_slot
             }
     return False

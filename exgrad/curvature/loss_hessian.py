@@ -12,7 +12,7 @@ from exgrad.capture import Capture
 from exgrad.checks import working_dtype
 from exgrad.curvature import hessian_sqrt
 from exgrad.curvature.hessian_sqrt import Columns, Entries, HessianSqrt
-from exgrad.curvature.local_hessians import closed_form_input, curved_vertices, local_hessians
+from exgrad.curvature.local_hessians import closed_form_input, curved_nodes, local_hessians
 from exgrad.curvature.matrices import columns_per_pass
 from exgrad.errors import ExgradError
 from exgrad.ops.custom import is_compiled, require_twice_differentiable
@@ -47,7 +47,7 @@ class LossHessian:
                 "outputs is complex. Compute the losses from torch.view_as_real(outputs), and pass that."
             )
         require_twice_differentiable(self._capture.graph)
-        self._curved = list(curved_vertices(self._capture.graph))
+        self._curved = list(curved_nodes(self._capture.graph))
         if not self._curved:
             raise ExgradError(
                 "The losses are linear in outputs, at least piecewise, so the Gauss-Newton matrix would be zero. "
@@ -103,15 +103,15 @@ class LossHessian:
     @cached_property
     def _closed_form(self) -> HessianSqrt | None:
         """For a loss that is curved in one place, as cross-entropy and squared error are."""
-        capture, vertex = self._capture, self._curved[0]
-        if len(self._curved) > 1 or (given := closed_form_input(capture, vertex, 1)) is None:
+        capture, node_id = self._capture, self._curved[0]
+        if len(self._curved) > 1 or (given := closed_form_input(capture, node_id, 1)) is None:
             return None
-        if (local := local_hessians(capture, self._ones, {vertex: given}).get(vertex)) is None:
+        if (local := local_hessians(capture, self._ones, {node_id: given}).get(node_id)) is None:
             return None
         sqrt = hessian_sqrt.sqrt_of(local, given, self.count, self._dtype)
-        if given.link == capture.graph.topology.targets[0]:
+        if given.edge == capture.graph.topology.targets[0]:
             return sqrt
-        below = capture.below(given.link, given.stride, [self.outputs])
+        below = capture.below(given.edge, given.stride, [self.outputs])
 
         def multiply(vectors: Tensor) -> Tensor:
             (pulled,) = below.summed([sqrt.multiply(vectors)], columns=True)

@@ -26,8 +26,8 @@ from exgrad.curvature.matrices import Arrays, DiagonalPart, Matrices, Samples, p
 from exgrad.curvature.progress import Progress
 from exgrad.einsum.sums import EinsumSum
 from exgrad.first_order.sketch import random_signs
-from exgrad.graph.nodes import Edge
-from exgrad.graph.topology import Link, positions_in
+from exgrad.graph.nodes import TorchEdge
+from exgrad.graph.topology import Edge, positions_in
 from exgrad.ownership.owners import ONE_EACH, Owners
 
 # So many random directions measure the balance. An entry's own measure is noisy, and gets this share of its row's.
@@ -44,19 +44,19 @@ class Propagation:
         # After training, most noise would come from the loss's few directions. So the topmost nodes are taken
         # exactly, as far as that takes no more passes than the probes do.
         room = 2 * probes * matrices.count
-        for vertex in sorted(closed, reverse=True):
-            if (room := room - closed[vertex].signs.numel()) < 0:
+        for node_id in sorted(closed, reverse=True):
+            if (room := room - closed[node_id].signs.numel()) < 0:
                 break
-            given, local = cuts.closed[vertex], closed.pop(vertex)
-            positions = positions_in(graph.topology.reach(given.link))
+            given, local = cuts.closed[node_id], closed.pop(node_id)
+            positions = positions_in(graph.topology.reach(given.edge))
             self._exact.append(diagonal_by_columns(matrices, capture, given, local, positions, Progress(0)))
         self._closed = list(closed.values())
         found = cuts.during(partial(capture.summed, [ones], create_graph=True))[1] if cuts.are_open else {}
         self._scales = self._balancing_scales(found) if found else []
-        links = [*(cuts.closed[vertex].link for vertex in closed), *found]
-        self._dtypes = [graph.dtype(link) for link in links]
-        owners = cast(list[Owners], [capture.states[link] for link in links])
-        lefts: list[Edge | Tensor] = [graph.edge(link) for link in links]
+        edges = [*(cuts.closed[node_id].edge for node_id in closed), *found]
+        self._dtypes = [graph.dtype(edge) for edge in edges]
+        owners = cast(list[Owners], [capture.states[edge] for edge in edges])
+        lefts: list[TorchEdge | Tensor] = [graph.torch_edge(edge) for edge in edges]
         rights = [*lefts[: len(closed)], *found.values()]
         self._sides = [
             Capture(roots, owners, matrices.count, matrices.tensors) for roots in (lefts, rights) if roots
@@ -130,15 +130,15 @@ class Propagation:
                 left = EinsumSum.of(signs[at].reshape(1, *right.shape[2:]), (COLUMN, *right.indices[2:]))
                 yield DiagonalPart(at, left, right)
 
-    def _balancing_scales(self, found: Mapping[Link, Tensor]) -> list[Tensor]:
+    def _balancing_scales(self, found: Mapping[Edge, Tensor]) -> list[Tensor]:
         """For each cut, S = √(|ṙ| / |ẋ|), where the dots are derivatives along random directions of the parameters.
 
         They tell how much of the noise at an entry reaches b, and how much reaches a. Any S leaves a ⊙ b unbiased.
         """
-        edges = [self._capture.graph.edge(link) for link in found]
+        torch_edges = [self._capture.graph.torch_edge(edge) for edge in found]
         with torch.enable_grad():
             seeds = [r.new_zeros(()).expand(r.shape).requires_grad_() for r in [*found.values()] * 2]
-        both = Capture([*edges, *found.values()], [ONE_EACH] * len(seeds), 1, self._matrices.tensors)
+        both = Capture([*torch_edges, *found.values()], [ONE_EACH] * len(seeds), 1, self._matrices.tensors)
         pulled = [
             part for part in both.summed(seeds, create_graph=True) if part is not None and part.requires_grad
         ]

@@ -65,7 +65,7 @@ def check(losses: Tensor, wrt: Wrt) -> CheckResult:
     fast = Gradients._of(layout._replace(container="tuple"), captured.gradients, count)
     norms, used = (
         fast.norms(per_parameter=True),
-        [at for at, link in enumerate(graph.topology.targets) if link],
+        [at for at, edge in enumerate(graph.topology.targets) if edge],
     )
     shield(graph, list(graph.topology.targets_at))
     # Sums of squares: of the loop's gradients, and of the errors of our gradients and our norms.

@@ -70,7 +70,7 @@ def provenance_of(
     layout: Layout, capture: Capture, found: Captured | Findings, mixing: str | None
 ) -> Provenance:
     leaves, targets = layout.leaves, capture.graph.topology.targets
-    unused = [leaf.name for leaf, link in zip(leaves, targets, strict=True) if link is None]
+    unused = [leaf.name for leaf, edge in zip(leaves, targets, strict=True) if edge is None]
     if mixing is None and any(reason.mixes for reason in found.slow.values()):
         mixing = ACROSS_EXAMPLES
     costs = found.costs + [(1 << at, slow.looping(why, capture.count)) for at, why in found.slow.items()]

@@ -119,7 +119,7 @@ def _run(flat: Tensor, capture: Capture, arrangement: Arrangement, options: Opti
     columns = arrangement.columns
     if columns == 1:
         return capture.run([torch.ones_like(flat)], options)
-    uses = [capture.graph.nodes[vertex] for vertex in capture.division(at_this_point=True).boundary.uses]
+    uses = [capture.graph.nodes[node_id] for node_id in capture.division(at_this_point=True).boundary.uses]
     entries = len(flat) + sum(prod(shape) for node in uses for shape in node.shapes)
     subject = f"The Jacobian of {columns:,} outputs per example"
     require_memory(3 * columns * entries * flat.itemsize, flat.device, subject, "Pass fewer at a time.")
@@ -182,7 +182,7 @@ def _ill_served(flat: Tensor, capture: Capture, demand: Demand) -> set[int]:
     repeated = set(capture.findings(division).slow)
     if demand is Demand.NO_LOOP:
         return repeated
-    for link in {link for inputs in division.boundary.uses.values() for _, link in inputs}:
-        if max(data_rows(graph, link), default=0) > 1:
-            repeated.update(positions_in(graph.topology.reach(link)))
+    for edge in {edge for inputs in division.boundary.uses.values() for _, edge in inputs}:
+        if max(data_rows(graph, edge), default=0) > 1:
+            repeated.update(positions_in(graph.topology.reach(edge)))
     return repeated

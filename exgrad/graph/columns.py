@@ -23,11 +23,11 @@ _IGNORE_VMAP_LOOPS = "ignore", re.compile("There is a performance drop"), Warnin
 
 def for_each_column(run: Callable[[Seeds], Grads], seeds: Seeds) -> Grads:
     """``run`` for each entry along the seeds' leading axis, with the results stacked."""
-    links, stacks = [link for link, _ in seeds], [seed for _, seed in seeds]
+    edges, stacks = [edge for edge, _ in seeds], [seed for _, seed in seeds]
     defined: list[bool] = []
 
     def one(*column: Tensor) -> list[Tensor]:
-        results = run(list(zip(links, column, strict=True)))
+        results = run(list(zip(edges, column, strict=True)))
         defined[:] = [result is not None for result in results]
         return [result for result in results if result is not None] or [column[0]]
 

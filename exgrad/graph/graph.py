@@ -16,15 +16,15 @@ from exgrad.errors import ExgradError
 from exgrad.graph.nodes import (
     CUSTOM,
     END_OF_UNIT,
-    Edge,
     Node,
     Shape,
-    edge_of,
+    TorchEdge,
     inputs_past_units,
     is_nested,
     op_type_of,
+    torch_edge_of,
 )
-from exgrad.graph.topology import Link, Mask, Topology
+from exgrad.graph.topology import Edge, Found, Mask, Topology
 
 _LEAF_CLASS = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _CUSTOM_CLASS = torch.autograd.function.BackwardCFunction
@@ -33,45 +33,48 @@ forget_topologies = _topologies.clear  # and with them, all that was worked out 
 
 
 class Graph:
-    """A topology, with the nodes of one forward pass at its vertices.
+    """A topology, with the nodes of one forward pass under its ids.
 
     One that ``is_sharded`` leaves out the nodes with which FSDP2 marks its units, and any other refuses them.
     """
 
     def __init__(
-        self, roots: Sequence[Tensor | Edge], targets: Sequence[Tensor | Edge], is_sharded: bool = False
+        self,
+        roots: Sequence[Tensor | TorchEdge],
+        targets: Sequence[Tensor | TorchEdge],
+        is_sharded: bool = False,
     ) -> None:
         self.is_sharded = is_sharded
         inputs_of = inputs_past_units if is_sharded else attrgetter("next_functions")
-        edges = [edge_of(root) if isinstance(root, Tensor) else root for root in roots]
-        grad_fns = [grad_fn for grad_fn in dict(edges) if grad_fn is not None]
-        places = dict(zip(grad_fns, range(len(grad_fns)), strict=True))
-        leaves: dict[int, int] = {}  # places, by the identity of their tensors
+        starts = [torch_edge_of(root) if isinstance(root, Tensor) else root for root in roots]
+        grad_fns = [grad_fn for grad_fn in dict(starts) if grad_fn is not None]
+        numbers = dict(zip(grad_fns, range(len(grad_fns)), strict=True))
+        leaves: dict[int, int] = {}  # their numbers, by the identity of their tensors
         key: list[Any] = []
         for grad_fn in grad_fns:  # the list grows as the walk goes
             if type(grad_fn) is _LEAF_CLASS:
-                leaves[id(grad_fn.variable)] = places[grad_fn]
+                leaves[id(grad_fn.variable)] = numbers[grad_fn]
                 key.append(_LEAF_CLASS)
                 continue
             # A user's class may be made anew for each call, and hold tensors, so the key must not keep it.
             key.append(CUSTOM if isinstance(grad_fn, _CUSTOM_CLASS) else type(grad_fn))
             for child, output in inputs_of(grad_fn):
-                if child is not None and child not in places:
-                    places[child] = len(grad_fns)
+                if child is not None and child not in numbers:
+                    numbers[child] = len(grad_fns)
                     grad_fns.append(child)
-                key += places.get(child), output
-        ends = [(places.get(grad_fn), output) for grad_fn, output in edges]
+                key += numbers.get(child), output
+        ends = [(numbers.get(grad_fn), output) for grad_fn, output in starts]
         for target in targets:
             if isinstance(target, Tensor) and id(target) in leaves:
                 ends.append((leaves[id(target)] if target.requires_grad else None, 0))
             else:
                 grad_fn, output = (target.grad_fn, target.output_nr) if isinstance(target, Tensor) else target
-                ends.append((places.get(grad_fn), output))
+                ends.append((numbers.get(grad_fn), output))
         self.topology = topology = _topologies.get(
-            (len(edges), *key, *ends), _read_topology, places, inputs_of, ends, len(edges)
+            (len(roots), *key, *ends), _read_topology, numbers, inputs_of, ends, len(roots)
         )
-        self.nodes = list(map(Node, map(grad_fns.__getitem__, topology.places), topology.op_types))
-        self.places, self._grad_fns = places, grad_fns
+        self.nodes = list(map(Node, map(grad_fns.__getitem__, topology.ids), topology.op_types))
+        self.grad_fns = numbers.keys()  # all below the roots, also those that lead to no target
         self.custom = self.all_nodes((CUSTOM,)) if CUSTOM in topology.distinct_op_types else []
         for node in self.custom:
             _refuse_opaque(node.name)
@@ -83,51 +86,48 @@ class Graph:
 
     def all_nodes(self, op_types: Collection[str]) -> list[Node]:
         """The nodes of these types below the roots, also those that lead to no target."""
-        pairs = zip(self._grad_fns, self.topology.op_types_by_place, strict=True)
+        pairs = zip(self.grad_fns, self.topology.all_op_types, strict=True)
         return [Node(grad_fn, op_type) for grad_fn, op_type in pairs if op_type in op_types]
 
-    def shape(self, link: Link) -> Shape:
-        return self.nodes[link.vertex].shapes[link.output]
+    def shape(self, edge: Edge) -> Shape:
+        return self.nodes[edge.node_id].shapes[edge.output]
 
-    def dtype(self, link: Link) -> torch.dtype:
-        return self.nodes[link.vertex].dtype(link.output)
+    def dtype(self, edge: Edge) -> torch.dtype:
+        return self.nodes[edge.node_id].dtype(edge.output)
 
-    def edge(self, link: Link) -> Edge:
-        return self.nodes[link.vertex].grad_fn, link.output
+    def torch_edge(self, edge: Edge) -> TorchEdge:
+        return self.nodes[edge.node_id].grad_fn, edge.output
 
     def entries(self) -> int:
         """How many numbers one backward pass handles, the targets' own gradients aside."""
         inner = [node for node, below in zip(self.nodes, self.topology.below, strict=True) if below]
         return sum(prod(shape) for node in inner for shape in node.shapes)
 
-    def has_complex_input(self, vertex: int) -> bool:
-        return any(self.dtype(link).is_complex for _, link in self.topology.inputs[vertex])
+    def has_complex_input(self, node_id: int) -> bool:
+        return any(self.dtype(edge).is_complex for _, edge in self.topology.inputs[node_id])
 
-    def variables(self) -> list[Edge]:
+    def variables(self) -> list[TorchEdge]:
         """The targets, and every other tensor with a gradient that enters this part of the graph."""
-        edges = [self.edge(link) for link in self.topology.targets_at]
+        found = [self.torch_edge(edge) for edge in self.topology.targets_at]
         for node, inputs in zip(self.nodes, self.topology.inputs, strict=True):
-            others = [edge for slot, edge in enumerate(node.inputs) if inputs and slot not in dict(inputs)]
-            edges += [edge for edge in others if edge[0] is not None]
-        return list(dict.fromkeys(edges))
+            others = [given for slot, given in enumerate(node.inputs) if inputs and slot not in dict(inputs)]
+            found += [given for given in others if given[0] is not None]
+        return list(dict.fromkeys(found))
 
 
 def _read_topology(
-    places: dict[Any, int],
-    inputs_of: Callable[[Any], Sequence[Edge]],
-    ends: Sequence[tuple[int | None, int]],
+    numbers: dict[Any, int],
+    inputs_of: Callable[[Any], Sequence[TorchEdge]],
+    ends: Sequence[Found],
     roots: int,
 ) -> Topology:
-    outline = [[(places.get(child), output) for child, output in inputs_of(fn)] for fn in places]
-    topology, grad_fns = (
-        Topology([op_type_of(fn) for fn in places], outline, ends[:roots], ends[roots:]),
-        list(places),
-    )
-    for place, op_type in zip(topology.places, topology.op_types, strict=True):
-        if is_nested(grad_fns[place]):
+    inputs = [[(numbers.get(child), output) for child, output in inputs_of(fn)] for fn in numbers]
+    topology = Topology([op_type_of(fn) for fn in numbers], inputs, ends[:roots], ends[roots:])
+    for grad_fn, number in numbers.items():
+        if number in topology.ids and is_nested(grad_fn):
             raise ExgradError(
-                f"{op_type} ran on a nested tensor, whose rows exgrad cannot tell apart. Pad the batch first, as "
-                "with torch.nested.to_padded_tensor, and leave the padding out of the losses."
+                f"{op_type_of(grad_fn)} ran on a nested tensor, whose rows exgrad cannot tell apart. Pad the batch "
+                "first, as with torch.nested.to_padded_tensor, and leave the padding out of the losses."
             )
     return topology
 

@@ -16,7 +16,7 @@ from exgrad.graph.checkpoints import Recomputation, peeking
 from exgrad.graph.releases import is_held, is_known_to_be_packed
 
 Shape: TypeAlias = tuple[int, ...]
-Edge: TypeAlias = tuple[Any, int]  # a grad_fn, and one of its outputs
+TorchEdge: TypeAlias = tuple[Any, int]  # an edge as torch has it: a grad_fn, and one of its outputs
 Grads: TypeAlias = tuple[Tensor | None, ...]  # one for each output of a node, or for each input
 
 LEAF = "AccumulateGrad"
@@ -48,10 +48,10 @@ class Node:
         return function
 
     @property
-    def inputs(self) -> Sequence[Edge]:
+    def inputs(self) -> Sequence[TorchEdge]:
         """One edge for each *slot*, or differentiable input. Its grad_fn is None where that needs no gradient."""
-        edges: Sequence[Edge] = self.grad_fn.next_functions
-        return edges
+        torch_edges: Sequence[TorchEdge] = self.grad_fn.next_functions
+        return torch_edges
 
     def dtype(self, output: int = 0) -> torch.dtype:
         dtype: torch.dtype = self._outputs[output].dtype
@@ -158,12 +158,12 @@ def ends_unit(grad_fn: Any) -> bool:
     return isinstance(grad_fn, BackwardCFunction) and Node(grad_fn, CUSTOM).name == END_OF_UNIT
 
 
-def inputs_past_units(grad_fn: Any) -> list[Edge]:
-    edges = grad_fn.next_functions
-    return [inputs_past_units(child)[at] if ends_unit(child) else (child, at) for child, at in edges]
+def inputs_past_units(grad_fn: Any) -> list[TorchEdge]:
+    torch_edges = grad_fn.next_functions
+    return [inputs_past_units(child)[at] if ends_unit(child) else (child, at) for child, at in torch_edges]
 
 
-def edge_of(tensor: Tensor) -> Edge:
+def torch_edge_of(tensor: Tensor) -> TorchEdge:
     if tensor.grad_fn is not None or not tensor.requires_grad:
         return tensor.grad_fn, tensor.output_nr
     return get_gradient_edge(tensor).node, 0

@@ -1,4 +1,4 @@
-"""Backward passes that stop at chosen vertices, and the user's hooks that they meet.
+"""Backward passes that stop at chosen nodes, and the user's hooks that they meet.
 
 The gradient that arrives at a node's output is called δ. A pass keeps the graph, and is differentiable if
 grad mode is on.
@@ -17,43 +17,43 @@ from torch.utils.hooks import RemovableHandle
 
 from exgrad.graph.calls import CallHook, Hook, Scope, registered, users_hooks
 from exgrad.graph.graph import Graph
-from exgrad.graph.nodes import LEAF, Edge, Grads, Node
+from exgrad.graph.nodes import LEAF, Grads, Node, TorchEdge
 from exgrad.graph.side_effects import shield
-from exgrad.graph.topology import Link, Topology
+from exgrad.graph.topology import Edge, Topology
 
-Seeds: TypeAlias = Sequence[tuple[Link, Tensor]]  # where a pass starts, and with which gradients
+Seeds: TypeAlias = Sequence[tuple[Edge, Tensor]]  # where a pass starts, and with which gradients
 _IDLE_HOOK = CallHook(None)
 
 
-def gradients_at(graph: Graph, seeds: Seeds, links: Sequence[Link], copies: bool = True) -> Grads:
-    """What ``torch.autograd.grad`` would give for the tensors at these links, as dense tensors."""
+def gradients_at(graph: Graph, seeds: Seeds, edges: Sequence[Edge], copies: bool = True) -> Grads:
+    """What ``torch.autograd.grad`` would give for the tensors at these edges, as dense tensors."""
     # A user's backward or hook may overwrite the gradient that it gets, and a seed may serve another pass.
-    gradients = _run_engine(graph, [(link, seed.clone()) for link, seed in seeds] if copies else seeds, links)
+    gradients = _run_engine(graph, [(edge, seed.clone()) for edge, seed in seeds] if copies else seeds, edges)
     return tuple([g if g is None or g.layout == torch.strided else g.to_dense() for g in gradients])
 
 
 def differentiate(
-    outputs: Sequence[Tensor | Edge], seeds: Sequence[Tensor], inputs: Sequence[Tensor | Edge]
+    outputs: Sequence[Tensor | TorchEdge], seeds: Sequence[Tensor], inputs: Sequence[Tensor | TorchEdge]
 ) -> Grads:
     """``torch.autograd.grad``, with None for an input that no output depends on."""
     graph = Graph(outputs, inputs)
     roots, targets = graph.topology.roots, graph.topology.targets
     live = [(root, seed) for root, seed in zip(roots, seeds, strict=True) if root]
-    found = iter(gradients_at(graph, live, [link for link in targets if link]) if live else ())
-    return tuple([next(found) if link else None for link in targets])
+    found = iter(gradients_at(graph, live, [edge for edge in targets if edge]) if live else ())
+    return tuple([next(found) if edge else None for edge in targets])
 
 
 class Stops:
-    """The vertices whose δ a pass is run for."""
+    """The nodes whose δ a pass is run for."""
 
-    def __init__(self, topology: Topology, vertices: Collection[int]) -> None:
-        self.vertices = sorted(vertices)
+    def __init__(self, topology: Topology, node_ids: Collection[int]) -> None:
+        self.node_ids = sorted(node_ids)
         above_a_stop: set[int] = set()
-        for vertex, consumers in enumerate(topology.consumers):
-            if vertex in above_a_stop or vertex in vertices:
+        for node_id, consumers in enumerate(topology.consumers):
+            if node_id in above_a_stop or node_id in node_ids:
                 above_a_stop.update(consumers)
         # Asking for just the lowest makes autograd run all the others, and skip every weight gradient.
-        self.lowest = [vertex for vertex in self.vertices if vertex not in above_a_stop]
+        self.lowest = [node_id for node_id in self.node_ids if node_id not in above_a_stop]
 
 
 def visit(
@@ -65,39 +65,41 @@ def visit(
     """
     nodes = graph.nodes
     receive = partial(_with_copies, receive) if copies else receive
-    links = [Link(vertex, output) for vertex in stops.lowest for output in range(len(nodes[vertex].shapes))]
+    edges = [
+        Edge(node_id, output) for node_id in stops.lowest for output in range(len(nodes[node_id].shapes))
+    ]
     with Scope():
         handles = {
-            vertex: CallHook(partial(receive, vertex)).attach(nodes[vertex].grad_fn.register_prehook)
-            for vertex in stops.vertices
-            if nodes[vertex].op_type != LEAF
+            node_id: CallHook(partial(receive, node_id)).attach(nodes[node_id].grad_fn.register_prehook)
+            for node_id in stops.node_ids
+            if nodes[node_id].op_type != LEAF
         }
-        gradients = iter(gradients_at(graph, seeds, links))
-        for vertex in stops.lowest:  # these did not run, and neither did their hooks
-            deltas = tuple([next(gradients) for _ in nodes[vertex].shapes])
-            for hook in users_hooks(handles[vertex]) if vertex in handles else ():
+        gradients = iter(gradients_at(graph, seeds, edges))
+        for node_id in stops.lowest:  # these did not run, and neither did their hooks
+            deltas = tuple([next(gradients) for _ in nodes[node_id].shapes])
+            for hook in users_hooks(handles[node_id]) if node_id in handles else ():
                 deltas = hook(deltas) or deltas
-            receive(vertex, deltas)
+            receive(node_id, deltas)
 
 
 def deltas_at(graph: Graph, seeds: Seeds, stops: Stops) -> dict[int, Grads]:
     deltas: dict[int, Grads] = {}
     versions: list[tuple[Tensor, int]] = []
 
-    def receive(vertex: int, arrived: Grads) -> None:
-        deltas[vertex] = arrived
+    def receive(node_id: int, arrived: Grads) -> None:
+        deltas[node_id] = arrived
         versions.extend([(delta, delta._version) for delta in arrived if delta is not None])
 
     visit(graph, seeds, stops, receive, copies=bool(graph.custom))
     if any(delta._version != version for delta, version in versions):
         visit(graph, seeds, stops, receive, copies=True)
-    return {vertex: deltas[vertex] for vertex in stops.vertices}
+    return {node_id: deltas[node_id] for node_id in stops.node_ids}
 
 
-def through_node(graph: Graph, vertex: int, seeds: Seeds, slots: Sequence[int]) -> Grads:
+def through_node(graph: Graph, node_id: int, seeds: Seeds, slots: Sequence[int]) -> Grads:
     """What one node returns for these δs: with the hooks that run after it, and without those that run before."""
-    grad_fn, inputs = graph.nodes[vertex].grad_fn, dict(graph.topology.inputs[vertex])
-    given = {link.output: seed.clone() for link, seed in seeds}
+    grad_fn, inputs = graph.nodes[node_id].grad_fn, dict(graph.topology.inputs[node_id])
+    given = {edge.output: seed.clone() for edge, seed in seeds}
     returned: list[Grads] = []
     with Scope():
         CallHook(lambda deltas: tuple(map(given.get, range(len(deltas))))).attach(grad_fn.register_prehook)
@@ -111,28 +113,28 @@ def post_hooks(node: Node) -> list[Hook]:
     return _users_hooks(node.grad_fn.register_hook)
 
 
-def is_hooked(graph: Graph, link: Link, device: torch.device) -> bool:
+def is_hooked(graph: Graph, edge: Edge, device: torch.device) -> bool:
     """Whether any hook may change the gradient between a tensor and its node's inputs.
 
     A tensor's hooks cannot be listed. They show in that they replace, or write into, a gradient sent through them.
     """
-    node = graph.nodes[link.vertex]
+    node = graph.nodes[edge.node_id]
     if _users_hooks(node.grad_fn.register_prehook) or post_hooks(node):
         return True
     # It refuses every write, even one through .data, so no value has to be read back from the device.
-    sent = torch._efficientzerotensor(graph.shape(link), dtype=graph.dtype(link), device=device)
+    sent = torch._efficientzerotensor(graph.shape(edge), dtype=graph.dtype(edge), device=device)
     try:
-        (returned,) = _run_engine(graph, [(link, sent)], [link])
+        (returned,) = _run_engine(graph, [(edge, sent)], [edge])
     except RuntimeError:  # a real error comes again in the real pass
         return True
     return returned is not sent
 
 
-def _run_engine(graph: Graph, seeds: Seeds, links: Sequence[Link]) -> Grads:
-    outputs = tuple([GradientEdge(graph.nodes[vertex].grad_fn, output) for (vertex, output), _ in seeds])
-    inputs = tuple([GradientEdge(graph.nodes[vertex].grad_fn, output) for vertex, output in links])
+def _run_engine(graph: Graph, seeds: Seeds, edges: Sequence[Edge]) -> Grads:
+    outputs = tuple([GradientEdge(graph.nodes[node_id].grad_fn, output) for (node_id, output), _ in seeds])
+    inputs = tuple([GradientEdge(graph.nodes[node_id].grad_fn, output) for node_id, output in edges])
     with Scope():
-        shield(graph, links)
+        shield(graph, edges)
         # This keeps the graph, allows unreachable inputs, and accumulates nothing.
         gradients: Grads = torch.autograd.Variable._execution_engine.run_backward(
             outputs, tuple([seed for _, seed in seeds]), True, torch.is_grad_enabled(), inputs, True, False
@@ -140,8 +142,8 @@ def _run_engine(graph: Graph, seeds: Seeds, links: Sequence[Link]) -> Grads:
     return gradients
 
 
-def _with_copies(receive: Callable[[int, Grads], None], vertex: int, deltas: Grads) -> None:
-    receive(vertex, _copied(deltas))
+def _with_copies(receive: Callable[[int, Grads], None], node_id: int, deltas: Grads) -> None:
+    receive(node_id, _copied(deltas))
 
 
 def _copied(gradients: Grads) -> Grads:

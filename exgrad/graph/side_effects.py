@@ -15,16 +15,16 @@ from torch import Tensor
 from exgrad.graph.calls import CallHook, Hook, UndoList, current, on_exit
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import LEAF
-from exgrad.graph.topology import Link
+from exgrad.graph.topology import Edge
 
 _lock = threading.RLock()  # held for a few lines at a time, and never during a pass
 _hidden: dict[int, tuple[Tensor | None, set[object]]] = {}  # by tensor: its own .grad, and who is hiding it
 
 
-def shield(graph: Graph, links: Sequence[Link]) -> None:
-    """Until the scope ends, this call's passes down to ``links`` change nothing that the user can see."""
-    for link in links:
-        node = graph.nodes[link.vertex]
+def shield(graph: Graph, edges: Sequence[Edge]) -> None:
+    """Until the scope ends, this call's passes down to ``edges`` change nothing that the user can see."""
+    for edge in edges:
+        node = graph.nodes[edge.node_id]
         if node.op_type == LEAF and (hooks := node.grad_fn.variable._backward_hooks):
             _mute(hooks)
     for tensor in retained_in(graph):
@@ -44,7 +44,7 @@ def retained_in(graph: Graph) -> list[Tensor]:
     for reference in _retaining_tensors().valuerefs():
         if (tensor := reference()) is not None:
             tensor._fix_weakref()  # type: ignore[attr-defined]  # before 2.10, only this keeps it alive
-            found += [tensor] if tensor.grad_fn in graph.places else []
+            found += [tensor] if tensor.grad_fn in graph.grad_fns else []
     return found
 
 

@@ -15,10 +15,11 @@ _REDUCING = "Sum", "View", "UnsafeView"  # how many of these follow one another 
 
 @lru_cache(maxsize=256)
 def refuse_wrong_derivatives(topology: Topology) -> None:
-    for vertex, (op_type, inputs) in enumerate(zip(topology.op_types, topology.inputs, strict=True)):
+    for node_id, (op_type, inputs) in enumerate(zip(topology.op_types, topology.inputs, strict=True)):
         # From ``input - mean``, where the mean has no gradient.
         if (op_type == "Sub" and len(inputs) == 1) and (
-            _after(topology, vertex, "Mul Mul Div") & _after(topology, vertex, "Mul Sum Mul Mul Add Mul Div")
+            _after(topology, node_id, "Mul Mul Div")
+            & _after(topology, node_id, "Mul Sum Mul Mul Add Mul Div")
         ):
             raise ExgradError(
                 "The losses hold a second derivative through LayerNorm, InstanceNorm or BatchNorm, as a Laplacian "
@@ -28,7 +29,7 @@ def refuse_wrong_derivatives(topology: Topology) -> None:
             )
         # From the direction v, whose norm has no gradient.
         if op_type == "WeightNormInterface" and any(
-            _after(topology, link.vertex, "Mul Sum Div") for slot, link in inputs if slot == 0
+            _after(topology, edge.node_id, "Mul Sum Div") for slot, edge in inputs if slot == 0
         ):
             raise ExgradError(
                 "The losses hold a gradient by weight_norm's parameters, as in meta-learning. Torch differentiates "
@@ -37,15 +38,15 @@ def refuse_wrong_derivatives(topology: Topology) -> None:
             )
 
 
-def _after(topology: Topology, vertex: int, chain: str) -> set[int]:
-    """Where this chain of operations on a vertex ends."""
+def _after(topology: Topology, node_id: int, chain: str) -> set[int]:
+    """Where this chain of operations on a node ends."""
 
-    def users(vertices: set[int], *op_types: str) -> set[int]:
+    def users(node_ids: set[int], *op_types: str) -> set[int]:
         return {
-            user for at in vertices for user in topology.consumers[at] if topology.op_types[user] in op_types
+            user for at in node_ids for user in topology.consumers[at] if topology.op_types[user] in op_types
         }
 
-    found = {vertex}
+    found = {node_id}
     for op_type in chain.split():
         found = users(found, *(_REDUCING if op_type == "Sum" else [op_type]))
         while op_type == "Sum" and not (more := users(found, *_REDUCING)) <= found:

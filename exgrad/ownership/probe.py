@@ -15,7 +15,7 @@ from exgrad.graph.calls import CallHook, Scope
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import Grads
 from exgrad.graph.passes import Seeds, Stops, deltas_at, differentiate
-from exgrad.graph.topology import Link
+from exgrad.graph.topology import Edge
 from exgrad.ops import OPS
 from exgrad.ops.base import Table
 from exgrad.ops.unfusing import make_twice_differentiable
@@ -26,8 +26,8 @@ _MOST_NOISE = 2**-7  # beyond the precision of TF32 and bfloat16, passes do not 
 
 
 class Verdicts(NamedTuple):
-    owners: dict[Link, Table]  # for each output of the owned vertices that has a gradient
-    owned: set[int]  # the vertices in which no entry belongs to several examples
+    owners: dict[Edge, Table]  # for each output of the owned nodes that has a gradient
+    owned: set[int]  # the nodes in which no entry belongs to several examples
     passes: int
 
 
@@ -36,25 +36,25 @@ def probe(
     seeds: Seeds,
     root_owners: Sequence[Owners],
     count: int,
-    vertices: Collection[int],
+    node_ids: Collection[int],
     split: bool,
     second_order: bool,
 ) -> Verdicts:
     """A gradient that is zero here may not be so nearby: ``second_order`` holds its derivative to the same test."""
-    stops, device = Stops(graph.topology, vertices), seeds[0][1].device
+    stops, device = Stops(graph.topology, node_ids), seeds[0][1].device
     weights, passes = weights_for(count, device), []
     examples = [
         on_device(o, seed.shape, count, device) for o, (_, seed) in zip(root_owners, seeds, strict=True)
     ]
 
-    def run(weight: Tensor | None) -> dict[Link, Tensor]:
+    def run(weight: Tensor | None) -> dict[Edge, Tensor]:
         passes.append(3 if second_order else 1)
         weighted = [
-            (link, seed.detach() if weight is None else seed.detach() * weight[example].to(seed.dtype))
-            for (link, seed), example in zip(seeds, examples, strict=True)
+            (edge, seed.detach() if weight is None else seed.detach() * weight[example].to(seed.dtype))
+            for (edge, seed), example in zip(seeds, examples, strict=True)
         ]
         deltas = (_with_derivatives if second_order else _plain)(graph, weighted, stops)
-        return {link: torch.cat([d.real, d.imag]) if d.is_complex() else d for link, d in deltas.items()}
+        return {edge: torch.cat([d.real, d.imag]) if d.is_complex() else d for edge, d in deltas.items()}
 
     with Scope():
         for node in graph.nodes if split else ():  # in this mode, a batch norm's rows count as separate
@@ -63,18 +63,18 @@ def probe(
         if second_order:
             make_twice_differentiable(graph)
         plain = run(None)
-        tests = {link: [Evidence(delta, weights)] for link, delta in plain.items()}
-        for link, again in run(None).items() if device.type != "cpu" else ():
+        tests = {edge: [Evidence(delta, weights)] for edge, delta in plain.items()}
+        for edge, again in run(None).items() if device.type != "cpu" else ():
             if again.ndim > 1:
-                tests[link].append(Evidence(plain[link], weights, _noise(plain[link], again)))
+                tests[edge].append(Evidence(plain[edge], weights, _noise(plain[edge], again)))
         for number, weight in enumerate(weights.values):
-            for link, delta in run(weight).items():
-                for evidence in tests[link]:
+            for edge, delta in run(weight).items():
+                for evidence in tests[edge]:
                     evidence.observe(number, delta)
 
-    found = {link: next((t for e in tests[link] if (t := e.verdict()) is not None), None) for link in tests}
-    owned = set(vertices) - {link.vertex for link, table in found.items() if table is None}
-    owners = {link: table for link, table in found.items() if table is not None and link.vertex in owned}
+    found = {edge: next((t for e in tests[edge] if (t := e.verdict()) is not None), None) for edge in tests}
+    owned = set(node_ids) - {edge.node_id for edge, table in found.items() if table is None}
+    owners = {edge: table for edge, table in found.items() if table is not None and edge.node_id in owned}
     return Verdicts(owners, owned, sum(passes))
 
 
@@ -85,23 +85,23 @@ def _noise(first: Tensor, second: Tensor) -> Tensor:
     return (8 * shares.nan_to_num(0).max()).clamp(least, _MOST_NOISE)
 
 
-def _plain(graph: Graph, seeds: Seeds, stops: Stops) -> dict[Link, Tensor]:
+def _plain(graph: Graph, seeds: Seeds, stops: Stops) -> dict[Edge, Tensor]:
     return {
-        Link(vertex, output): delta[None]
-        for vertex, deltas in deltas_at(graph, seeds, stops).items()
+        Edge(node_id, output): delta[None]
+        for node_id, deltas in deltas_at(graph, seeds, stops).items()
         for output, delta in enumerate(deltas)
         if delta is not None and delta.numel() and not delta._is_zerotensor()
     }
 
 
-def _with_derivatives(graph: Graph, seeds: Seeds, stops: Stops) -> dict[Link, Tensor]:
+def _with_derivatives(graph: Graph, seeds: Seeds, stops: Stops) -> dict[Edge, Tensor]:
     """Each δ, stacked on its derivative along a random change of all that the graph depends on.
 
     By the symmetry of second derivatives, that is the gradient at the same place of ⟨gradient, change⟩.
     """
     deltas = _plain(graph, seeds, stops)
     with torch.enable_grad():
-        outputs = [graph.edge(link) for link, _ in seeds]
+        outputs = [graph.torch_edge(edge) for edge, _ in seeds]
         gradients = differentiate(outputs, [seed for _, seed in seeds], graph.variables())
     varying = [gradient for gradient in gradients if gradient is not None and gradient.requires_grad]
     if not varying or not deltas:
@@ -110,10 +110,10 @@ def _with_derivatives(graph: Graph, seeds: Seeds, stops: Stops) -> dict[Link, Te
     change = [
         torch.randn(gradient.shape, generator=generator, device="cpu").to(gradient) for gradient in varying
     ]
-    derivatives = differentiate(varying, change, [graph.edge(link) for link in deltas])
+    derivatives = differentiate(varying, change, [graph.torch_edge(edge) for edge in deltas])
     return {
-        link: delta if derivative is None else torch.cat([delta, derivative[None]])
-        for (link, delta), derivative in zip(deltas.items(), derivatives, strict=True)
+        edge: delta if derivative is None else torch.cat([delta, derivative[None]])
+        for (edge, delta), derivative in zip(deltas.items(), derivatives, strict=True)
     }
 
 

@@ -27,7 +27,7 @@ _PRODUCTS = {"Bmm": 1, "Baddbmm": 2}  # and the slot of the right factor
 
 
 def through_self_attention(
-    graph: Graph, vertex: int, given: NodeInput, table: Table, read: Callable[[Node, str], Any] | None
+    graph: Graph, node_id: int, given: NodeInput, table: Table, read: Callable[[Node, str], Any] | None
 ) -> Table | None:
     """The owners of the keys or the values, from those of the queries' rows. None for any other input.
 
@@ -46,10 +46,10 @@ def through_self_attention(
         found = table
     elif given.slot != _PRODUCTS.get(node.op_type):
         return None
-    elif (softmax := _softmax_after(graph, vertex)) is not None and given.output_shape[2] == length:
+    elif (softmax := _softmax_after(graph, node_id)) is not None and given.output_shape[2] == length:
         weights = read(graph.nodes[softmax], "result").reshape(given.output_shape) if read else None
         found = table.swapaxes(1, 2)  # the keys are transposed
-    elif node.op_type == "Bmm" and given.shape[1] == length and _takes_softmax(graph.topology, vertex):
+    elif node.op_type == "Bmm" and given.shape[1] == length and _takes_softmax(graph.topology, node_id):
         weights = read(node, "self") if read else None
         found = table
     else:
@@ -80,26 +80,26 @@ def _keeps_apart(weights: Tensor, table: Table) -> bool:
     return not (weights.bool() & (queries != queries.mT) & (queries != NOBODY)).any()
 
 
-def _softmax_after(graph: Graph, vertex: int) -> int | None:
-    """The softmax over this vertex's rows, if they go nowhere else, and are only scaled and masked on the way."""
-    topology, shape = graph.topology, graph.nodes[vertex].shapes[0]
-    while len(topology.consumers[vertex]) == 1:
-        (vertex,) = topology.consumers[vertex]
-        node = graph.nodes[vertex]
+def _softmax_after(graph: Graph, node_id: int) -> int | None:
+    """The softmax over this node's rows, if they go nowhere else, and are only scaled and masked on the way."""
+    topology, shape = graph.topology, graph.nodes[node_id].shapes[0]
+    while len(topology.consumers[node_id]) == 1:
+        (node_id,) = topology.consumers[node_id]
+        node = graph.nodes[node_id]
         if node.shapes[0][-2:] != shape[-2:] or np.prod(node.shapes[0]) != np.prod(shape):
             return None
         if node.op_type in _SOFTMAX:
-            return vertex if node.axes("dim", len(node.shapes[0])) == {len(node.shapes[0]) - 1} else None
+            return node_id if node.axes("dim", len(node.shapes[0])) == {len(node.shapes[0]) - 1} else None
         if not (OPS[node.op_type].elementwise or OPS[node.op_type].reshapes):
             return None
     return None
 
 
-def _takes_softmax(topology: Topology, vertex: int) -> bool:
+def _takes_softmax(topology: Topology, node_id: int) -> bool:
     """Whether this product's left factor is a softmax, after any reshaping, casting and dropout."""
-    while (link := dict(topology.inputs[vertex]).get(0)) is not None:
-        vertex = link.vertex
-        op = OPS[topology.op_types[vertex]]
+    while (edge := dict(topology.inputs[node_id]).get(0)) is not None:
+        node_id = edge.node_id
+        op = OPS[topology.op_types[node_id]]
         if not (op.elementwise or op.reshapes or op.view):
-            return topology.op_types[vertex] in _SOFTMAX
+            return topology.op_types[node_id] in _SOFTMAX
     return False

@@ -13,7 +13,7 @@ import torch
 from exgrad.graph.checkpoints import may_be_checkpointed
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import LEAF, Node, SavedTensors, Shape
-from exgrad.graph.topology import Link, Topology
+from exgrad.graph.topology import Edge, Topology
 from exgrad.ops.base import MIXED, OPS, SHARED, UNKNOWN, NodeInput, Op, Table, Unowned
 from exgrad.ops.tables import NOBODY, collapse, reshaped, summed_to
 from exgrad.ownership.node_probe import NodeProbe, is_linear
@@ -49,75 +49,75 @@ class Ownership:
         self._split, self._shares = mixing != "exact", mixing == "shares"
         self._device, self._saved = device, SavedTensors()
         self._parameters = parameter_views(graph.topology)
-        self._probe: tuple[Link, NodeProbe] | None = None  # the latest, which serves all of its node's inputs
-        self._unsimplified: set[Link] = set()
-        self.states: dict[Link, State] = {}
-        self.obstacles: dict[int, None] = {}  # the vertices at which the owners became unknown, in order
+        self._probe: tuple[Edge, NodeProbe] | None = None  # the latest, which serves all of its node's inputs
+        self._unsimplified: set[Edge] = set()
+        self.states: dict[Edge, State] = {}
+        self.obstacles: dict[int, None] = {}  # the nodes at which the owners became unknown, in order
         for root, owners in zip(graph.topology.roots, roots, strict=True):
             if root is not None:
-                self._add(root, 1 if count == 1 else owners, root.vertex)
+                self._add(root, 1 if count == 1 else owners, root.node_id)
         self._is_in_pass = False
         self._left = dict.fromkeys(graph.topology.downwards)
 
-    def carry_through(self, vertex: int) -> None:
-        """Ahead of ``finish``, as a backward pass reaches the vertex."""
-        links = [link for link in self._graph.topology.outputs[vertex] if link in self._left]
+    def carry_through(self, node_id: int) -> None:
+        """Ahead of ``finish``, as a backward pass reaches the node."""
+        edges = [edge for edge in self._graph.topology.outputs[node_id] if edge in self._left]
         self._is_in_pass = True
-        self._walk(links)
+        self._walk(edges)
         self._saved.forget()
-        for link in links:
-            del self._left[link]
+        for edge in edges:
+            del self._left[edge]
 
     def finish(self) -> Self:
         self._walk(self._left)
-        for link in list(self._unsimplified):
-            self._simplify(link)
+        for edge in list(self._unsimplified):
+            self._simplify(edge)
         del self._saved, self._probe  # they hold activations
         return self
 
-    def _walk(self, links: Iterable[Link]) -> None:
+    def _walk(self, edges: Iterable[Edge]) -> None:
         nodes, inputs = self._graph.nodes, self._graph.topology.inputs
         states, count = self.states, self._count
-        for start in links:
+        for start in edges:
             if start in self._unsimplified:
                 self._simplify(start)
-            (vertex, output), state = start, states[start]
-            node = nodes[vertex]
+            (node_id, output), state = start, states[start]
+            node = nodes[node_id]
             op = OPS[node.op_type]
-            for slot, link in inputs[vertex]:
+            for slot, edge in inputs[node_id]:
                 found = state
                 if op.pools_batch and slot == 0 and count > 1 and not self._split:
                     found = _beside_batch_statistics(op, node, state, count)
                 if type(found) is int:
                     if not op.reshapes and count > 1:
                         found = follow(
-                            op, node, slot, nodes[link.vertex].shapes[link.output], output, found, count
+                            op, node, slot, nodes[edge.node_id].shapes[edge.output], output, found, count
                         )
-                        if type(found) is not int and link.vertex not in self._parameters:
-                            found = self._beyond_strides(start, slot, link, found)
+                        if type(found) is not int and edge.node_id not in self._parameters:
+                            found = self._beyond_strides(start, slot, edge, found)
                 elif isinstance(found, np.ndarray):
-                    found = self._through_node(start, slot, link, found)
-                if states.setdefault(link, found) is not found:
-                    self._add(link, found, vertex)
+                    found = self._through_node(start, slot, edge, found)
+                if states.setdefault(edge, found) is not found:
+                    self._add(edge, found, node_id)
 
-    def _beyond_strides(self, start: Link, slot: int, link: Link, verdict: State) -> State:
+    def _beyond_strides(self, start: Edge, slot: int, edge: Edge, verdict: State) -> State:
         """A stride did not get through. A table may."""
-        looks_up_rows = OPS[self._graph.nodes[start.vertex].op_type].looks_up_rows
-        if verdict is SHARED and not (looks_up_rows and data_rows(self._graph, link)):
+        looks_up_rows = OPS[self._graph.nodes[start.node_id].op_type].looks_up_rows
+        if verdict is SHARED and not (looks_up_rows and data_rows(self._graph, edge)):
             return SHARED
         stride = self.states[start]
         assert isinstance(stride, int)
         return self._through_node(
-            start, slot, link, as_table(stride, self._graph.shape(start), self._count), verdict
+            start, slot, edge, as_table(stride, self._graph.shape(start), self._count), verdict
         )
 
     def _through_node(
-        self, start: Link, slot: int, link: Link, table: Table, otherwise: State = UNKNOWN
+        self, start: Edge, slot: int, edge: Edge, table: Table, otherwise: State = UNKNOWN
     ) -> State:
         """By what is known of the operation, or else by probing the node."""
-        node, shape = self._graph.nodes[start.vertex], self._graph.shape(link)
+        node, shape = self._graph.nodes[start.node_id], self._graph.shape(edge)
         op, given = OPS[node.op_type], NodeInput(node, slot, shape, start.output, node.shapes[start.output])
-        if link.vertex in self._parameters:  # rules take it from here
+        if edge.node_id in self._parameters:  # rules take it from here
             return UNKNOWN
         if op.elementwise and shape == given.output_shape:
             return table
@@ -126,34 +126,34 @@ class Ownership:
         read = partial(self._read, node)
         if self._shares or self._at_this_point:
             reader = None if self._shares else self._read
-            if (kept := through_self_attention(self._graph, start.vertex, given, table, reader)) is not None:
+            if (kept := through_self_attention(self._graph, start.node_id, given, table, reader)) is not None:
                 return kept
         found: Table | Unowned = reshaped(table, given.output_shape, shape) if op.reshapes else UNKNOWN
         if op.owner_map and (shape or op.view):
             found = op.owner_map(given, table, read)
         found = _axis_by_axis(op, given, table) if found is UNKNOWN else found
-        has_places = isinstance(found, Unowned) and self._has_places(link)
-        kept = by_position(given, table, self._graph.nodes[link.vertex]) if has_places else None
-        if found is SHARED and kept is None and self._is_cheap_to_share(link):
+        has_places = isinstance(found, Unowned) and self._has_places(edge)
+        kept = by_position(given, table, self._graph.nodes[edge.node_id]) if has_places else None
+        if found is SHARED and kept is None and self._is_cheap_to_share(edge):
             return SHARED
         if isinstance(found, Unowned) and (self._at_this_point or is_linear(node)):
             found = self._probed(start, table, slot, shape)
         if isinstance(found, Unowned) and kept is not None:
             found = kept
-        if found is SHARED and self._is_cheap_to_share(link):
+        if found is SHARED and self._is_cheap_to_share(edge):
             return SHARED
         # Where gradients happen to be zero, the whole graph's probe may yet find owners.
         if isinstance(found, Unowned):
             if otherwise is UNKNOWN:
-                self.obstacles[start.vertex] = None
+                self.obstacles[start.node_id] = None
             return otherwise
         if found.shape != table.shape or op.owner_map:
-            self._unsimplified.add(link)
+            self._unsimplified.add(edge)
         return np.asarray(found)  # NumPy makes a number of a scalar's table
 
-    def _probed(self, start: Link, table: Table, slot: int, shape: Shape) -> Table | Unowned:
+    def _probed(self, start: Edge, table: Table, slot: int, shape: Shape) -> Table | Unowned:
         if self._probe is None or self._probe[0] != start:
-            node = self._graph.nodes[start.vertex]
+            node = self._graph.nodes[start.node_id]
             self._require_gathered(bool(node.packed()))
             self._probe = start, NodeProbe(node, {start.output: table}, self._count, self._device)
         found = self._probe[1].owners(slot, shape)
@@ -167,40 +167,40 @@ class Ownership:
         if may_need_weights and self._graph.is_sharded and not self._is_in_pass:
             raise NotGathered
 
-    def _add(self, link: Link, state: State, user: int) -> None:
-        earlier = self.states.setdefault(link, state)
+    def _add(self, edge: Edge, state: State, user: int) -> None:
+        earlier = self.states.setdefault(edge, state)
         if earlier is not state and not (type(earlier) is type(state) is int and earlier == state):
-            found = _both(earlier, state, self._graph.shape(link), self._count)
-            if isinstance(found, Unowned) and self._has_places(link):
+            found = _both(earlier, state, self._graph.shape(edge), self._count)
+            if isinstance(found, Unowned) and self._has_places(edge):
                 tables = [
-                    as_table(one, self._graph.shape(link), self._count)
+                    as_table(one, self._graph.shape(edge), self._count)
                     for one in (earlier, state)
                     if not isinstance(one, Unowned)
                 ]
                 found = reduce(earliest, tables) if tables else found
-            self.states[link] = found
+            self.states[edge] = found
             if found is UNKNOWN and earlier is not UNKNOWN and state is not UNKNOWN:
                 self.obstacles[user] = None
-        if isinstance(self.states[link], np.ndarray):
-            self._unsimplified.add(link)
+        if isinstance(self.states[edge], np.ndarray):
+            self._unsimplified.add(edge)
 
-    def _simplify(self, link: Link) -> None:
+    def _simplify(self, edge: Edge) -> None:
         """Once all its users have had their say."""
-        self._unsimplified.remove(link)
-        if isinstance(table := self.states[link], np.ndarray):
-            self.states[link] = simplest(table, self._graph.shape(link), self._count)
+        self._unsimplified.remove(edge)
+        if isinstance(table := self.states[edge], np.ndarray):
+            self.states[edge] = simplest(table, self._graph.shape(edge), self._count)
 
-    def _has_places(self, link: Link) -> bool:
+    def _has_places(self, edge: Edge) -> bool:
         """Whether shares go by the rows of this tensor, which they do for an activation."""
-        return self._shares and link.vertex not in self._parameters and bool(data_rows(self._graph, link))
+        return self._shares and edge.node_id not in self._parameters and bool(data_rows(self._graph, edge))
 
-    def _is_cheap_to_share(self, link: Link) -> bool:
+    def _is_cheap_to_share(self, edge: Edge) -> bool:
         """Whether carrying each example's gradient down from here beats probing the whole graph for owners."""
-        if not data_rows(self._graph, link):
+        if not data_rows(self._graph, edge):
             return True
         topology = self._graph.topology
         below = [
-            self._graph.shape(at) for at in topology.links_below([link]) if at.vertex not in self._parameters
+            self._graph.shape(at) for at in topology.edges_below([edge]) if at.node_id not in self._parameters
         ]
         return self._count * sum(map(prod, below)) <= self._entries
 
@@ -275,23 +275,23 @@ def _beside_batch_statistics(op: Op, node: Node, state: State, count: int) -> St
 def parameter_views(topology: Topology) -> frozenset[int]:
     """The leaves, and the views of nothing but leaves."""
     found: set[int] = set()
-    for vertex, (op_type, inputs) in enumerate(zip(topology.op_types, topology.inputs, strict=True)):
+    for node_id, (op_type, inputs) in enumerate(zip(topology.op_types, topology.inputs, strict=True)):
         if op_type == LEAF or (
-            inputs and OPS[op_type].view and all(link.vertex in found for _, link in inputs)
+            inputs and OPS[op_type].view and all(edge.node_id in found for _, edge in inputs)
         ):
-            found.add(vertex)
+            found.add(node_id)
     return frozenset(found)
 
 
-def data_rows(graph: Graph, link: Link) -> list[int]:
+def data_rows(graph: Graph, edge: Edge) -> list[int]:
     """How many rows each first layer below a tensor has: each one that takes data, and not another's output."""
     topology, rows = graph.topology, []
-    for vertex, _ in topology.links_below([link]):
-        data_slot = OPS[topology.op_types[vertex]].data_slot
+    for node_id, _ in topology.edges_below([edge]):
+        data_slot = OPS[topology.op_types[node_id]].data_slot
         if (
             data_slot is not None
-            and topology.below[vertex]
-            and data_slot not in dict(topology.inputs[vertex])
+            and topology.below[node_id]
+            and data_slot not in dict(topology.inputs[node_id])
         ):
-            rows.append((graph.nodes[vertex].shapes[0] or (1,))[0])
+            rows.append((graph.nodes[node_id].shapes[0] or (1,))[0])
     return rows

@@ -39,8 +39,8 @@ class Feed:
         # Without a circle, the graph goes as soon as the feed does, also after an error.
         self._listener: Listener = plan.listener(self.findings, partial(Feed._hold, weakref.proxy(self)))
 
-    def receive(self, vertex: int, deltas: Grads) -> None:
-        self._attempt(self._listener.receive, vertex, deltas)
+    def receive(self, node_id: int, deltas: Grads) -> None:
+        self._attempt(self._listener.receive, node_id, deltas)
 
     def steps_at_units(self) -> list[Step]:
         """Under FSDP2 a part is a unit, so that all ranks communicate at the same points of their passes."""

@@ -21,7 +21,7 @@ from exgrad.first_order.entry import provenance_of
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Layout, Wrt
 from exgrad.graph.checkpoints import may_be_checkpointed
-from exgrad.graph.nodes import LEAF, edge_of
+from exgrad.graph.nodes import LEAF, torch_edge_of
 from exgrad.ownership.structure import NotGathered
 from exgrad.streaming import running_pass
 from exgrad.streaming.shards import Shards
@@ -43,7 +43,7 @@ class StreamPlan:
         options: Options,
         wrt: Wrt,
     ) -> None:
-        self.losses, self.root, self.count = losses, edge_of(losses), len(losses)
+        self.losses, self.root, self.count = losses, torch_edge_of(losses), len(losses)
         report = partial(report_slow, layout=layout, strict=options.strict, can_split=True)
         self.layout, self.capture, self.shards = layout, capture, shards
         self.options = options._replace(report=report)
@@ -78,7 +78,7 @@ class StreamPlan:
         Checkpoints leave little room for that. Without them, the pass frees far more than we hold.
         """
         graph, least = self.capture.graph, 2 * prices_on(self.losses.device).call_bytes
-        saved = [one for vertex in self.division.boundary.uses for one in graph.nodes[vertex].packed()]
+        saved = [one for node_id in self.division.boundary.uses for one in graph.nodes[node_id].packed()]
         return least if any(map(may_be_checkpointed, saved)) else max(least, int(4 * graph.entries() * _PART))
 
     def findings(self) -> Findings:
@@ -103,7 +103,7 @@ class StreamPlan:
         """Whether the running pass has each example's δs, given the nodes that it ``reached`` around the losses."""
         graph, boundary = self.capture.graph, self.division.boundary
         owned = [node.grad_fn for at, node in enumerate(graph.nodes) if at not in boundary.shared]
-        uses = [graph.nodes[vertex] for vertex in boundary.uses]
+        uses = [graph.nodes[node_id] for node_id in boundary.uses]
         # A leaf's own hooks are not part of the graph, so its node would get another δ.
         will_run = all(use.op_type != LEAF and running_pass.runs(use.grad_fn) for use in uses)
         if not (will_run and reached.isdisjoint(owned)):
@@ -120,7 +120,7 @@ class StreamPlan:
 
     def hands_over_sums(self) -> bool:
         """Whether the running pass forms the gradient by every target, with no hook on it that the graph counts."""
-        nodes = [self.capture.graph.nodes[link.vertex] for link in self.capture.graph.topology.targets_at]
+        nodes = [self.capture.graph.nodes[edge.node_id] for edge in self.capture.graph.topology.targets_at]
         return not self.shards and all(
             node.op_type == LEAF and running_pass.runs(node.grad_fn) for node in nodes
         )

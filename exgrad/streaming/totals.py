@@ -27,12 +27,12 @@ def totals_from_pass(
         request.total = {"sum": {}}
         request.finish = partial(_with_zeros, request.finish, leaves)
         divisor = seed.to(plan.layout.working) * request.sum_divisor
-        for link, targets in graph.topology.targets_at.items():
-            for vertex in set(graph.topology.consumers[link.vertex]):
-                slots = [slot for slot, given in graph.topology.inputs[vertex] if given == link]
+        for edge, targets in graph.topology.targets_at.items():
+            for node_id in set(graph.topology.consumers[edge.node_id]):
+                slots = [slot for slot, given in graph.topology.inputs[node_id] if given == edge]
                 for position in positions_in(targets):
                     add = partial(_add, request.total["sum"], leaves[position], slots, divisor)
-                    yield graph.nodes[vertex].grad_fn, add
+                    yield graph.nodes[node_id].grad_fn, add
 
 
 def _add(

@@ -120,7 +120,7 @@ class Watcher:
             ((root, seed),) = plan.capture.seeded([self.seed.view_as(plan.ones)])
             watch.attach(self._hook)
             watch.start([(root, seed)])
-            watch.arrive(root.vertex, deltas)
+            watch.arrive(root.node_id, deltas)
         uses = [
             (nodes[at].grad_fn, no_side_effects(partial(feed.receive, at)))
             for at in plan.division.boundary.uses

@@ -14,11 +14,11 @@ def check_owners(losses, tensors):
     count = len(losses)
     capture = Capture([losses], [1], count, list(tensors))
     states = capture.division(at_this_point=True).owners
-    unowned = {link.vertex for link, state in states.items() if isinstance(state, Unowned)}
-    owned = {link.vertex for link in states} - unowned
+    unowned = {edge.node_id for edge, state in states.items() if isinstance(state, Unowned)}
+    owned = {edge.node_id for edge in states} - unowned
     verdicts = capture.probe(capture.seeded([torch.ones_like(losses)]), Options(), owned)
     assert verdicts.owned == owned
-    for link, owners in verdicts.owners.items():
-        shape, node = capture.graph.shape(link), capture.graph.nodes[link.vertex]
-        found, claimed = (as_table(each, shape, count) for each in (owners, states[link]))
+    for edge, owners in verdicts.owners.items():
+        shape, node = capture.graph.shape(edge), capture.graph.nodes[edge.node_id]
+        found, claimed = (as_table(each, shape, count) for each in (owners, states[edge]))
         assert ((found == claimed) | (found == NOBODY)).all(), node.name

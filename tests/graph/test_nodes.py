@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from exgrad.graph.calls import no_side_effects
-from exgrad.graph.nodes import LEAF, Node, SavedTensors, edge_of, op_type_of
+from exgrad.graph.nodes import LEAF, Node, SavedTensors, op_type_of, torch_edge_of
 from exgrad.graph.passes import differentiate, post_hooks
 from exgrad.graph.releases import RELEASE
 from exgrad.ops import OPS
@@ -60,16 +60,16 @@ def test_names_shapes_settings_and_saved_tensors():
     softmax = node_of(product.softmax(-1).grad_fn)
     assert (softmax.op_type, softmax.setting("dim")) == ("Softmax", -1)
     assert (softmax.shapes, softmax.dtype()) == (((2, 4),), torch.float32)
-    assert softmax.inputs == (edge_of(product),)
+    assert softmax.inputs == (torch_edge_of(product),)
     assert torch.equal(SavedTensors().read(node_of(product.grad_fn), "self"), x)
-    assert op_type_of(edge_of(weight)[0]) == LEAF
+    assert op_type_of(torch_edge_of(weight)[0]) == LEAF
 
 
 def test_the_engine_stops_at_an_edge():
     weight = torch.randn(3, requires_grad=True)
     hidden = weight * 2
     hidden.grad_fn.register_hook(lambda *_: pytest.fail("the weight's gradient was computed"))
-    (delta,) = no_side_effects(differentiate)([hidden * 3], [torch.ones(3)], [edge_of(hidden)])
+    (delta,) = no_side_effects(differentiate)([hidden * 3], [torch.ones(3)], [torch_edge_of(hidden)])
     assert delta.tolist() == [3, 3, 3]
 
 
