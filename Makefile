@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CORE_TESTS := $(addprefix tests/,core capture curvature einsum graph ops streaming unusual)
-QUICK_TESTS := exgrad $(addprefix tests/,released graph capture ops core/test_quantities.py core/test_jacobians.py)
+CORE_TESTS := $(addprefix tests/,capture curvature einsum families first_order graph ops ownership streaming zoo)
+QUICK_TESTS := exgrad $(addprefix tests/,released graph/test_nodes.py graph/test_freshness.py \
+	capture/test_mixing.py capture/test_shares.py capture/test_slow_path.py capture/test_structure.py \
+	ops/test_accelerator_rules.py ops/test_register_rule.py first_order/test_quantities.py first_order/test_jacobians.py)
 # Little of what is installed is ever imported, so bytecode is written on first use instead.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet
@@ -29,7 +31,9 @@ simulated-cuda simulated-mps: install
 	$(PYTEST) tests/devices --device $@ $(ARGS)
 
 oldest:
-	.ci/on-torch oldest $(addprefix tests/,graph capture ops unusual released core/test_threads.py streaming/test_stream.py)
+	.ci/on-torch oldest $(addprefix tests/,graph ops released streaming/test_stream.py \
+		einsum/test_tied_lookups.py einsum/test_wide_layers.py capture/test_unusual_graphs.py \
+		capture/test_mixing.py capture/test_shares.py capture/test_slow_path.py capture/test_structure.py)
 
 torches:
 	.ci/on-torch oldest --numprocesses auto

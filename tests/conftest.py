@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.simulated import FLAVOURS, device_named
+from tests.zoo.registry import Kit
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -46,3 +47,22 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.fixture(scope="session")
 def device(request):
     return device_named(request.config.getoption("--device"))
+
+
+@pytest.fixture
+def k(device):
+    """A seeded kit for a test's own model: five examples, in float64."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        yield Kit(5, torch.float64, device)
+
+
+@pytest.fixture
+def seeded_float64(device):
+    """Tensors are made in float64 on the chosen device, from a seed that leaves the global state alone."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    with torch.random.fork_rng(devices=[]), device:
+        torch.manual_seed(0)
+        yield
+    torch.set_default_dtype(before)

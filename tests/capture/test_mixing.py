@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import exgrad
-from tests.core.checks import any_speed
+from tests.support.checks import any_speed
 from tests.zoo import CASES
 from tests.zoo.registry import Kit
 

@@ -7,8 +7,8 @@ import transformers
 from torch import nn
 
 import exgrad
-from tests import oracle
-from tests.core.checks import any_speed, count_passes
+from tests.support import oracle
+from tests.support.checks import any_speed, count_passes
 from tests.zoo import CASES, Path, select
 
 SIZES = {

@@ -11,7 +11,7 @@ from torch import nn
 
 import exgrad
 from exgrad.capture import loop
-from tests.core.checks import any_speed
+from tests.support.checks import any_speed
 from tests.zoo import CASES
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import exgrad
-from tests import oracle
-from tests.core.checks import any_speed
-from tests.core.owners import check_owners
+from tests.support import oracle
+from tests.support.checks import any_speed
+from tests.support.owners import check_owners
 from tests.zoo import CASES, select
 from tests.zoo.registry import Path
 

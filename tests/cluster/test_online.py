@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from exgrad import ExgradError
 from exgrad.cluster import OnlineSampler
-from tests.ranks import run_on_ranks
+from tests.support.ranks import run_on_ranks
 
 SIZE, BATCH = 400, 20
 DATA = torch.arange(SIZE), torch.zeros(SIZE, dtype=torch.long)

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from exgrad.cluster import StratifiedSampler, cluster_gradients, gradient_variance
 from tests.cluster.problems import problem
-from tests.ranks import error_of, run_on_ranks
+from tests.support.ranks import error_of, run_on_ranks
 
 OPTIONS = {"n_clusters": 5, "sketch_dim": 16}
 

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import exgrad
-from tests import oracle
-from tests.core.checks import count_passes, curvature, dense_matrices
-from tests.oracle import assert_close, flatten
+from tests.support import oracle
+from tests.support.checks import count_passes, curvature, dense_matrices
+from tests.support.oracle import assert_close, flatten
 
 
 @pytest.fixture

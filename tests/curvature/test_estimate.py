@@ -8,9 +8,9 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import exgrad
 from exgrad.curvature import propagation
-from tests import oracle
-from tests.core.checks import any_speed, curvature, dense_matrices
-from tests.oracle import assert_close, flatten
+from tests.support import oracle
+from tests.support.checks import any_speed, curvature, dense_matrices
+from tests.support.oracle import assert_close, flatten
 from tests.zoo import CASES, select
 
 STANDING_IN = [

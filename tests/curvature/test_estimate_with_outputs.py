@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import exgrad
-from tests import oracle
-from tests.core.checks import any_speed, count_passes
-from tests.oracle import assert_close
+from tests.support import oracle
+from tests.support.checks import any_speed, count_passes
+from tests.support.oracle import assert_close
 from tests.zoo import CASES
 
 LOSSES = {

@@ -10,7 +10,7 @@ from torch._C._functorch import get_unwrapped, is_batchedtensor
 import exgrad
 from exgrad import checks
 from exgrad.curvature import gauss_newton, matrices
-from tests.core.checks import any_speed, curvature
+from tests.support.checks import any_speed, curvature
 from tests.zoo import CASES
 
 CALLS = {

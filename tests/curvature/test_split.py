@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import exgrad
-from tests import oracle
-from tests.core.checks import check_curvature, check_every_curvature_quantity
+from tests.support import oracle
+from tests.support.checks import check_curvature, check_every_curvature_quantity
 
 
 @pytest.mark.parametrize("width", [3, 300], ids=["few outputs", "more than one pass takes"])

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from exgrad.data import Ranks, Stream
 from tests.data.test_stream import Examples, X, Y, losses_of
-from tests.ranks import error_of, run_on_ranks
+from tests.support.ranks import error_of, run_on_ranks
 
 
 class OwnDistributedSampler(DistributedSampler):

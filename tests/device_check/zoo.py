@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 
 import exgrad
-from tests import oracle
-from tests.core.checks import noise
-from tests.oracle import assert_close, flatten, unflatten
+from tests.support import oracle
+from tests.support.checks import noise
+from tests.support.oracle import assert_close, flatten, unflatten
 from tests.zoo import Path
 
 BATCH = 4

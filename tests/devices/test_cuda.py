@@ -15,11 +15,11 @@ import exgrad
 from benchmarks import workloads
 from benchmarks.peers import agreement
 from exgrad import sharpness
-from tests import oracle
-from tests.core.checks import count_passes
 from tests.device_check import speed
 from tests.device_check.zoo import compare
 from tests.simulated.memory import hardware
+from tests.support import oracle
+from tests.support.checks import count_passes
 from tests.zoo import CASES
 
 pytestmark = pytest.mark.skipif(not hardware.has_tf32, reason="for the simulated CUDA device")

@@ -15,9 +15,9 @@ from exgrad.einsum.pairs import Accumulate
 from exgrad.einsum.patches import Patches, SumOverWindows, Window
 from exgrad.einsum.steps import Steps
 from exgrad.einsum.sums import EinsumSum
-from tests import oracle
-from tests.core.checks import check_each_quantity_afresh, check_every_quantity, noise, warm_caches
 from tests.einsum.test_planner import einsum
+from tests.support import oracle
+from tests.support.checks import check_each_quantity_afresh, check_every_quantity, noise, warm_caches
 
 DOUBLE = torch.zeros((), dtype=torch.float64)
 

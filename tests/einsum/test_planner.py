@@ -11,7 +11,7 @@ from exgrad.einsum.patches import Patches, Window
 from exgrad.einsum.plan import add_up, plan_for
 from exgrad.einsum.reshaping import common_shape, reshape
 from exgrad.einsum.sums import EinsumSum
-from tests.core.checks import LargestTensor
+from tests.support.checks import LargestTensor
 
 CPU = torch.device("cpu")
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 import exgrad
-from tests import oracle
-from tests.core.checks import count_passes
+from tests.support import oracle
+from tests.support.checks import count_passes
 
 TOLERANCE = 1e-3  # the models stay in float32, since many of them cast to it anyway
 

@@ -13,9 +13,9 @@ import exgrad
 from exgrad import ExgradError
 from exgrad.influence import EKFAC, scores, top
 from exgrad.store import GradientStore
-from tests import oracle
-from tests.core.checks import LargestTensor
 from tests.store.problems import counting, problem
+from tests.support import oracle
+from tests.support.checks import LargestTensor
 
 
 def cross_entropy(outputs, targets):

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from exgrad.mislabel import MislabelDetector, Tracker
 from tests.mislabel.problems import blobs, descend, mlp, tensors, track
-from tests.ranks import error_of, run_on_ranks
+from tests.support.ranks import error_of, run_on_ranks
 
 SIZE = 91  # odd, so that DistributedSampler pads
 HIDDEN = 40  # enough parameters to be sketched

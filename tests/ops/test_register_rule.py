@@ -4,8 +4,8 @@ from torch import nn
 
 import exgrad
 from exgrad.einsum import lazy
-from tests import oracle
-from tests.core.checks import check_curvature, check_every_quantity
+from tests.support import oracle
+from tests.support.checks import check_curvature, check_every_quantity
 
 
 def new_function():

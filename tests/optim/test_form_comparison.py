@@ -5,8 +5,8 @@ import torch
 
 from exgrad import ExgradError
 from exgrad.optim import compare_forms
-from tests import oracle
 from tests.optim.problems import batches, forward, network
+from tests.support import oracle
 
 
 def power(matrix, exponent):

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from exgrad.optim import KFAC, ExactAdaGrad, ExactAdam, ExactShampoo, FullMatrixAdaGrad, NaturalGradient
-from tests import oracle
 from tests.optim.problems import assert_near, batches, forward, fresh, network, train, weights
+from tests.support import oracle
 
 LR = 0.05
 

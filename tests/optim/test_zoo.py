@@ -9,7 +9,7 @@ import torch
 
 from exgrad import ExgradError, SlowPathWarning
 from exgrad.optim import KFAC, ExactAdaGrad, ExactAdam, ExactShampoo, FullMatrixAdaGrad, NaturalGradient
-from tests import oracle
+from tests.support import oracle
 from tests.zoo import CASES, Path, select
 
 SIZE = 3

@@ -9,7 +9,7 @@ from torch import nn, optim
 
 import exgrad
 from exgrad import sharpness
-from tests import oracle
+from tests.support import oracle
 
 # Each with the factor besides lr and D that its 8th step applies, when it has no momentum.
 RHO, LIMIT = 19 - 16 * 0.9**8 / (1 - 0.9**8), 19

@@ -10,9 +10,9 @@ from torch.utils.data import DistributedSampler
 
 from exgrad.sharpness import Monitor
 from tests.optim.problems import batches, forward, network, part
-from tests.ranks import error_of, run_on_ranks
 from tests.sharpness import dense
 from tests.sharpness.measures import MEASURES
+from tests.support.ranks import error_of, run_on_ranks
 
 SHARES = ("padded sampler", "uneven slices", "one rank empty")
 

@@ -8,8 +8,8 @@ from exgrad import influence
 from exgrad.cluster import cluster_gradients, coreset
 from exgrad.store import GradientStore
 from tests.cluster.test_ranks import shares
-from tests.ranks import error_of, run_on_ranks
 from tests.store.problems import OPTIONS, contents, half_build, problem
+from tests.support.ranks import error_of, run_on_ranks
 
 
 def measure(model, data, folder, group=None):

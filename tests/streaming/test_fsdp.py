@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import exgrad
-from tests import oracle
-from tests.core.checks import count_passes
-from tests.ranks import error_of, run_on_ranks
+from tests.support import oracle
+from tests.support.checks import count_passes
+from tests.support.ranks import error_of, run_on_ranks
 
 
 class Block(nn.Module):

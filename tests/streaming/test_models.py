@@ -5,8 +5,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import exgrad
-from tests import oracle
-from tests.core.checks import any_speed, count_passes, noise
+from tests.support import oracle
+from tests.support.checks import any_speed, count_passes, noise
 from tests.zoo import CASES, Path, select
 
 ANSWERED = select(lambda case: case.path not in (Path.ERROR, Path.RIGHT_OR_ERROR))

@@ -10,9 +10,9 @@ from torch import nn
 
 import exgrad
 from exgrad.streaming import StepStream
-from tests import oracle
-from tests.core.checks import count_passes, noise
 from tests.streaming.test_models import check_stream
+from tests.support import oracle
+from tests.support.checks import count_passes, noise
 
 
 class Tied(nn.Module):

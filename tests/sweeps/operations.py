@@ -18,10 +18,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import exgrad
 from exgrad.graph.graph import forget_topologies
-from tests import oracle
+from tests.support import oracle
 
 HALF_PRECISION = "half", "bfloat16", "chalf"  # casts, after which any two orders of summing differ
-# Torch's second derivative is no reference here. tests/unusual/test_sweep_findings.py has one.
+# Torch's second derivative is no reference here. tests/ops/test_sweep_findings.py has one.
 WRONG_IN_TORCH = {"logcumsumexp"}
 ROLES = "path", "parameter", "shared"
 MOST_ENTRIES, MOST_EXAMPLES, MOST_DENSE_HESSIAN = 400, 5, 12

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from exgrad import ExgradError
 from exgrad.optim.comparing.rival import Rival
 from tests.optim.comparing.problems import TRAIN, VALIDATION, linear, losses_of, quickly
-from tests.ranks import error_of, run_on_ranks
+from tests.support.ranks import error_of, run_on_ranks
 
 TWO = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
 

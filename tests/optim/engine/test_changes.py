@@ -8,7 +8,6 @@ from torch import nn
 
 from exgrad import ExgradError
 from exgrad.optim import ExactAdaGrad, ExactAdam, ExactShampoo, FullMatrixAdaGrad, NaturalGradient
-from tests import oracle
 from tests.optim.engine.test_subclass import EveryKind, variant
 from tests.optim.problems import (
     DETERMINISTIC,
@@ -25,6 +24,7 @@ from tests.optim.problems import (
     train,
     weights,
 )
+from tests.support import oracle
 
 DATA = batches(3, 8)
 START = weights(network())

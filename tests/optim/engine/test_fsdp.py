@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from exgrad.optim import ExactAdaGrad, ExactAdam, LevenbergMarquardt
 from tests.optim.engine.test_subclass import EveryKind
 from tests.optim.problems import SIX, assert_near, assert_same
-from tests.ranks import error_of, run_on_ranks
+from tests.support.ranks import error_of, run_on_ranks
 
 STEPS = torch.randint(11, (4, 12, 5), generator=torch.Generator().manual_seed(0))
 EVEN = {2: [0, 6, 12], 4: [0, 3, 6, 9, 12]}

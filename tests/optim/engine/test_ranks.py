@@ -29,7 +29,7 @@ from tests.optim.problems import (
     train,
     weights,
 )
-from tests.ranks import error_of, run_on_ranks
+from tests.support.ranks import error_of, run_on_ranks
 
 DATA = batches(4, 8)
 CUTS = [4, 1, 8, 0]  # rank 0 has so many of the 8 examples: even, uneven, all and none

@@ -19,7 +19,7 @@ from tests.optim.engine.trainers import (
     schedule_for,
     through_trainer,
 )
-from tests.ranks import run_on_ranks
+from tests.support.ranks import run_on_ranks
 
 DATA = TensorDataset(IDS, LABELS)
 HALVES = DATA[: len(DATA) // 2], DATA[len(DATA) // 2 :]

@@ -12,8 +12,8 @@ from torch.optim import SGD, Adagrad, Adam, Adamax, AdamW, RMSprop
 from exgrad.optim import KFAC, ExactAdaGrad, ExactAdam
 from exgrad.sharpness import Monitor
 from exgrad.solvers import Operators
-from tests import oracle
 from tests.optim.problems import batches, forward, network
+from tests.support import oracle
 
 FROZEN = 1 - 1e-12  # a second moment that stays as it is
 OPTIMIZERS = {

@@ -22,8 +22,8 @@ from torch.utils.checkpoint import checkpoint
 from exgrad import ExgradError, SlowPathWarning
 from exgrad.optim import ExactAdaGrad
 from exgrad.sharpness import Monitor, gradient_noise_scale
-from tests import oracle
 from tests.optim.problems import assert_same, batches, forward, network, part, weights
+from tests.support import oracle
 from tests.zoo import CASES, select
 from tests.zoo.registry import Path
 

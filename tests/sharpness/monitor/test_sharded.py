@@ -13,8 +13,8 @@ from exgrad.cluster import cluster_gradients
 from exgrad.losses import causal_lm
 from exgrad.sharpness import Monitor
 from exgrad.store import GradientStore
-from tests.ranks import error_of, run_on_ranks
 from tests.store.problems import contents, counting
+from tests.support.ranks import error_of, run_on_ranks
 
 IDS = torch.randint(7, (30, 6), generator=torch.Generator().manual_seed(0))
 

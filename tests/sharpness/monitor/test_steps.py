@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 from exgrad import ExgradError
 from exgrad.optim import ExactAdam
 from exgrad.sharpness import Monitor
-from tests import oracle
 from tests.optim.problems import batches, forward, network
+from tests.support import oracle
 from tests.zoo import CASES
 
 EPOCH, ACCUMULATION = batches(4, 3), 3  # so each epoch ends with a step of one batch

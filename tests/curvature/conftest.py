@@ -1,1 +1,0 @@
-from tests.core.conftest import k  # noqa: F401
