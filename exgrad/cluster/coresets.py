@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from exgrad.checks import describe, require_count
 from exgrad.cluster.geometry import directions, members
 from exgrad.cluster.herding import picks, shares
-from exgrad.data import Data, Group, Loss, Ranks, Stream
+from exgrad.data import Data, Group, Loss, Ranks, Runner
 from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.errors import ExgradError
 from exgrad.store import GradientStore
@@ -53,10 +53,10 @@ def coreset(
                 "data is None, but a module has to be run on it. Pass the data set, or only stores."
             )
         names = list(chosen_parameters(modules[0], layers)) if modules and layers is not None else None
-        stream = None
+        runner = None
         if data is not None:
-            stream = Stream(modules[0] if modules else nn.Identity(), data, group=group, ordered=True)
-            _require_room(size, stream.size)
+            runner = Runner(modules[0] if modules else nn.Identity(), data, group=group, ordered=True)
+            _require_room(size, runner.size)
     build = partial(
         GradientStore.build, sketch_dim=sketch_dim, layers=names, loss=loss, chunk_size=chunk_size
     )
@@ -68,7 +68,7 @@ def coreset(
         for at, one in enumerate(checkpoints)
     ]
     with ranks.together():
-        _require_one_data_set(stores, None if modules else stream)
+        _require_one_data_set(stores, None if modules else runner)
         _require_room(size, len(stores[0]))
         # One rank decides, since rounding may differ between machines.
         rows = ranks.gather_objects(_choose(stores, size) if ranks.rank == 0 else None)[0]
@@ -114,11 +114,10 @@ def _require_room(size: int, available: int) -> None:
         )
 
 
-def _require_one_data_set(stores: list[GradientStore], stream: Stream | None) -> None:
+def _require_one_data_set(stores: list[GradientStore], runner: Runner | None) -> None:
     classes = [store._classes for store in stores]
-    if stream is not None:
-        found = [(batch.rows, classes_of(batch)) for batch in stream]
-        classes.append(stream.gather([rows for rows, _ in found], [labels for _, labels in found]))
+    if runner is not None:
+        classes += runner.collect(lambda batch: [classes_of(batch)])
     if not all(torch.equal(classes[0], other) for other in classes):
         raise ExgradError(
             f"The stores and the data differ in their examples or classes (they have {[*map(len, classes)]} rows), so "

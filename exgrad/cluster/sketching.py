@@ -12,7 +12,7 @@ from exgrad.checks import require_count, require_finite_rows, working_dtype
 from exgrad.cluster.clustering import Clustering, check_clustering, numbered
 from exgrad.cluster.geometry import directions
 from exgrad.cluster.partition import partition
-from exgrad.data import Batch, Data, Group, Loss, Ranks, Stream
+from exgrad.data import Batch, Data, Group, Loss, Ranks, Runner
 from exgrad.data.batch import leaves
 from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.errors import ExgradError
@@ -65,7 +65,7 @@ def cluster_gradients(
         source = (
             data
             if isinstance(data, GradientStore)
-            else Stream(
+            else Runner(
                 model,
                 data,
                 loss=loss,
@@ -77,7 +77,7 @@ def cluster_gradients(
                 description="Sketching",
             )
         )
-        size = source.size if isinstance(source, Stream) else len(source)
+        size = source.size if isinstance(source, Runner) else len(source)
         if on not in ("gradients", "inputs"):
             raise ExgradError(f"on={on!r} is not something to cluster. Pass 'gradients' or 'inputs'.")
         if on == "inputs" and layers is not None:
@@ -171,35 +171,32 @@ def _from_store(
 
 
 def _sketch(
-    stream: Stream, parameters: dict[str, Tensor] | None, dim: int, seed: int, with_classes: bool
+    runner: Runner, parameters: dict[str, Tensor] | None, dim: int, seed: int, with_classes: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Every example's features, of its gradient or else its inputs, and its class if asked for."""
-    rows, features, classes, widths = [], [], [], set()
-    with stream.measuring():
-        for batch in stream:
-            if parameters is None:
-                flat = _flat_inputs(batch)
-                widths.add(flat.shape[1])
-                sketch = (
-                    flat if flat.shape[1] <= dim else flat @ _projection(flat.shape[1], dim, seed).to(flat)
-                )
-            else:
-                sketch, norms = sketches_and_norms(stream.forward(batch)[0], parameters, dim, seed)
-                # Exact norms are cheap, and much of the gain comes from them: let the sketch give only the direction.
-                if sum(map(torch.numel, parameters.values())) > dim:
-                    sketch = directions(sketch) * norms[:, None]
-            rows.append(batch.rows)
-            features.append(sketch.detach().cpu())
-            if with_classes:
-                classes.append(_classes(batch))
+    widths = set()
+
+    def measure(batch: Batch) -> list[Tensor]:
+        if parameters is None:
+            flat = _flat_inputs(batch)
+            widths.add(flat.shape[1])
+            sketch = flat if flat.shape[1] <= dim else flat @ _projection(flat.shape[1], dim, seed).to(flat)
+        else:
+            sketch, norms = sketches_and_norms(runner.forward(batch)[0], parameters, dim, seed)
+            # Exact norms are cheap, and much of the gain comes from them: let the sketch give only the direction.
+            if sum(map(torch.numel, parameters.values())) > dim:
+                sketch = directions(sketch) * norms[:, None]
+        return [sketch, _classes(batch)] if with_classes else [sketch]
+
+    with runner.measuring():
+        features, *classes = runner.collect(measure)
     _projection.cache_clear()
-    if len(widths := set().union(*stream.ranks.gather_objects(widths))) > 1:
+    if len(widths := set().union(*runner.ranks.gather_objects(widths))) > 1:
         raise ExgradError(
             f"The inputs hold {min(widths)} numbers per example in one batch and {max(widths)} in another, "
             "so they cannot be compared. Pad them all to one size, or cluster the gradients."
         )
-    all_classes = numbered(stream.gather(rows, classes), "targets") if with_classes else None
-    return stream.gather(rows, features), all_classes
+    return features, numbered(classes[0], "targets") if with_classes else None
 
 
 def _flat_inputs(batch: Batch) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import exgrad
 from exgrad.checks import require_count, require_finite_rows
 from exgrad.cluster.sampler import StratifiedSampler
-from exgrad.data import Data, Group, Loss, Stream
+from exgrad.data import Data, Group, Loss, Runner
 from exgrad.data.layers import chosen_parameters
 from exgrad.errors import ExgradError
 
@@ -66,7 +66,7 @@ def gradient_variance(
     >>> round(variance.uniform, 4), round(variance.stratified, 4)
     (0.3556, 0.0)
     """
-    stream = Stream(
+    runner = Runner(
         model,
         data,
         loss=loss,
@@ -77,11 +77,11 @@ def gradient_variance(
         seed=seed,
         description="Summing gradients",
     )
-    with stream.measuring():
-        _check_sampler(sampler, stream.size)
-        parameters = chosen_parameters(stream.model, None)
+    with runner.measuring():
+        _check_sampler(sampler, runner.size)
+        parameters = chosen_parameters(runner.model, None)
         strata = torch.from_numpy(sampler._strata.labels)
-        size, count = stream.size, sampler.batch_size
+        size, count = runner.size, sampler.batch_size
         entries = sum(parameter.numel() for parameter in parameters.values())
         at_once = max(1, require_count(max_bytes, "max_bytes") // (8 * entries))
 
@@ -89,11 +89,11 @@ def gradient_variance(
         total, squared_sums = torch.zeros(entries, dtype=torch.float64), 0.0
         for first in range(0, count, at_once):
             sums = torch.zeros(min(at_once, count - first), entries, dtype=torch.float64)
-            _add_gradients(stream, parameters, strata - first, sums, squared_norms)
-            stream.ranks.sum_([sums])
+            _add_gradients(runner, parameters, strata - first, sums, squared_norms)
+            runner.ranks.sum_([sums])
             total += sums.sum(0)
             squared_sums += float(sums.norm()) ** 2
-        stream.ranks.sum_([squared_norms])
+        runner.ranks.sum_([squared_norms])
     require_finite_rows(squared_norms.isfinite(), "gradients")
 
     spread = _difference(float(squared_norms.mean()), float(total.norm() / size) ** 2)
@@ -105,7 +105,7 @@ def gradient_variance(
 
 
 def _add_gradients(
-    stream: Stream, parameters: dict[str, Tensor], places: Tensor, sums: Tensor, squared_norms: Tensor
+    runner: Runner, parameters: dict[str, Tensor], places: Tensor, sums: Tensor, squared_norms: Tensor
 ) -> None:
     """Add each example's gradient to `sums[places[row]]`, if that exists.
 
@@ -113,11 +113,11 @@ def _add_gradients(
     """
     wanted = (places >= 0) & (places < len(sums))
     blocks = sums.split([parameter.numel() for parameter in parameters.values()], dim=1)
-    for batch in stream:
+    for batch in runner:
         chosen = wanted[batch.rows].nonzero()[:, 0]
         if not len(chosen):
             continue
-        gradients = exgrad.gradients(stream.forward(batch)[0], parameters)
+        gradients = exgrad.gradients(runner.forward(batch)[0], parameters)
         for some in chosen.split(max(1, _ENTRIES_AT_ONCE // sums.shape[1])):
             rows, stacked = batch.rows[some], gradients[some].stack()
             for name, block in zip(parameters, blocks, strict=True):

@@ -5,8 +5,8 @@ from exgrad.data.extras import require
 from exgrad.data.loss import Loss
 from exgrad.data.ranks import Group, Ranks
 from exgrad.data.replicas import require_same_weights
+from exgrad.data.runner import Runner
 from exgrad.data.sources import Data
-from exgrad.data.stream import Stream
 from exgrad.progress import progress_bar
 
 __all__ = [
@@ -15,7 +15,7 @@ __all__ = [
     "Group",
     "Loss",
     "Ranks",
-    "Stream",
+    "Runner",
     "progress_bar",
     "require",
     "require_same_weights",

@@ -11,7 +11,7 @@ from exgrad.errors import ExgradError
 
 Loss = Callable[[Any, Any], Tensor]
 
-_IGNORED_CLASS = -100
+IGNORED_CLASS = -100
 _PASS_A_LOSS = "Pass loss=, a function of (outputs, targets) that gives one number per example."
 
 
@@ -37,7 +37,7 @@ def cross_entropy(outputs: Any, targets: Any) -> Tensor:
             return F.cross_entropy(outputs, targets.to(outputs.dtype), reduction="none")
     elif isinstance(targets, Tensor) and targets.shape in ((len(outputs),), (len(outputs), 1)):
         classes = targets.reshape(-1).long()
-        unknown = ((classes < 0) | (classes >= outputs.shape[1])) & (classes != _IGNORED_CLASS)
+        unknown = ((classes < 0) | (classes >= outputs.shape[1])) & (classes != IGNORED_CLASS)
         if unknown.any():
             raise ExgradError(
                 f"The targets hold class {int(classes[unknown][0])}, but the model has {outputs.shape[1]} "

@@ -1,9 +1,9 @@
 """The few collectives that the tools need, on `torch.distributed`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -67,6 +67,15 @@ class Ranks:
             return [obj]
         self._check_in()
         return self._all_gather(obj)
+
+    def from_first(self, compute: Callable[[], T]) -> T:
+        """What `compute` returns on rank 0, which alone calls it. Rounding may differ between machines."""
+        result: Any = compute() if self.rank == 0 else None
+        return cast(T, self.gather_objects(result)[0])
+
+    def agree(self, *values: Hashable) -> bool:
+        """Whether all ranks have passed the same."""
+        return len(set(self.gather_objects(values))) == 1
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import exgrad
 from exgrad.checks import describe, require_count, require_finite_rows, working_dtype
-from exgrad.data import Batch, Data, Group, Loss, Stream
+from exgrad.data import Batch, Data, Group, Loss, Runner
 from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.data.logits import with_logits
 from exgrad.errors import ExgradError
@@ -57,26 +57,26 @@ class EKFAC:
         progress: bool = False,
         group: Group = None,
     ) -> None:
-        stream = Stream(
+        runner = Runner(
             model, train, loss=loss, chunk_size=chunk_size, progress=progress, group=group, seed=seed
         )
-        with stream.measuring():
+        with runner.measuring():
             if fisher not in ("auto", "exact", "sampled", "empirical"):
                 raise ExgradError(
                     f"fisher={fisher!r} is not known. Pass 'auto', 'exact', 'sampled' or 'empirical'."
                 )
             if max_dim is not None:
                 require_count(max_dim, "max_dim", least=0)
-            parameters = chosen_parameters(stream.model, layers)
-            if len(set(stream.ranks.gather_objects((fisher, max_dim, *parameters)))) > 1:
+            parameters = chosen_parameters(runner.model, layers)
+            if len(set(runner.ranks.gather_objects((fisher, max_dim, *parameters)))) > 1:
                 raise ExgradError(
                     "The ranks would measure different matrices. Pass the same fisher, max_dim and layers on each."
                 )
-            source = _FisherRows(stream, parameters, fisher, require_count(samples, "samples"), int(seed))
-            self._origin, self._examples = Origin.of(stream.model, parameters), stream.size
+            source = _FisherRows(runner, parameters, fisher, require_count(samples, "samples"), int(seed))
+            self._origin, self._examples = Origin.of(runner.model, parameters), runner.size
             self.bases = dict.fromkeys(parameters) if max_dim == 0 else _bases(source, max_dim)
             self.eigenvalues = _diagonal(source, self.bases)
-            self._probe = Probe.of(stream, parameters)
+            self._probe = Probe.of(runner, parameters)
 
     def __repr__(self) -> str:
         factored = sum(pair is not None for pair in self.bases.values())
@@ -87,16 +87,16 @@ class _FisherRows:
     """Yields, for each batch, rows u and their signs, with Σ F_i = Σ sign·u uᵀ, and the number of examples."""
 
     def __init__(
-        self, stream: Stream, parameters: Mapping[str, Tensor], fisher: Fisher, samples: int, seed: int
+        self, runner: Runner, parameters: Mapping[str, Tensor], fisher: Fisher, samples: int, seed: int
     ) -> None:
-        self.stream, self.parameters = stream, parameters
+        self.runner, self.parameters = runner, parameters
         self._fisher, self._samples, self._seed = fisher, samples, seed
 
     def __iter__(self) -> Iterator[tuple[exgrad.Gradients, Tensor, int]]:
-        return ((*self._rows(batch), len(batch.rows)) for batch in self.stream)
+        return ((*self._rows(batch), len(batch.rows)) for batch in self.runner)
 
     def _rows(self, batch: Batch) -> tuple[exgrad.Gradients, Tensor]:
-        losses, outputs = self.stream.forward(batch)
+        losses, outputs = self.runner.forward(batch)
         require_finite_rows(losses.isfinite(), "losses", batch.rows)
         if self._fisher == "empirical":
             return exgrad.gradients(losses, self.parameters), torch.ones(len(losses))
@@ -105,9 +105,9 @@ class _FisherRows:
             raise ExgradError(
                 f"The model returned {describe(outputs)}, but the Fisher needs its outputs as one tensor. {otherwise}"
             )
-        losses, outputs = with_logits(losses, outputs, lambda given: self.stream.losses(given, batch))
+        losses, outputs = with_logits(losses, outputs, lambda given: self.runner.losses(given, batch))
         width = outputs.numel() / len(losses)
-        is_small = width <= _MOST_EXACT_OUTPUTS and width * self.stream.size <= _MOST_EXACT_COLUMNS
+        is_small = width <= _MOST_EXACT_OUTPUTS and width * self.runner.size <= _MOST_EXACT_COLUMNS
         samples = None if self._fisher == "exact" or (self._fisher == "auto" and is_small) else self._samples
         seed = int(np.random.SeedSequence([self._seed % 2**64, int(batch.rows[0])]).generate_state(1)[0])
         try:
@@ -121,8 +121,8 @@ class _FisherRows:
 
 
 def _bases(source: _FisherRows, max_dim: int | None) -> Bases:
-    stream, parameters = source.stream, source.parameters
-    stream.description = "Kronecker factors"
+    runner, parameters = source.runner, source.parameters
+    runner.description = "Kronecker factors"
     totals: dict[str, list[Tensor]] = {}
     for rows, _, count in source:
         for name, pair in fisher_factors(rows, count, max_dim).items():
@@ -130,20 +130,20 @@ def _bases(source: _FisherRows, max_dim: int | None) -> Bases:
             if pair is not None:
                 sums = totals.setdefault(name, [torch.zeros_like(side) for side in pair])
                 for total, side in zip(sums, pair, strict=True):
-                    total.add_(side, alpha=count / stream.size)
+                    total.add_(side, alpha=count / runner.size)
         del rows
     # A rank without examples, or one that never used an expert, has fewer factors than the others.
     layouts = {name: [(side.shape, side.dtype) for side in pair] for name, pair in totals.items()}
-    for theirs in stream.ranks.gather_objects(layouts):
+    for theirs in runner.ranks.gather_objects(layouts):
         for name in theirs.keys() - totals.keys():
             totals[name] = [parameters[name].new_zeros(shape, dtype=dtype) for shape, dtype in theirs[name]]
     sides = [side for name in parameters for side in totals.get(name, ()) if side.ndim == 2]
-    stream.ranks.sum_(sides)
+    runner.ranks.sum_(sides)
     _require_finite(sides)
     # Each is decomposed on one rank, since eigenvectors are not unique and all must use the same.
     for at, side in enumerate(sides):
-        side[:] = eigenbasis(side)[1] if at % stream.ranks.size == stream.ranks.rank else 0
-    stream.ranks.sum_(sides)
+        side[:] = eigenbasis(side)[1] if at % runner.ranks.size == runner.ranks.rank else 0
+    runner.ranks.sum_(sides)
     found: Bases = {
         name: tuple(side if side.ndim == 2 else None for side in pair) for name, pair in totals.items()
     }
@@ -151,8 +151,8 @@ def _bases(source: _FisherRows, max_dim: int | None) -> Bases:
 
 
 def _diagonal(source: _FisherRows, bases: Bases) -> dict[str, Tensor]:
-    stream = source.stream
-    stream.description = "Eigenvalues"
+    runner = source.runner
+    runner.description = "Eigenvalues"
     totals = {
         name: torch.zeros_like(parameter, dtype=working_dtype(parameter.dtype))
         for name, parameter in source.parameters.items()
@@ -164,9 +164,9 @@ def _diagonal(source: _FisherRows, bases: Bases) -> dict[str, Tensor]:
             parts = [(sign, rows[mask]) for sign, mask in ((1, ~negative), (-1, negative)) if mask.any()]
         for sign, part in parts:
             for name, moment in part.in_basis(bases).second_moment().items():
-                totals[name].add_(moment, alpha=sign * len(part) / stream.size)
+                totals[name].add_(moment, alpha=sign * len(part) / runner.size)
         del rows, parts, part
-    stream.ranks.sum_(totals.values())
+    runner.ranks.sum_(totals.values())
     _require_finite(totals.values())
     return {name: total.clamp_(min=0) for name, total in totals.items()}  # a loss need not be convex
 

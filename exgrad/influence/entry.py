@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from exgrad.checks import describe, require_count, require_memory
-from exgrad.data import Data, Group, Loss, Ranks, Stream
+from exgrad.data import Data, Group, Loss, Ranks, Runner
 from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.data.replicas import one_model
 from exgrad.data.sources import fingerprint
@@ -133,7 +133,7 @@ def _searching(
     with ranks.together(), ExitStack() as stack:
         _check(options, train, queries)
         query_loss = options.loss if options.query_loss is None else options.query_loss
-        asked = Stream(model, queries, loss=query_loss, ordered=True, **reading)
+        asked = Runner(model, queries, loss=query_loss, ordered=True, **reading)
         stack.enter_context(asked.measuring())
         stack.enter_context(one_model(asked.model, ranks))
         parameters = _parameters(asked.model, train, options)
@@ -144,12 +144,12 @@ def _searching(
             return
         curvature = options.curvature
         reading |= {"loss": options.loss, "progress": options.progress, "group": options.group}
-        stream = Stream(model, train, ordered=True, description="Scoring", **reading)
+        runner = Runner(model, train, ordered=True, description="Scoring", **reading)
         if isinstance(curvature, str):
             curvature = EKFAC(model, train, layers=list(parameters), **reading)
         dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters.values()) else torch.float32
-        blocks = exact_blocks(stream, asked, parameters, curvature, options)
-        yield _Search((asked.size, stream.size), dtype, ranks, blocks)
+        blocks = exact_blocks(runner, asked, parameters, curvature, options)
+        yield _Search((asked.size, runner.size), dtype, ranks, blocks)
 
 
 def _parameters(model: nn.Module, train: Data | GradientStore, options: Options) -> dict[str, Tensor]:
@@ -192,7 +192,7 @@ def _check(options: Options, train: object, queries: object) -> None:
 
 
 def _require_same_question(
-    queries: Stream, names: list[str], train: object, options: Options, ranks: Ranks
+    queries: Runner, names: list[str], train: object, options: Options, ranks: Ranks
 ) -> None:
     if ranks.size == 1:
         return

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import exgrad
 from exgrad.checks import require_finite_rows, require_memory, working_dtype
-from exgrad.data import Batch, Stream
+from exgrad.data import Batch, Runner
 from exgrad.influence.blocks import Block, Options, default_damping, over_norms
 from exgrad.influence.ekfac import EKFAC, Bases
 from exgrad.streaming import StepStream
@@ -18,8 +18,8 @@ Tree = dict[str, Tensor]
 
 
 def exact_blocks(
-    train: Stream,
-    queries: Stream,
+    train: Runner,
+    queries: Runner,
     parameters: Mapping[str, Tensor],
     curvature: EKFAC | None,
     options: Options,
@@ -94,13 +94,13 @@ class _Metric:
             stacks[name].mul_(root)
 
 
-def _losses(stream: Stream, batch: Batch, what: str) -> Tensor:
-    losses = stream.forward(batch)[0]
+def _losses(runner: Runner, batch: Batch, what: str) -> Tensor:
+    losses = runner.forward(batch)[0]
     require_finite_rows(losses.isfinite(), what, batch.rows)
     return losses
 
 
-def _query_stacks(queries: Stream, metric: _Metric, max_bytes: int) -> Iterator[tuple[Tensor, Tree]]:
+def _query_stacks(queries: Runner, metric: _Metric, max_bytes: int) -> Iterator[tuple[Tensor, Tree]]:
     """The queries' places and vectors, as many at a time as fit. One stack overwrites the last."""
     dtypes = {name: working_dtype(p.dtype) for name, p in metric.parameters.items()}
     each = sum(p.numel() * dtypes[name].itemsize for name, p in metric.parameters.items())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from exgrad.checks import require_finite_rows
-from exgrad.data import Ranks, Stream, progress_bar
+from exgrad.data import Batch, Ranks, Runner, progress_bar
 from exgrad.errors import ExgradError
 from exgrad.influence.blocks import Block, Options, default_damping, over_norms
 from exgrad.store import GradientStore
@@ -17,7 +17,7 @@ _SCORES_AT_ONCE = 2**22
 
 
 def sketched_blocks(
-    store: GradientStore, queries: Stream, parameters: Mapping[str, Tensor], options: Options
+    store: GradientStore, queries: Runner, parameters: Mapping[str, Tensor], options: Options
 ) -> Iterator[Block]:
     """One pass over the store, whose blocks the ranks take in turn."""
     ranks, dtype = Ranks(options.group), store.norms.dtype
@@ -42,19 +42,18 @@ def sketched_blocks(
 
 
 def _sketches(
-    queries: Stream, parameters: Mapping[str, Tensor], store: GradientStore, has_its_loss: bool
+    queries: Runner, parameters: Mapping[str, Tensor], store: GradientStore, has_its_loss: bool
 ) -> Tensor:
-    rows, found = [], []
-    for batch in queries:
+    def sketch(batch: Batch) -> list[Tensor]:
         losses, outputs = queries.forward(batch)
         rounding = rounding_of([losses, outputs])
         del outputs
         columns = measure(batch, losses, parameters, store._about)
         if has_its_loss and store._probe is None:
             _require_stored_losses(columns, store, rounding)
-        found.append(torch.from_numpy(columns["sketches"]))
-        rows.append(batch.rows)
-    sketches = queries.gather(rows, found)
+        return [torch.from_numpy(columns["sketches"])]
+
+    (sketches,) = queries.collect(sketch)
     require_finite_rows(sketches.isfinite().all(1), "queries' gradients")
     return sketches
 

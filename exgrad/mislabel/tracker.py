@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from exgrad.checks import require_count, require_format_version, working_dtype
-from exgrad.data import Data, Group, Loss, Stream
+from exgrad.data import Data, Group, Loss, Runner
 from exgrad.errors import ExgradError, warn
 from exgrad.mislabel import spot_check
 from exgrad.mislabel.findings import Findings
@@ -91,7 +91,7 @@ class Tracker:
             None if max_features is None else require_count(max_features, "max_features"),
             require_count(seed, "seed", least=0, most=MAX_SEED),
         )
-        self._stream = Stream(
+        self._runner = Runner(
             model,
             data,
             loss=self._task.default_loss if loss is None else loss,
@@ -102,11 +102,11 @@ class Tracker:
             seed=seed,
             description="Recording",
         )
-        if self._stream.size < 2:
+        if self._runner.size < 2:
             raise ExgradError("data holds one example, which has no neighbours. Pass the whole data set.")
         self._class_names = None if class_names is None else [str(name) for name in class_names]
-        with self._stream.ranks.together():
-            self._features = None if features is None else _as_points(features, self._stream.size)
+        with self._runner.ranks.together():
+            self._features = None if features is None else _as_points(features, self._runner.size)
         self._history: History | None = None
 
     def record(self, lr: float = 1.0) -> None:
@@ -115,7 +115,7 @@ class Tracker:
             raise ExgradError(f"lr={lr!r} cannot weight a checkpoint. Pass the current learning rate.")
         history = self._history
         new = measure(
-            self._stream, self._task, self._resolution, with_points=history is None and self._features is None
+            self._runner, self._task, self._resolution, with_points=history is None and self._features is None
         )
         classes = int(new.classes[0])
         if self._class_names is not None and len(self._class_names) != classes:
@@ -126,7 +126,7 @@ class Tracker:
         if history is None:
             points = new.points if self._features is None else self._features
             found = nearest_neighbours(points, self._neighbour_count, self._resolution.seed)
-            history = History.before(new, self._stream.ranks.gather_objects(found)[0])
+            history = History.before(new, self._runner.ranks.gather_objects(found)[0])
         elif not history.fits(new):
             raise ExgradError(
                 "The labels, or the shapes of the inputs or outputs, differ from those of the earlier "
@@ -190,10 +190,10 @@ class Tracker:
         The report shows the inputs, or else `examples`: texts, pictures or a table, one row per example.
         """
         require_count(max_suspects, "max_suspects")
-        findings, ranks = self._findings(), self._stream.ranks
+        findings, ranks = self._findings(), self._runner.ranks
         slopes = self._recorded().loss_slope_mean
         with ranks.together():
-            cards = tracked_cards(self._stream, findings, slopes, examples, max_suspects)
+            cards = tracked_cards(self._runner, findings, slopes, examples, max_suspects)
             if ranks.rank == 0:
                 write_report(Path(folder), findings, cards, max_suspects)
         return Path(folder) / "report.html"
@@ -230,7 +230,7 @@ class Tracker:
 
     def _settings(self) -> dict[str, Any]:
         return {
-            "examples": self._stream.size,
+            "examples": self._runner.size,
             "task": self._task.name,
             "neighbours": self._neighbour_count,
             **self._resolution._asdict(),
@@ -247,7 +247,7 @@ class Tracker:
             task.name, history.logit_sum.shape[1]
         )
         names = self._class_names or [str(label) for label in range(int(count or 0))]
-        model = type(self._stream.model).__name__
+        model = type(self._runner.model).__name__
         return judge(history, task, names, revise, seed=self._resolution.seed, model=model)
 
 

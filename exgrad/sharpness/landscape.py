@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from exgrad.checks import require_count
-from exgrad.data import Batch, Data, Group, Loss, Stream, progress_bar, require_same_weights
+from exgrad.data import Batch, Data, Group, Loss, Runner, progress_bar, require_same_weights
 from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.errors import ExgradError
 from exgrad.sharpness.flat import FlatWeights
@@ -39,22 +39,22 @@ class Landscape(FlatWeights):
         layers: Layers = None,
     ) -> None:
         self.seed, self._progress, self._passes = require_count(seed, "seed", least=0), progress, passes
-        self._open = partial(Stream, model, data, loss=loss, group=group, ordered=ordered, seed=self.seed)
-        self.stream = self._open(chunk_size=chunk_size)
-        with self.stream.ranks.together():
-            chosen = chosen_parameters(self.stream.model, layers)
-        super().__init__(chosen, self.stream.ranks)
+        self._open = partial(Runner, model, data, loss=loss, group=group, ordered=ordered, seed=self.seed)
+        self.runner = self._open(chunk_size=chunk_size)
+        with self.runner.ranks.together():
+            chosen = chosen_parameters(self.runner.model, layers)
+        super().__init__(chosen, self.runner.ranks)
         require_same_weights(self.parameters, self.ranks)
-        # The stream freezes a data set's random transforms by its seed, so only another seed shows them.
+        # The runner freezes a data set's random transforms by its seed, so only another seed shows them.
         self.redrawn = self._open(chunk_size=chunk_size, seed=self.seed + 1)
 
     def __enter__(self) -> Self:
-        total = self._passes and self._passes * self.stream.local_size
+        total = self._passes and self._passes * self.runner.local_size
         shown = self._progress and self.ranks.rank == 0
         with ExitStack() as stack:
-            stack.enter_context(self.stream.measuring())
+            stack.enter_context(self.runner.measuring())
             self.advance = stack.enter_context(progress_bar("Measuring sharpness", total, enabled=shown))
-            check_repeatable(self.stream, self.redrawn, lambda size: self._open(chunk_size=size))
+            check_repeatable(self.runner, self.redrawn, lambda size: self._open(chunk_size=size))
             self._contexts = stack.pop_all()
         return self
 
@@ -62,16 +62,16 @@ class Landscape(FlatWeights):
         self._contexts.__exit__(*exception)
 
     def batches(self) -> Iterator[Batch]:
-        for batch in self.stream:
+        for batch in self.runner:
             yield batch
             self.advance(len(batch.rows))
 
     def losses(self, batch: Batch) -> Tensor:
-        return self.stream.forward(batch)[0]
+        return self.runner.forward(batch)[0]
 
     def mean_over_examples(self, local_sum: Tensor, what: str) -> Tensor:
         self.ranks.sum_([local_sum])
-        return finite(local_sum, what).div_(self.stream.size)
+        return finite(local_sum, what).div_(self.runner.size)
 
     @contextmanager
     def moved(self, step: Tensor) -> Iterator[None]:

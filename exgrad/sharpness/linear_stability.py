@@ -114,7 +114,7 @@ def stability(
     lr, batch_size = require_size(lr, "lr"), require_count(batch_size, "batch_size")
     limits = Limits(rtol, max_steps=max_steps, max_bytes=max_bytes, seed=seed)
     landscape = Landscape(model, data, loss, chunk_size, seed, progress, group, layers=layers)
-    n_examples = landscape.stream.size
+    n_examples = landscape.runner.size
     if batch_size > n_examples:
         raise ExgradError(
             f"batch_size is {batch_size}, but batches are drawn without replacement from {n_examples} "

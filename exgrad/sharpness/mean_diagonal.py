@@ -47,13 +47,13 @@ def diagonal(
     parameters = landscape.parameters
 
     def mean_of(batch: Batch) -> dict[str, Tensor]:
-        losses, outputs = landscape.stream.forward(batch)
+        losses, outputs = landscape.runner.forward(batch)
         if matrix == "empirical":
             return dict(gradients(losses, parameters).second_moment())
         if matrix == "hessian":
             each = hessians(losses, parameters)
         elif isinstance(outputs, Tensor):
-            loss_of = partial(landscape.stream.losses, batch=batch)
+            loss_of = partial(landscape.runner.losses, batch=batch)
             each = gauss_newton(*with_logits(losses, outputs, loss_of), parameters)
         else:
             raise ExgradError(

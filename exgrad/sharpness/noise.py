@@ -38,7 +38,7 @@ def gradient_noise_scale(
     with Landscape(
         model, data, loss, chunk_size, seed, progress, group, passes=1, layers=layers
     ) as landscape:
-        count = landscape.stream.size
+        count = landscape.runner.size
         if unbiased and count < 2:
             raise ExgradError(
                 "data holds one example, but the noise is estimated from how examples differ. Pass two or more."

@@ -26,17 +26,17 @@ class Hessians:
         self.landscape = landscape
         self._operators(lambda vectors: vectors, 1).require_room(2)
         self._only: list[tuple[int, Curvature]] | None = None
-        if len(landscape.stream) == 1:
-            self._only = list(self._build(landscape.stream))
+        if len(landscape.runner) == 1:
+            self._only = list(self._build(landscape.runner))
         # At zero weights the losses repeat even under dropout, but the Hessian does not.
         probe = landscape.signs(torch.Generator().manual_seed(landscape.seed))[None]
-        sources = self._only or self._build(landscape.stream), self._build(landscape.redrawn)
+        sources = self._only or self._build(landscape.runner), self._build(landscape.redrawn)
         first, second = (_pooled(self._mean_products(probe, batches)[0]) for batches in sources)
         check_same_twice("Hessians", first, second, torch.finfo(landscape.precision).eps)
 
     def __iter__(self) -> Iterator[tuple[int, Curvature]]:
         """Each batch's number of examples, and their Hessians."""
-        for count, curvature in self._only or self._build(self.landscape.stream):
+        for count, curvature in self._only or self._build(self.landscape.runner):
             yield count, curvature
             del curvature
             self.landscape.advance(count)

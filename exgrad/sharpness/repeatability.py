@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from exgrad.data import Stream
+from exgrad.data import Batch, Runner
 from exgrad.errors import ExgradError
 
 
-def check_repeatable(stream: Stream, redrawn: Stream, recut: Callable[[int], Stream]) -> None:
+def check_repeatable(runner: Runner, redrawn: Runner, recut: Callable[[int], Runner]) -> None:
     """Raise unless the losses are finite, and ``redrawn`` and ``recut(chunk_size)`` give them again."""
-    losses, longest, eps = _all_losses(stream)
+    losses, longest, eps = _all_losses(runner)
     if not losses.isfinite().all():
         rows = (~losses.isfinite()).nonzero()[:, 0]
         raise ExgradError(
@@ -20,10 +20,10 @@ def check_repeatable(stream: Stream, redrawn: Stream, recut: Callable[[int], Str
         )
     # Sorted, because a stream that shuffles itself has no row numbers of its own.
     check_same_twice("losses", losses.sort().values, _all_losses(redrawn)[0].sort().values, eps)
-    if not 2 < longest < stream.size:
+    if not 2 < longest < runner.size:
         return
     for batch in recut((longest + 1) // 2):
-        difference = (stream.forward(batch)[0].detach().cpu() - losses[batch.rows]).abs().max()
+        difference = (runner.forward(batch)[0].detach().cpu() - losses[batch.rows]).abs().max()
         # Lenient, since batches of another shape may run through other kernels.
         if not difference <= eps ** (1 / 3) * losses.abs().max() + eps:
             raise ExgradError(
@@ -44,15 +44,15 @@ def check_same_twice(what: str, first: Tensor, second: Tensor, eps: float) -> No
         )
 
 
-def _all_losses(stream: Stream) -> tuple[Tensor, int, float]:
+def _all_losses(runner: Runner) -> tuple[Tensor, int, float]:
     """Every rank's losses, the longest batch, and the rounding unit of the coarsest type on the way."""
-    rows, losses = [], []
-    dtypes = {p.dtype for p in stream.model.parameters()}
-    for batch in stream:
-        batch_losses, outputs = stream.forward(batch)
-        rows.append(batch.rows)
-        losses.append(batch_losses.detach())
-        dtypes |= {batch_losses.dtype, getattr(outputs, "dtype", batch_losses.dtype)}
-    eps = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
-    longest, coarsest = zip(*stream.ranks.gather_objects((max(map(len, rows), default=0), eps)), strict=True)
-    return stream.gather(rows, losses).double(), max(longest), max(coarsest)
+    coarsest = max(torch.finfo(p.dtype).eps for p in runner.model.parameters() if p.is_floating_point())
+
+    def measure(batch: Batch) -> tuple[Tensor, Tensor]:
+        losses, outputs = runner.forward(batch)
+        dtypes = losses.dtype, getattr(outputs, "dtype", losses.dtype)
+        eps = max([coarsest, *(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)])
+        return losses, torch.full((len(losses),), eps, device="cpu")
+
+    losses, eps = runner.collect(measure)
+    return losses.double(), max(runner.ranks.gather_objects(runner.largest_batch)), float(eps.max())

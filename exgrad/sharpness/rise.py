@@ -95,19 +95,19 @@ class _Search:
 
         def objective(point: Tensor) -> tuple[float, Tensor]:
             total, gradient = self._sum_at(landscape.batches(), point)
-            mean = sum(landscape.ranks.gather_objects(total)) / landscape.stream.size
+            mean = sum(landscape.ranks.gather_objects(total)) / landscape.runner.size
             return mean, landscape.mean_over_examples(gradient, "The gradient")
 
         return landscape.iterate(objective, self._maximise)
 
     def each_example(self) -> tuple[Tensor, bool]:
-        rows, rises, converged = [], [], True
-        for example in self.landscape.batches():
+        def search(example: Batch) -> tuple[Tensor, Tensor]:
             rise, settled = self._maximise(partial(self._sum_at, [example]))
-            rows.append(example.rows)
-            rises.append(torch.tensor([rise], dtype=torch.float64, device="cpu"))
-            converged &= settled
-        return self.landscape.stream.gather(rows, rises), all(self.landscape.ranks.gather_objects(converged))
+            self.landscape.advance()
+            return torch.tensor([rise], dtype=torch.float64, device="cpu"), torch.tensor([settled])
+
+        rises, settled = self.landscape.runner.collect(search)
+        return rises, bool(settled.all())
 
     def _sum_at(self, batches: Iterable[Batch], point: Tensor) -> tuple[float, Tensor]:
         landscape = self.landscape

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from exgrad.checks import require_finite_rows, require_memory
-from exgrad.data import Batch, Stream
+from exgrad.data import Batch, Runner
 from exgrad.data.batch import leaves
 from exgrad.errors import ExgradError
 from exgrad.store.folder import Folder, read_index
@@ -24,63 +24,63 @@ from exgrad.store.rows import Columns, Description, gradients_differ, losses_dif
 Parameters = Mapping[str, Tensor]
 
 
-def build_in_memory(stream: Stream, parameters: Parameters, about: Description) -> Columns:
+def build_in_memory(runner: Runner, parameters: Parameters, about: Description) -> Columns:
     size = about.size * about.sketch_dim * np.dtype(about.dtype).itemsize
     require_memory(size, torch.device("cpu"), "The store", "Pass a folder, or a smaller sketch_dim.")
     store = {name: np.empty(*layout) for name, layout in about.columns().items()}
-    for rows, columns in _rows(stream, parameters, about, np.ones(about.size, bool)):
+    for rows, columns in _rows(runner, parameters, about, np.ones(about.size, bool)):
         for name, values in columns.items():
             store[name][rows] = values
     return store
 
 
-def build_in_folder(stream: Stream, parameters: Parameters, about: Description, path: Path) -> Description:
+def build_in_folder(runner: Runner, parameters: Parameters, about: Description, path: Path) -> Description:
     """Returns the description as it is stored."""
-    writes = stream.ranks.rank == 0
+    writes = runner.ranks.rank == 0
     prepared = _prepare(path, about) if writes else (about, {}, False)
-    about, earlier, is_finished = stream.ranks.gather_objects(prepared)[0]
+    about, earlier, is_finished = runner.ranks.gather_objects(prepared)[0]
     folder, whole = Folder(path, about), earlier["whole"]
     if whole.any():  # first of all, so that nothing is written into another store
-        _require_same_rows(stream, parameters, folder, earlier)
-    for rows, columns in () if whole.all() else _rows(stream, parameters, about, ~whole):
+        _require_same_rows(runner, parameters, folder, earlier)
+    for rows, columns in () if whole.all() else _rows(runner, parameters, about, ~whole):
         if writes:
             folder.write(rows, columns)
     if not (is_finished and whole.all()):
-        probe = Probe.of(stream, parameters)
+        probe = Probe.of(runner, parameters)
         if writes:
             folder.finish(probe)
-    stream.ranks.gather_objects(None)  # the others wait until the files are whole
+    runner.ranks.gather_objects(None)  # the others wait until the files are whole
     return about
 
 
-def _rounds(stream: Stream, wanted: NDArray[np.bool_]) -> Iterator[tuple[Batch, Tensor, float] | None]:
+def _rounds(runner: Runner, wanted: NDArray[np.bool_]) -> Iterator[tuple[Batch, Tensor, float] | None]:
     """Each batch that has a wanted row, with its losses and their rounding, until no rank has one left.
 
     A rank that has run out gets None. Under FSDP2 it must go through the passes too, and gets a batch with no rows.
     """
-    batches = (batch for batch in stream if wanted[batch.rows.numpy()].any())
-    filler = stream.any_batch(1) if stream.is_sharded else None
-    while any(stream.ranks.gather_objects((own := next(batches, None)) is not None)):
+    batches = (batch for batch in runner if wanted[batch.rows.numpy()].any())
+    filler = runner.any_batch(1) if runner.is_sharded else None
+    while any(runner.ranks.gather_objects((own := next(batches, None)) is not None)):
         if (batch := own or filler) is None:
             yield None
             continue
-        losses, outputs = stream.forward(batch)
+        losses, outputs = runner.forward(batch)
         rounding = rounding_of([losses, *leaves(outputs)])
         del outputs  # a language model's logits are as large as all else together
-        if stream.is_sharded:
-            stream.ranks.gather_objects(None)  # one whose loss has failed takes no backward pass
+        if runner.is_sharded:
+            runner.ranks.gather_objects(None)  # one whose loss has failed takes no backward pass
         yield batch if own else batch._replace(rows=batch.rows[:0]), losses, rounding
         del losses  # and with them the graph, before the next is built
 
 
 def _rows(
-    stream: Stream, parameters: Parameters, about: Description, wanted: NDArray[np.bool_]
+    runner: Runner, parameters: Parameters, about: Description, wanted: NDArray[np.bool_]
 ) -> Iterator[tuple[NDArray[np.int64], Columns]]:
     """Those of all ranks."""
-    for turn in _rounds(stream, wanted):
+    for turn in _rounds(runner, wanted):
         mine = None if turn is None else (turn[0].rows.numpy(), measure(*turn[:2], parameters, about))
         del turn
-        for rows, columns in filter(None, stream.ranks.gather_objects(mine)):
+        for rows, columns in filter(None, runner.ranks.gather_objects(mine)):
             if len(rows):
                 finite = np.isfinite(columns["sketches"]).all(1) & np.isfinite(
                     columns["norms"] + columns["losses"]
@@ -104,9 +104,9 @@ def _prepare(path: Path, about: Description) -> tuple[Description, Columns, bool
     return folder.about, earlier | {"whole": whole}, is_finished
 
 
-def _require_same_rows(stream: Stream, parameters: Parameters, folder: Folder, earlier: Columns) -> None:
+def _require_same_rows(runner: Runner, parameters: Parameters, folder: Folder, earlier: Columns) -> None:
     """By every row's loss, since another loss or model may differ in only a few, and by one batch's gradients."""
-    for number, turn in enumerate(_rounds(stream, earlier["whole"])):
+    for number, turn in enumerate(_rounds(runner, earlier["whole"])):
         if turn is None:
             continue
         batch, losses, rounding = turn

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from exgrad.checks import require_count, require_memory
-from exgrad.data import Data, Group, Loss, Stream
+from exgrad.data import Data, Group, Loss, Runner
 from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.errors import ExgradError
 from exgrad.store.building import build_in_folder, build_in_memory
@@ -97,7 +97,7 @@ class GradientStore:
             if isinstance(model, nn.Module)
             else None
         )
-        stream = Stream(
+        runner = Runner(
             model,
             data,
             loss=loss,
@@ -109,15 +109,15 @@ class GradientStore:
             description="Sketching",
             takes_sharded=True,
         )
-        with stream.measuring():
+        with runner.measuring():
             path = None if folder is None else folder_path(folder)
-            parameters = chosen_parameters(stream.model, layers)
+            parameters = chosen_parameters(runner.model, layers)
             dtype = "float64" if any(p.dtype == torch.float64 for p in parameters.values()) else "float32"
-            entries, origin = sum(map(torch.numel, parameters.values())), Origin.of(stream.model, parameters)
+            entries, origin = sum(map(torch.numel, parameters.values())), Origin.of(runner.model, parameters)
             mine = Description(
-                stream.size, require_count(sketch_dim, "sketch_dim"), int(seed), dtype, entries, origin
+                runner.size, require_count(sketch_dim, "sketch_dim"), int(seed), dtype, entries, origin
             )
-            everyone = stream.ranks.gather_objects((mine, path is None))
+            everyone = runner.ranks.gather_objects((mine, path is None))
             if (
                 len({(d.sketch_dim, d.seed, *d.origin.parameters, in_memory) for d, in_memory in everyone})
                 > 1
@@ -130,10 +130,10 @@ class GradientStore:
             if path is None:
                 store = cls.__new__(cls)
                 store._adopt(
-                    about, build_in_memory(stream, parameters, about), Probe.of(stream, parameters), None
+                    about, build_in_memory(runner, parameters, about), Probe.of(runner, parameters), None
                 )
                 return store
-            about = build_in_folder(stream, parameters, about, path)
+            about = build_in_folder(runner, parameters, about, path)
             store = cls(path, verify=False)
             if store._about != about:
                 raise ExgradError(

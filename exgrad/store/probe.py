@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from exgrad.data import Loss, Stream
+from exgrad.data import Loss, Runner
 from exgrad.data.batch import Pair, count_rows, leaves, map_leaves
 from exgrad.errors import ExgradError
 from exgrad.store.rows import gradients_differ, losses_differ, rounding_of
@@ -28,14 +28,14 @@ class Probe(NamedTuple):
     rounding: float
 
     @classmethod
-    def of(cls, stream: Stream, parameters: Mapping[str, Tensor]) -> Self | None:
+    def of(cls, runner: Runner, parameters: Mapping[str, Tensor]) -> Self | None:
         """None if the data is not tensors with a row per example, or the model refuses them mixed, or is random."""
-        inputs, targets, rows = stream.any_batch(_SOURCES)
-        count = min(_EXAMPLES, len(rows), max(stream.ranks.gather_objects(stream.largest_batch)))
+        inputs, targets, rows = runner.any_batch(_SOURCES)
+        count = min(_EXAMPLES, len(rows), max(runner.ranks.gather_objects(runner.largest_batch)))
         mixed = partial(_mixed, len(rows), count, torch.Generator().manual_seed(0))
         try:
             pair = map_leaves(mixed, inputs), map_leaves(partial(mixed, is_target=True), targets)
-            first, again = (cls._run(stream, pair, parameters, with_loss=True) for _ in range(2))
+            first, again = (cls._run(runner, pair, parameters, with_loss=True) for _ in range(2))
             first = cls.loaded(first.saved())
         except Exception:  # a model may refuse made-up inputs in any way
             return None
@@ -50,9 +50,9 @@ class Probe(NamedTuple):
         subject: str,
     ) -> None:
         """Raise unless `model` gives the same. Gradients are compared if there are `parameters`."""
-        stream = Stream(model, self[:2], loss=loss)
-        with stream.measuring():
-            if difference := self._difference(self._run(stream, self[:2], parameters, with_loss)):
+        runner = Runner(model, self[:2], loss=loss)
+        with runner.measuring():
+            if difference := self._difference(self._run(runner, self[:2], parameters, with_loss)):
                 raise ExgradError(f"{subject} was made with {difference}, or make a new one.")
 
     def saved(self) -> bytes:
@@ -64,10 +64,10 @@ class Probe(NamedTuple):
         return cls(**torch.load(io.BytesIO(saved), weights_only=True))
 
     @classmethod
-    def _run(cls, stream: Stream, pair: Pair, parameters: Mapping[str, Tensor], with_loss: bool) -> Self:
-        batch = stream.as_batch(deepcopy(pair), torch.arange(count_rows(pair)))  # a model may write into it
-        outputs = stream.outputs(batch.inputs, batch.targets)
-        losses = stream.losses(outputs, batch).detach().cpu() if with_loss else torch.empty(0)
+    def _run(cls, runner: Runner, pair: Pair, parameters: Mapping[str, Tensor], with_loss: bool) -> Self:
+        batch = runner.as_batch(deepcopy(pair), torch.arange(count_rows(pair)))  # a model may write into it
+        outputs = runner.outputs(batch.inputs, batch.targets)
+        losses = runner.losses(outputs, batch).detach().cpu() if with_loss else torch.empty(0)
         found = [leaf for leaf in leaves(outputs) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
         entries = torch.cat([leaf.flatten() for leaf in found])
         places = torch.arange(_OUTPUTS_KEPT, device="cpu")

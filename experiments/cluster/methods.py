@@ -4,7 +4,7 @@ import torch
 
 import exgrad
 from exgrad.cluster import Clustering, StratifiedSampler, cluster_gradients
-from exgrad.data import Stream
+from exgrad.data import Runner
 
 BATCH_SIZE = 128
 CHUNK_SIZE = 1000
@@ -59,8 +59,8 @@ def _by_norm(model, data, refresh):
 
 
 def _gradients(model, data):
-    stream = Stream(model, data, chunk_size=CHUNK_SIZE)
-    return (exgrad.gradients(stream.forward(batch)[0], model) for batch in stream)
+    runner = Runner(model, data, chunk_size=CHUNK_SIZE)
+    return (exgrad.gradients(runner.forward(batch)[0], model) for batch in runner)
 
 
 def _chances(norms):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from exgrad import cluster, influence, sharpness
-from exgrad.data import Stream
+from exgrad.data import Runner
 from exgrad.data.layers import chosen_parameters
 from exgrad.mislabel import Tracker
 from exgrad.store import GradientStore
@@ -58,7 +58,7 @@ def test_no_tool_runs_the_compiler(part):
     else:
         model.compile(backend=backend)
     names = [name for name, _ in model.named_parameters()]
-    assert len(chosen_parameters(Stream(model, data).model, [model, *names])) == 4
+    assert len(chosen_parameters(Runner(model, data).model, [model, *names])) == 4
     torch.testing.assert_close([tool(model, data) for tool in TOOLS], expected)
     assert not graphs
     F.cross_entropy(model(data[0]), data[1])

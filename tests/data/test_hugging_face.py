@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 import exgrad
 from exgrad import ExgradError
-from exgrad.data import Stream
+from exgrad.data import Runner
 from tests.data.test_stream import losses_of
 
 TEXTS = [[3, 4, 5, 2], [6, 2], [7, 8, 9, 10, 2], [5, 5, 2], [11, 3, 2]]
@@ -73,7 +73,7 @@ def test_encoder_decoders(hf, tokenizer, family, collator_has_model):
     expected, batch = alone(model, PAIRS), collate(PAIRS)
     pair = {name: value for name, value in batch.items() if name != "labels"}, batch["labels"]
     for data in (DataLoader(PAIRS, 2, collate_fn=collate), batch, pair):
-        torch.testing.assert_close(losses_of(Stream(model, data)), expected)
+        torch.testing.assert_close(losses_of(Runner(model, data)), expected)
 
 
 def test_a_tool_on_t5(hf, tokenizer):
@@ -89,14 +89,14 @@ def test_a_tool_on_t5(hf, tokenizer):
 def test_whisper_which_shifts_its_labels_itself(hf):
     model = create(hf, "Whisper", "ForConditionalGeneration")
     examples = [{"input_features": torch.randn(4, 6), "labels": torch.tensor(text[:2])} for text in TEXTS]
-    torch.testing.assert_close(losses_of(Stream(model, DataLoader(examples, 2))), alone(model, examples))
+    torch.testing.assert_close(losses_of(Runner(model, DataLoader(examples, 2))), alone(model, examples))
 
 
 def test_a_classifier_on_an_encoder_decoder(hf, tokenizer):
     model = create(hf, "Bart", "ForSequenceClassification")
     examples = [{"input_ids": text, "labels": len(text) % 3} for text in TEXTS]
     loader = DataLoader(examples, 2, collate_fn=hf.DataCollatorWithPadding(tokenizer))
-    torch.testing.assert_close(losses_of(Stream(model, loader)), alone(model, examples))
+    torch.testing.assert_close(losses_of(Runner(model, loader)), alone(model, examples))
 
 
 def test_a_causal_language_model(hf, tokenizer):
@@ -104,11 +104,11 @@ def test_a_causal_language_model(hf, tokenizer):
     collate = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
     loader = DataLoader([{"input_ids": text} for text in TEXTS], 3, collate_fn=collate)
     expected = alone(model, [{"input_ids": text, "labels": text} for text in TEXTS])
-    torch.testing.assert_close(losses_of(Stream(model, loader, loss=exgrad.losses.causal_lm)), expected)
+    torch.testing.assert_close(losses_of(Runner(model, loader, loss=exgrad.losses.causal_lm)), expected)
     with pytest.raises(ExgradError, match=r"loss=exgrad\.losses\.causal_lm"):
-        losses_of(Stream(model, loader))
+        losses_of(Runner(model, loader))
     with pytest.raises(ExgradError, match="batch_size=None"):
-        Stream(model, list(loader))
+        Runner(model, list(loader))
 
 
 def test_the_empty_draw_of_dp_sgd_needs_no_forward_pass(hf):
@@ -124,9 +124,9 @@ def test_a_collator_that_packs(hf):
     examples = [{"input_ids": text} for text in TEXTS]
     loader = DataLoader(examples, 2, collate_fn=hf.DataCollatorWithFlattening())
     expected = alone(model, [{"input_ids": text, "labels": text} for text in TEXTS])
-    torch.testing.assert_close(losses_of(Stream(model, loader, loss=exgrad.losses.causal_lm)), expected)
+    torch.testing.assert_close(losses_of(Runner(model, loader, loss=exgrad.losses.causal_lm)), expected)
     with pytest.raises(ExgradError, match="the DataLoader with that collator"):
-        losses_of(Stream(model, next(iter(loader)), loss=exgrad.losses.causal_lm))
+        losses_of(Runner(model, next(iter(loader)), loss=exgrad.losses.causal_lm))
 
 
 def test_question_answering(hf):
@@ -141,4 +141,4 @@ def test_question_answering(hf):
         return sum(F.cross_entropy(*pair, reduction="none") for pair in pairs) / 2
 
     loader = DataLoader(examples, 2, collate_fn=hf.default_data_collator)
-    torch.testing.assert_close(losses_of(Stream(model, loader, loss=loss)), alone(model, examples))
+    torch.testing.assert_close(losses_of(Runner(model, loader, loss=loss)), alone(model, examples))

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from exgrad.data import Ranks, Stream
+from exgrad.data import Ranks, Runner
 from tests.data.test_stream import Examples, X, Y, losses_of
 from tests.support.ranks import error_of, run_on_ranks
 
@@ -53,18 +53,18 @@ def on_each_rank(rank):
     model = nn.parallel.DistributedDataParallel(make_model())
     found = {"shares": {}}
     for name, data in shares(rank).items():
-        stream = Stream(model, data, chunk_size=3, group=group, ordered=True)
-        found["shares"][name] = stream.size, stream.local_size, losses_of(stream)
+        runner = Runner(model, data, chunk_size=3, group=group, ordered=True)
+        found["shares"][name] = runner.size, runner.local_size, losses_of(runner)
     rows = [[0, 1, 2], [0, 1, 3]][rank]
-    found["same start"] = Stream(model, (X[rows], Y[rows]), chunk_size=2, group=group).size
+    found["same start"] = Runner(model, (X[rows], Y[rows]), chunk_size=2, group=group).size
     normed = nn.Sequential(make_model(), nn.BatchNorm1d(4))
     normed[1].running_var += rank
-    found["buffers"] = losses_of(Stream(normed, (X, Y), chunk_size=3, group=group)), normed[1].running_var
+    found["buffers"] = losses_of(Runner(normed, (X, Y), chunk_size=3, group=group)), normed[1].running_var
     nn.init.constant_(normed[1].bias, rank)
-    found["other weights"] = error_of(losses_of, Stream(normed, (X, Y), group=group))
+    found["other weights"] = error_of(losses_of, Runner(normed, (X, Y), group=group))
     found["nested"] = error_of(fail_between_collectives, rank, ranks)
-    found["bad data"] = error_of(Stream, model, [(X, Y), (X, Y[:2])][rank], group=group)
-    found["bad batch"] = error_of(losses_of, Stream(model, (X, Y + 9 * rank), group=group))
+    found["bad data"] = error_of(Runner, model, [(X, Y), (X, Y[:2])][rank], group=group)
+    found["bad batch"] = error_of(losses_of, Runner(model, (X, Y + 9 * rank), group=group))
     found["sums"] = [torch.full((2, 3), rank + 1.0).T, torch.tensor(2**40 + rank), torch.ones(2).double()]
     ranks.sum_(found["sums"])
     return found
@@ -91,7 +91,7 @@ def test_shares_that_only_start_alike_are_not_merged(found):
 
 
 def test_all_ranks_measure_the_model_of_rank_0(found):
-    expected = losses_of(Stream(nn.Sequential(make_model(), nn.BatchNorm1d(4)), (X, Y)))
+    expected = losses_of(Runner(nn.Sequential(make_model(), nn.BatchNorm1d(4)), (X, Y)))
     for number, rank in enumerate(found):
         torch.testing.assert_close(rank["buffers"], (expected, torch.full((4,), 1.0 + number)))
         assert "different models" in rank["other weights"]

@@ -21,7 +21,7 @@ from torch.utils.data import (
 )
 
 from exgrad import ExgradError
-from exgrad.data import Stream, require
+from exgrad.data import Runner, require
 
 generator = torch.Generator().manual_seed(0)
 X, Y = torch.randn(11, 3, generator=generator), torch.randint(4, (11,), generator=generator)
@@ -55,10 +55,9 @@ class TwoInputs(nn.Module):
         return SimpleNamespace(logits=self.inner(scale * (left + right)))
 
 
-def losses_of(stream):
-    with stream.measuring():
-        pieces = [(batch.rows, stream.forward(batch)[0]) for batch in stream]
-    return stream.gather([rows for rows, _ in pieces], [losses for _, losses in pieces])
+def losses_of(runner):
+    with runner.measuring():
+        return runner.collect(lambda batch: runner.forward(batch)[:1])[0]
 
 
 FORMS = {
@@ -83,14 +82,14 @@ FORMS = {
 @pytest.mark.parametrize("chunk_size", [None, 3])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_data_gives_each_row_once_in_order(form, chunk_size):
-    stream = Stream(MODEL, FORMS[form], chunk_size=chunk_size, ordered=True)
-    assert stream.size == 11
-    torch.testing.assert_close(losses_of(stream), EXPECTED)
-    assert max(len(batch.rows) for batch in stream) <= (chunk_size or 11)
+    runner = Runner(MODEL, FORMS[form], chunk_size=chunk_size, ordered=True)
+    assert runner.size == 11
+    torch.testing.assert_close(losses_of(runner), EXPECTED)
+    assert max(len(batch.rows) for batch in runner) <= (chunk_size or 11)
 
 
 def test_chunk_size_also_merges_small_batches():
-    assert [len(batch.rows) for batch in Stream(MODEL, DataLoader(DATASET), chunk_size=8)] == [8, 3]
+    assert [len(batch.rows) for batch in Runner(MODEL, DataLoader(DATASET), chunk_size=8)] == [8, 3]
 
 
 @pytest.mark.parametrize(
@@ -103,19 +102,19 @@ def test_chunk_size_also_merges_small_batches():
     ],
 )
 def test_several_inputs_and_logits(data):
-    torch.testing.assert_close(losses_of(Stream(TwoInputs(), data, chunk_size=5)), EXPECTED)
+    torch.testing.assert_close(losses_of(Runner(TwoInputs(), data, chunk_size=5)), EXPECTED)
 
 
 def test_a_loader_over_a_subset_numbers_what_it_yields():
     loader = DataLoader(DATASET, batch_size=2, sampler=[7, 2, 9])
-    torch.testing.assert_close(losses_of(Stream(MODEL, loader, ordered=True)), EXPECTED[[7, 2, 9]])
+    torch.testing.assert_close(losses_of(Runner(MODEL, loader, ordered=True)), EXPECTED[[7, 2, 9]])
 
 
 def test_a_shuffling_loader_is_read_in_order_and_keeps_its_generator():
     generator = torch.Generator().manual_seed(1)
     before = generator.get_state()
     loader = DataLoader(DATASET, batch_size=4, shuffle=True, drop_last=True, generator=generator)
-    torch.testing.assert_close(losses_of(Stream(MODEL, loader)), EXPECTED)
+    torch.testing.assert_close(losses_of(Runner(MODEL, loader)), EXPECTED)
     assert torch.equal(generator.get_state(), before)
 
 
@@ -144,14 +143,14 @@ class ShuffledExamples(IterableDataset):
 )
 def test_ordered_refuses_shuffling(data):
     with pytest.raises(ExgradError, match="shuffles"):
-        Stream(MODEL, data, ordered=True)
+        Runner(MODEL, data, ordered=True)
 
 
 def test_random_transforms_repeat_and_leave_the_global_state_alone():
     before = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy()
-    stream = Stream(MODEL, Noisy(), chunk_size=4)
-    assert torch.equal(losses_of(stream), losses_of(stream))
-    assert not torch.equal(losses_of(stream), losses_of(Stream(MODEL, Noisy(), chunk_size=4, seed=1)))
+    runner = Runner(MODEL, Noisy(), chunk_size=4)
+    assert torch.equal(losses_of(runner), losses_of(runner))
+    assert not torch.equal(losses_of(runner), losses_of(Runner(MODEL, Noisy(), chunk_size=4, seed=1)))
     assert torch.equal(torch.get_rng_state(), before[0])
     assert random.getstate() == before[1]
     assert (np.random.get_state()[1] == before[2]).all()
@@ -165,18 +164,18 @@ class NoisyWithProcess(Noisy):
 def test_persistent_workers_serve_every_pass_and_repeat_their_transforms():
     loader = DataLoader(NoisyWithProcess(), batch_size=3, num_workers=1, persistent_workers=True)
 
-    def read(stream):
-        return [torch.cat(part) for part in zip(*(batch[:2] for batch in stream), strict=True)]
+    def read(runner):
+        return [torch.cat(part) for part in zip(*(batch[:2] for batch in runner), strict=True)]
 
-    stream = Stream(MODEL, loader)
-    inputs, processes = read(stream)
-    next(iter(stream))  # a pass that is broken off
-    torch.testing.assert_close(read(stream), [inputs, processes])
-    redrawn, same_processes = read(Stream(MODEL, loader, seed=1))
+    runner = Runner(MODEL, loader)
+    inputs, processes = read(runner)
+    next(iter(runner))  # a pass that is broken off
+    torch.testing.assert_close(read(runner), [inputs, processes])
+    redrawn, same_processes = read(Runner(MODEL, loader, seed=1))
     assert torch.equal(same_processes, processes) and (redrawn != inputs).all()
-    for first, second in zip(stream, stream, strict=True):
+    for first, second in zip(runner, runner, strict=True):
         assert torch.equal(first.inputs, second.inputs)
-    del stream, loader
+    del runner, loader
     gc.collect()
     assert not psutil.pid_exists(int(processes[0]))
 
@@ -186,7 +185,7 @@ def test_recurrent_layers_leave_cudnn_as_it_was(request):
     conv = torch.backends.cudnn.conv
     request.addfinalizer(partial(setattr, conv, "fp32_precision", conv.fp32_precision))
     conv.fp32_precision = "ieee"
-    with Stream(nn.GRU(3, 4), (X, Y)).measuring():
+    with Runner(nn.GRU(3, 4), (X, Y)).measuring():
         assert not torch.backends.cudnn.enabled and conv.fp32_precision == "ieee"
     assert torch.backends.cudnn.enabled
 
@@ -194,7 +193,7 @@ def test_recurrent_layers_leave_cudnn_as_it_was(request):
 def test_a_model_that_works_in_place_leaves_the_data_alone():
     with torch.inference_mode():
         inputs = X.clone()
-    losses_of(Stream(nn.Sequential(nn.ReLU(inplace=True), MODEL), (inputs, Y)))
+    losses_of(Runner(nn.Sequential(nn.ReLU(inplace=True), MODEL), (inputs, Y)))
     assert torch.equal(inputs, X)
 
 
@@ -203,10 +202,10 @@ def test_measuring_restores_each_mode_after_an_error():
     model[1].eval()
     model[1][1].train()
     modes, state = [module.training for module in model.modules()], torch.get_rng_state()
-    stream = Stream(model, (X, Y))
-    with pytest.raises(KeyError), torch.inference_mode(), stream.measuring():
+    runner = Runner(model, (X, Y))
+    with pytest.raises(KeyError), torch.inference_mode(), runner.measuring():
         assert not any(module.training for module in model.modules())
-        assert stream.forward(next(iter(stream)))[0].requires_grad
+        assert runner.forward(next(iter(runner)))[0].requires_grad
         torch.rand(1)
         raise KeyError
     assert [module.training for module in model.modules()] == modes
@@ -239,21 +238,26 @@ def test_measuring_restores_each_mode_after_an_error():
 )
 def test_bad_input(data, keywords, message):
     with pytest.raises(ExgradError, match=message):
-        losses_of(Stream(MODEL, data, **keywords))
+        losses_of(Runner(MODEL, data, **keywords))
 
 
 def test_one_logit_is_not_a_classifier():
     with pytest.raises(ExgradError, match="two or more classes"):
-        losses_of(Stream(nn.Linear(3, 1), (X, Y * 0)))
+        losses_of(Runner(nn.Linear(3, 1), (X, Y * 0)))
 
 
-def test_gather_refuses_a_partial_pass():
-    with pytest.raises(ExgradError, match="not one each"):
-        Stream(MODEL, (X, Y)).gather(torch.arange(5), torch.ones(5))
+def test_results_of_different_widths_are_padded():
+    def measure(batch):
+        ones = torch.ones(len(batch.rows), len(batch.rows))
+        return ones, ones.long()
+
+    floats, integers = Runner(MODEL, (X[:3], Y[:3]), chunk_size=2).collect(measure)
+    assert floats.tolist() == [[1, 1], [1, 1], [1, 0]]
+    assert integers.tolist() == [[1, 1], [1, 1], [1, -100]]
 
 
 def test_progress_goes_to_standard_error(capsys):
-    losses_of(Stream(MODEL, (X, Y), progress=True, description="[b]Sketching"))
+    losses_of(Runner(MODEL, (X, Y), progress=True, description="[b]Sketching"))
     captured = capsys.readouterr()
     assert "[b]Sketching" in captured.err
     assert not captured.out

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from exgrad.data import Stream
+from exgrad.data import Runner
 from exgrad.data.batch import leaves
 from exgrad.mislabel import fingerprints
 from exgrad.mislabel.arrays import to_array
@@ -21,7 +21,7 @@ from exgrad.mislabel.report.writing import make_cards, shown_examples
 
 
 def tracked_cards(
-    stream: Stream, findings: Findings, slopes: Tensor, examples: Any, limit: int
+    runner: Runner, findings: Findings, slopes: Tensor, examples: Any, limit: int
 ) -> dict[int, Card]:
     """Cards of the inputs, or else of `examples`. Also sets the fingerprints and objections of `findings`.
 
@@ -30,11 +30,11 @@ def tracked_cards(
     wanted, width = shown_examples(findings, limit), slopes.shape[1]
     is_table = isinstance(examples, pd.DataFrame)
     if examples is None or findings.task == "loss" or (is_table and examples.shape[1] == width):
-        cards, findings.fingerprints, vectors = _read_batches(stream, findings, wanted, width)
+        cards, findings.fingerprints, vectors = _read_batches(runner, findings, wanted, width)
     else:
         vectors = None
     if examples is not None:
-        cards = cards_of(examples, stream.size, wanted)
+        cards = cards_of(examples, runner.size, wanted)
         findings.fingerprints = fingerprints.of_inputs(examples)
         findings.input_columns = list(map(str, examples.columns)) if is_table else None
     if findings.tags is not None:
@@ -63,12 +63,12 @@ def _words(cells: Any) -> tuple[str, ...]:
 
 
 def _read_batches(
-    stream: Stream, findings: Findings, wanted: list[int], width: int
+    runner: Runner, findings: Findings, wanted: list[int], width: int
 ) -> tuple[dict[int, Card], NDArray[Any], NDArray[Any] | None]:
     """The wanted cards, all fingerprints, and the inputs themselves if they are vectors of `width` numbers."""
     cards: dict[int, Card] = {}
     parts = []
-    for inputs, targets, numbers in stream:
+    for inputs, targets, numbers in runner:
         rows = numbers.numpy()
         for place in np.flatnonzero(np.isin(rows, wanted)).tolist():
             cards[int(rows[place])] = batch_card(inputs, place, as_tokens=findings.task == "tokens")
@@ -77,7 +77,7 @@ def _read_batches(
         texts = _target_texts(targets if findings.task == "loss" else None, len(rows))
         parts.append((rows, fingerprints.of_batch(inputs, len(rows)), vectors, texts))
 
-    shares = stream.ranks.gather_objects((cards, parts))
+    shares = runner.ranks.gather_objects((cards, parts))
     all_rows, names, blocks, all_texts = zip(*(part for _, share in shares for part in share), strict=True)
     _, order = np.unique(np.concatenate(all_rows), return_index=True)
     findings.targets = np.concatenate(all_texts)[order].tolist() if findings.task == "loss" else None

@@ -28,14 +28,14 @@ def digest(*values: Any) -> str:
 
 def describe(task: Task, rivals: dict[str, Rival], with_data: bool) -> Setup:
     """What the runs depend on. A loss that does not fit the model or the data is refused on the way."""
-    setup: Setup = {"model": digest(task.stream.model, task.initial_weights, len(task.trainable()))}
+    setup: Setup = {"model": digest(task.runner.model, task.initial_weights, len(task.trainable()))}
     if with_data:
         setup |= task.hashes_of_data()
     losses = task.validation_losses()
     require_finite_rows(losses.isfinite(), "untrained model's validation losses")
     setup["loss"] = losses[:_LOSSES_KEPT].tolist()
-    with task.stream.measuring():
-        if not task.stream.forward(next(task.batches(0, 1)))[0].requires_grad:
+    with task.runner.measuring():
+        if not task.runner.forward(next(task.batches(0, 1)))[0].requires_grad:
             raise ExgradError(
                 "The loss depends on no trainable parameter. Unfreeze some, and detach nothing."
             )

@@ -35,7 +35,7 @@ class Rival:
     def optimizer(self, rate: float) -> Any:
         """For the task's present model. The rate goes by name if it can, since some classes have it further back."""
         known = inspect.signature(self.make).parameters
-        model = {"model": self.task.stream.model} if "model" in known else {}
+        model = {"model": self.task.runner.model} if "model" in known else {}
         if "lr" in known:
             return self.make(self.task.trainable(), lr=rate, **model)
         return self.make(self.task.trainable(), rate, **model)
@@ -93,7 +93,7 @@ class Rival:
     def _closure(self, optimizer: Any, batch: Batch, seed: int) -> Tensor:
         """Dropout is the same in each call of a step, and for each rival, whatever that draws itself."""
         with torch.enable_grad(), self.task.seeded(seed):
-            losses, outputs = self.task.stream.forward(batch)
+            losses, outputs = self.task.runner.forward(batch)
             if isinstance(optimizer, LevenbergMarquardt):
                 # Residuals whose ½r² are the losses. The root has no derivative at zero.
                 return (2 * losses.where(losses != 0, torch.finfo(losses.dtype).tiny)).sqrt()
@@ -106,7 +106,7 @@ class Rival:
             return loss
 
     def _clock(self) -> float:
-        torch.zeros((), device=self.task.stream.device).item()  # waits for an accelerator's queue
+        torch.zeros((), device=self.task.runner.device).item()  # waits for an accelerator's queue
         return time.perf_counter()
 
 

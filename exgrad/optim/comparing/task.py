@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from exgrad.checks import require_count
-from exgrad.data import Batch, Data, Loss, Stream
+from exgrad.data import Batch, Data, Loss, Runner
 from exgrad.data.layers import unwrapped
 from exgrad.data.randomness import preserved_random_state, seed_globally
 from exgrad.data.sources import fingerprint, open_source
@@ -19,7 +19,7 @@ from exgrad.errors import ExgradError
 
 
 class Task:
-    """`stream` holds the validation data, and the model of the latest `restart`."""
+    """`runner` holds the validation data, and the model of the latest `restart`."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Task:
         with preserved_random_state():
             first = make_model()
         self.validation = _whole(validation)
-        self.stream = Stream(first, self.validation, loss=loss, chunk_size=chunk_size)
+        self.runner = Runner(first, self.validation, loss=loss, chunk_size=chunk_size)
         if isinstance(first, nn.parallel.DistributedDataParallel):
             raise ExgradError(
                 "make_model wraps the model for several ranks, but a run has one. Return it bare."
@@ -56,7 +56,7 @@ class Task:
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        device = self.stream.device
+        device = self.runner.device
         with preserved_random_state(device):
             seed_globally(seed)
             if hasattr(backend := torch.get_device_module(device), "manual_seed"):
@@ -65,9 +65,9 @@ class Task:
 
     def restart(self, seed: int) -> nn.Module:
         with self.seeded(seed):
-            self.stream.model = model = unwrapped(self.make_model())
+            self.runner.model = model = unwrapped(self.make_model())
             if any(map(nn.parameter.is_lazy, model.parameters())):
-                self.stream.forward(next(self.batches(seed, 1)))
+                self.runner.forward(next(self.batches(seed, 1)))
         return model.train()
 
     def batches(self, seed: int, steps: int) -> Iterator[Batch]:
@@ -80,14 +80,14 @@ class Task:
             chunks = list(order.split(self.batch_size)[:steps])
         elif len(chunks[-1]) < self.batch_size:
             chunks = chunks[:-1]
-        passes = (map(self.stream.as_batch, self.source.read(chunks), chunks) for _ in count())
+        passes = (map(self.runner.as_batch, self.source.read(chunks), chunks) for _ in count())
         return islice(chain.from_iterable(passes), steps)
 
     def validation_losses(self) -> Tensor:
-        with self.stream.measuring(), self.seeded(0):
+        with self.runner.measuring(), self.seeded(0):
             # Only a loss that differentiates the model, as a physics-informed one does, still builds a graph.
             trainable = [weight.requires_grad_(False) for weight in self.trainable()]
-            losses = [self.stream.forward(batch)[0].detach().cpu() for batch in self.stream]
+            losses = [self.runner.forward(batch)[0].detach().cpu() for batch in self.runner]
             for weight in trainable:
                 weight.requires_grad_()
         return torch.cat(losses).double()
@@ -98,7 +98,7 @@ class Task:
         return {name: fingerprint(source.read(source.chunks)).hex() for name, source in sources.items()}
 
     def trainable(self) -> list[Tensor]:
-        return [weight for weight in self.stream.model.parameters() if weight.requires_grad]
+        return [weight for weight in self.runner.model.parameters() if weight.requires_grad]
 
 
 def _whole(data: Data, batch_size: int | None = None) -> Data:

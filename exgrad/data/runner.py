@@ -1,6 +1,6 @@
 """A model, a data set and a loss, ready to be measured batch by batch."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from inspect import signature
 from itertools import chain
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from exgrad.data.batch import Batch, Pair, to_device
 from exgrad.data.hugging_face import decoder_keywords, is_encoder_decoder, packed_positions
 from exgrad.data.layers import unwrapped
-from exgrad.data.loss import Loss, cross_entropy, one_per_example
+from exgrad.data.loss import IGNORED_CLASS, Loss, cross_entropy, one_per_example
 from exgrad.data.randomness import preserved_random_state
 from exgrad.data.ranks import Group, Ranks
 from exgrad.data.replicas import one_model
@@ -25,7 +25,7 @@ from exgrad.losses import tokens
 from exgrad.progress import progress_bar
 
 
-class Stream:
+class Runner:
     """This rank's share of `data`, in batches on the model's device. Every pass yields the same batches.
 
     `data` is a DataLoader, a Dataset, a pair (inputs, targets) or a dict. No row is dropped and no padding repeated.
@@ -37,10 +37,10 @@ class Stream:
     `.size` counts the examples of all ranks, `.local_size` this rank's, and `len()` this rank's batches.
     `.model` is the model without the wrappers of DistributedDataParallel and torch.compile.
 
-    >>> stream = Stream(nn.Linear(3, 2), (torch.ones(5, 3), torch.tensor([0, 1, 1, 0, 1])), chunk_size=2)
-    >>> with stream.measuring():
-    ...     losses = [stream.forward(batch)[0] for batch in stream]
-    >>> stream.gather([batch.rows for batch in stream], losses).shape
+    >>> runner = Runner(nn.Linear(3, 2), (torch.ones(5, 3), torch.tensor([0, 1, 1, 0, 1])), chunk_size=2)
+    >>> with runner.measuring():
+    ...     losses, outputs = runner.collect(runner.forward)
+    >>> losses.shape
     torch.Size([5])
     """
 
@@ -48,13 +48,13 @@ class Stream:
         self,
         model: nn.Module,
         data: Data,
-        *,
         loss: Loss | None = None,
         chunk_size: int | None = None,
+        seed: int = 0,
         progress: bool = False,
         group: Group = None,
+        *,
         ordered: bool = False,
-        seed: int = 0,
         description: str = "Measuring",
         takes_sharded: bool = False,
     ) -> None:
@@ -170,36 +170,25 @@ class Stream:
                     if module.training != training:
                         module.train(training)
 
-    def gather(self, rows: Tensor | Sequence[Tensor], values: Tensor | Sequence[Tensor]) -> Tensor:
-        """One value per example, in data set order, on the CPU, and the same on all ranks.
+    def collect(self, measure: Callable[[Batch], Sequence[Tensor]]) -> list[Tensor]:
+        """One pass. Each tensor that `measure` gives for a batch, with a row for every example of every rank.
 
-        Both arguments are a tensor, or a list with one per batch (empty on a rank without rows).
+        The results are in data set order and on the CPU. Batches of sequences may differ in width, and are padded with
+        zeros, or with torch's ignored class if they hold integers.
         """
-        pieces = [(rows, values)] if isinstance(rows, Tensor) and isinstance(values, Tensor) else None
-        if pieces is None:
-            pieces = [(_join(rows), _join(values))] if len(rows) else []
-        # A copy, since a pickled view would take its whole storage along.
-        mine = [
-            (where.to("cpu", copy=True), what.detach().to("cpu", copy=self.ranks.size > 1))
-            for where, what in pieces
-            if len(where)
-        ]
+        # Copies, since a view would keep its whole storage alive.
+        mine = [(batch.rows, [t.detach().to("cpu", copy=True) for t in measure(batch)]) for batch in self]
         everyone = list(chain.from_iterable(self.ranks.gather_objects(mine)))
-        covered = torch.cat([torch.empty(0, dtype=torch.int64), *(where for where, _ in everyone)])
-        if not torch.equal(covered.sort().values, torch.arange(self.size)):
-            raise ExgradError(
-                f"{len(covered)} results came back for {self.size} examples, not one each. "
-                "Gather after one whole pass over the data."
-            )
-        first = everyone[0][1]
-        result = first.new_empty((self.size, *first.shape[1:]))
-        for where, what in everyone:
-            result[where] = what
-        return result
-
-
-def _join(pieces: Tensor | Sequence[Tensor]) -> Tensor:
-    return pieces if isinstance(pieces, Tensor) else torch.cat([torch.as_tensor(p).detach() for p in pieces])
+        results = []
+        while everyone[0][1]:
+            pieces = [(rows, tensors.pop(0)) for rows, tensors in everyone]
+            widest = max((piece for _, piece in pieces), key=lambda piece: piece.shape[1:])
+            padding = IGNORED_CLASS if widest.dtype == torch.int64 else 0
+            result = widest.new_full((self.size, *widest.shape[1:]), padding)
+            for rows, piece in pieces:
+                result[rows, *map(slice, piece.shape[1:])] = piece
+            results.append(result)
+        return results
 
 
 def _check_arguments(model: Any, loss: Any, chunk_size: Any, seed: Any) -> None:
