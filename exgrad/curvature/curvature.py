@@ -23,6 +23,7 @@ from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Leaf, Tree
+from exgrad.flat import FlatSpace
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.freshness import Freshness
 
@@ -272,7 +273,7 @@ def _spectral(matrices: Matrices, position: int | None) -> Tensor:
         return matrices.zeros()
 
     def times(flat: Tensor) -> Tensor:
-        parts = dict(zip(chosen, block.unflatten(flat), strict=True))
+        parts = FlatSpace({at: layout.leaves[at] for at in chosen}).unflatten(flat)
         arrays = matrices.products([parts.get(at) for at in range(len(layout.leaves))])
         products: Tensor = Gradients._of(block, [arrays[at] for at in chosen], matrices.count).flat()
         return products

@@ -18,6 +18,7 @@ from exgrad.curvature.progress import Progress
 from exgrad.eager import eager
 from exgrad.errors import ExgradError
 from exgrad.first_order.trees import Tree
+from exgrad.flat import FlatSpace
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.freshness import Freshness
 from exgrad.solvers import MAX_BYTES
@@ -31,6 +32,7 @@ class MeanCurvature:
 
     def __init__(self, matrices: Matrices, freshness: Freshness) -> None:
         self._matrices, self._layout, self._freshness = matrices, matrices.layout, freshness
+        self._space = FlatSpace(dict(enumerate(self._layout.leaves)))
 
     def matvec(self, v: Tree) -> Tree:
         """The tree H·v. The first call builds a graph that later ones reuse."""
@@ -93,14 +95,14 @@ class MeanCurvature:
         """
         layout, k = self._layout, self._checked(k)
         if start is not None:
-            start = layout.flatten(layout.parse(start, "start", (k,)), 1, k).detach()
+            start = self._space.flatten(dict(enumerate(layout.parse(start, "start", (k,)))), 1, k)
             if not start.isfinite().all():
                 raise ExgradError("start holds NaN or infinity. Pass an earlier call's vectors, or None.")
         with self._operator(progress) as operator:
             values, vectors = solvers.largest_eigenpairs(
                 operator, k, solvers.Limits(rtol, max_bytes=max_bytes), start
             )
-        return values[0], layout.build(layout.unflatten(vectors[0]))
+        return values[0], layout.build(list(self._space.unflatten(vectors[0]).values()))
 
     def to_scipy(self) -> LinearOperator:
         """H as a ``scipy.sparse.linalg.LinearOperator`` on flat vectors, in the order of ``wrt``."""
@@ -136,4 +138,5 @@ class MeanCurvature:
         return [parts.pop(0) / self._matrices.count for _ in vectors]  # each is freed in turn
 
     def _flat(self, vector: Tensor) -> Tensor:
-        return self._layout.flatten(self._times(self._layout.unflatten(vector)))
+        products = self._times(list(self._space.unflatten(vector).values()))
+        return self._space.flatten(dict(enumerate(products)))

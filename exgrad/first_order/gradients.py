@@ -29,6 +29,7 @@ from exgrad.first_order.kronecker import factor_moments, factor_scales
 from exgrad.first_order.parameter import ParameterGradients, guard_together, squares_of, sum_and_squares
 from exgrad.first_order.sketch import KINDS, projections
 from exgrad.first_order.trees import Tree
+from exgrad.flat import FlatSpace
 
 _USE_CHUNKS = "Go through chunks(), or use a reduced quantity such as norms() or gram()."
 
@@ -166,11 +167,12 @@ class Gradients(GradientsBase):
             layout.leaves[0].device,
         )
         require_memory(count * layout.size * dtype.itemsize, device, "The dense result", _USE_CHUNKS)
+        space = FlatSpace(dict(enumerate(layout.leaves)), dtype)
         if self._is_differentiable:
-            return layout.flatten(self._each(lambda g: evaluate(g, _themselves(g)), count), count).to(dtype)
+            stacks = self._each(lambda g: evaluate(g, _themselves(g)), count)
+            return space.flatten(dict(enumerate(stacks)), count, keep_graph=True)
         result = allocate((count, layout.size), dtype, device)
-        windows = zip(result.split([leaf.size for leaf in layout.leaves], 1), layout.leaves, strict=True)
-        self._write([window.view(count, *leaf.shape) for window, leaf in windows])
+        self._write(list(space.views(result).values()))
         return result
 
     def chunks(self, size: int | None = None) -> Iterator[tuple[Tensor, Tree]]:

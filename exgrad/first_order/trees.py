@@ -107,20 +107,6 @@ class Layout(NamedTuple):
                 )
         return buffers
 
-    def flatten(self, values: Sequence[Tensor], *leading: int) -> Tensor:
-        device = self.leaves[0].device
-        pairs = zip(self.leaves, values, strict=True)
-        return torch.cat(
-            [value.reshape(*leading, leaf.size).to(device, self.working) for leaf, value in pairs], -1
-        )
-
-    def unflatten(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split([leaf.size for leaf in self.leaves], -1)
-        return [
-            leaf.shaped(part, *flat.shape[:-1]).to(leaf.device)
-            for leaf, part in zip(self.leaves, parts, strict=True)
-        ]
-
     def values(self, tree: Tree, argument: str, kind: str = "tensor") -> list[Any]:
         names = [leaf.name for leaf in self.leaves]
         if self.container == "tensor":

@@ -17,7 +17,7 @@ from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine.batch import Batch
 from exgrad.optim.engine.options import FLAG, LIMIT, POSITIVE, shared
 from exgrad.optim.engine.slots import Slot, slots_of
-from exgrad.optim.engine.trees import Tree, wide
+from exgrad.optim.engine.trees import wide
 from exgrad.optim.linalg.rounding import (
     FLOAT64_EPS,
     is_rounding_error,
@@ -88,9 +88,11 @@ class FullMatrixAdaGrad(PerExampleOptimizer):
         state["members"] = self._members()
         gradient = columns.flatten({slot.name: slot.grad for slot in slots})
         if self._option("per_example"):
-            rows = torch.cat([_flatten(g.stack(), columns) for g in _last(batch["rows"], window)])
+            rows = torch.cat(
+                [columns.in_model.flatten(g.stack(), len(g)) for g in _last(batch["rows"], window)]
+            )
         else:
-            rows = _flatten({slot.name: slot.grad[None] for slot in slots}, columns)
+            rows = columns.in_model.flatten({slot.name: slot.grad for slot in slots}, 1)
         # Summed again in float64, the gradient agrees with S even in its weakest directions.
         total = rows.to(gradient.device).sum(0, dtype=torch.float64)
         if (multiple := multiple_of(total, gradient, columns.eps)) is not None:
@@ -111,7 +113,7 @@ class FullMatrixAdaGrad(PerExampleOptimizer):
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         if slot.index:
             return {"step": 0}
-        size, window = self._columns().count, self._option("window")
+        size, window = self._columns().size, self._option("window")
         if window is None:
             matrices = {"sum": slot.zeros(size, size, dtype=torch.float64)}
         else:
@@ -135,7 +137,7 @@ class FullMatrixAdaGrad(PerExampleOptimizer):
 
     def _require_memory(self) -> None:
         first, window = slots_of(self)[0].parameter, self._option("window")
-        size = self._columns().count if self._members() else 0
+        size = self._columns().size if self._members() else 0
         # An eigendecomposition holds about four matrices, and moving the window two copies of it.
         if window is None:
             needed, remedy = 32 * size**2, "Pass window= to keep only the last so many gradients."
@@ -154,15 +156,6 @@ def _last(pieces: list[Gradients], count: int | None) -> list[Gradients]:
         for g, start in zip(pieces, starts, strict=False)
         if start + len(g) > surplus
     ]
-
-
-def _flatten(tree: Tree, columns: Columns) -> Tensor:
-    """The rows of a tree of `(N, *shape)`, in which what is absent counts as zero."""
-    count = len(next(iter(tree.values())))
-    parts = [tree[n] if n in tree else p.new_zeros(count, p.numel()) for n, p in columns.parameters.items()]
-    return torch.cat(
-        [part.reshape(count, -1).to(columns.model_device, columns.dtype) for part in parts], dim=1
-    )
 
 
 def _padded(matrix: Tensor, height: int, width: int) -> Tensor:

@@ -93,7 +93,7 @@ class NaturalGradient(PerExampleOptimizer):
     def _check_rows(self, count: int, parameters: Tree) -> None:
         remedy = "Use a smaller batch, or fisher='sampled', which has one row per example and not per output."
         columns = Columns(parameters)
-        require_room(count, columns.count, columns.device, f"a Fisher of {count:,} rows", remedy)
+        require_room(count, columns.size, columns.device, f"a Fisher of {count:,} rows", remedy)
 
     def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
         self._check_rows(sum(len(piece.rows) for piece in batch["rows"]), self._parameters_of(batch))

@@ -6,46 +6,24 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from exgrad.checks import working_dtype
 from exgrad.data import Ranks
 from exgrad.errors import ExgradError
+from exgrad.flat import FlatSpace
 
 T = TypeVar("T")
 
 
-class FlatWeights:
+class FlatWeights(FlatSpace):
     def __init__(self, parameters: dict[str, Tensor], ranks: Ranks) -> None:
         with ranks.together():
             require_measurable(parameters)
-        self.parameters, self.ranks = parameters, ranks
-        self.size = sum(p.numel() for p in parameters.values())
-        self.device = next(iter(parameters.values())).device
-        self.precision = max((p.dtype for p in parameters.values()), key=lambda t: torch.finfo(t).eps)
-        self.dtype = working_dtype(self.precision)
-
-    def zeros(self, *leading: int) -> Tensor:
-        return torch.zeros(*leading, self.size, dtype=self.dtype, device=self.device)
+        super().__init__(parameters)
+        self.ranks = ranks
 
     def signs(self, generator: torch.Generator) -> Tensor:
         """A vector of random ±1, the same on any device."""
         bits = torch.randint(2, (self.size,), generator=generator, dtype=torch.int8, device="cpu")
         return bits.to(self.device, self.dtype).mul_(2).sub_(1)
-
-    def flat(self, tree: Mapping[str, Tensor]) -> Tensor:
-        return torch.cat(
-            [tree[name].detach().to(self.device, self.dtype).ravel() for name in self.parameters]
-        )
-
-    def add_(self, tree: Mapping[str, Tensor], vector: Tensor, alpha: float = 1) -> None:
-        """``vector += alpha * flat(tree)``, without that copy."""
-        pieces = vector.split([p.numel() for p in self.parameters.values()])
-        for (name, parameter), piece in zip(self.parameters.items(), pieces, strict=True):
-            piece.view(parameter.shape).add_(tree[name].detach().to(self.device), alpha=alpha)
-
-    def tree(self, vector: Tensor) -> dict[str, Tensor]:
-        pieces = vector.split([p.numel() for p in self.parameters.values()])
-        pairs = zip(self.parameters.items(), pieces, strict=True)
-        return {name: piece.view(p.shape).to(p) for (name, p), piece in pairs}
 
     def iterate(self, evaluate: Callable[..., Any], solve: Callable[[Callable[..., Any]], T]) -> T:
         """``solve(evaluate)``, where ``evaluate(vectors, *numbers)`` needs every rank.

@@ -78,7 +78,7 @@ class Landscape(FlatWeights):
         """The weights plus ``step``. Their own memory is only set aside, so a caller's graph stays valid."""
         originals = {name: p.data for name, p in self.parameters.items()}
         try:
-            for name, change in self.tree(step).items():
+            for name, change in self.unflatten(step).items():
                 self.parameters[name].data = originals[name] + change
             torch.clear_autocast_cache()
             yield

@@ -66,5 +66,5 @@ def diagonal(
     with landscape:
         total = landscape.zeros()
         for batch in landscape.batches():
-            landscape.add_(mean_of(batch), total, len(batch.rows))
-        return landscape.tree(landscape.mean_over_examples(total, "The diagonal"))
+            landscape.add_(total, mean_of(batch), len(batch.rows))
+        return landscape.unflatten(landscape.mean_over_examples(total, "The diagonal"))

@@ -49,8 +49,8 @@ def gradient_noise_scale(
             with exgrad.stream(landscape.losses(batch), landscape.parameters) as g:
                 variance, batch_mean = g.variance(), g.mean()
             added = len(batch.rows)
-            scatter += added * float(finite(landscape.flat(variance.result()), "The gradient").sum())
-            shift = landscape.flat(batch_mean.result()) - mean
+            scatter += added * float(finite(landscape.flatten(variance.result()), "The gradient").sum())
+            shift = landscape.flatten(batch_mean.result()) - mean
             scatter += _squared_norm(shift) * seen * added / (seen + added)
             seen += added
             mean += shift * (added / seen)

@@ -29,12 +29,12 @@ def preconditioner(optimizer: Optimizer, weights: FlatWeights) -> Tensor | None:
             "Pass the optimizer that trains this one."
         )
     scale = weights.zeros()
-    parts = scale.split([parameter.numel() for parameter in weights.parameters.values()])
-    for parameter, part in zip(weights.parameters.values(), parts, strict=True):
+    for name, part in weights.views(scale).items():
+        parameter = weights.parameters[name]
         state = optimizer.state.get(parameter, {})
         if parameter in groups and (inverse is _identity or float(state.get("step", bool(state)))):
             state = {key: torch.as_tensor(value).to(scale) for key, value in state.items() if key in _KEYS}
-            part.view(parameter.shape).add_(inverse(groups[parameter], state))
+            part.add_(inverse(groups[parameter], state))
     return scale.sqrt_() if scale.any() else None
 
 

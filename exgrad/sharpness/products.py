@@ -77,15 +77,15 @@ class Hessians:
         self, vectors: Tensor, batches: Iterable[tuple[int, Curvature]], *, twice: bool = False
     ) -> tuple[Tensor, Tensor]:
         """H·v for each vector, and from the same pass mean H_i·H_i·v, which is empty unless ``twice``."""
-        landscape, trees = self.landscape, [self.landscape.tree(vector) for vector in vectors]
+        landscape, trees = self.landscape, [self.landscape.unflatten(vector) for vector in vectors]
         # Made at its first use, so that with one batch it does not lie beside the backward pass's own vectors.
         totals = cache(partial(landscape.zeros, len(vectors) * (1 + twice)))
         for count, curvature in batches:
             mean = curvature.mean()
             for row, tree in enumerate(trees):
-                landscape.add_(mean.matvec(tree), totals()[row], count)
+                landscape.add_(totals()[row], mean.matvec(tree), count)
                 if twice:
-                    landscape.add_(curvature.squared_matvec(tree), totals()[len(vectors) + row])
+                    landscape.add_(totals()[len(vectors) + row], curvature.squared_matvec(tree))
             del curvature, mean  # or this batch's graph would lie beside the next one's
         means = landscape.mean_over_examples(totals(), "The Hessian")
         return means[: len(vectors)], means[len(vectors) :]

@@ -68,7 +68,7 @@ def worst_case_rise(
         passes=passes,
         ordered=per_example,
     ) as landscape:
-        axes = radius * (landscape.flat(landscape.parameters).abs() if adaptive else landscape.zeros() + 1)
+        axes = radius * (landscape.flatten(landscape.parameters).abs() if adaptive else landscape.zeros() + 1)
         search = _Search(landscape, axes, limits, one_step)
         rise, converged = search.each_example() if per_example else search.whole_data()
     if not converged:
@@ -116,7 +116,7 @@ class _Search:
             for batch in batches:
                 losses = landscape.losses(batch)
                 total += float(losses.detach().cpu().double().sum())
-                gradient += landscape.flat(gradients(losses, landscape.parameters).sum())
+                gradient += landscape.flatten(gradients(losses, landscape.parameters).sum())
         if not math.isfinite(total):
             raise ExgradError(
                 f"The loss is {total} for some weights within the radius, so it has no finite maximum there. "

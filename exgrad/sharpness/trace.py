@@ -64,5 +64,7 @@ def _probe(landscape: Landscape, curvature: Curvature, probes: int) -> Tensor:
     # Every batch on every rank redraws the same probes, which keeps none of them in memory.
     generator, mean = torch.Generator().manual_seed(landscape.seed), curvature.mean()
     vectors = (landscape.signs(generator) for _ in range(probes))
-    forms = [(landscape.flat(mean.matvec(landscape.tree(vector))) * vector).sum() for vector in vectors]
+    forms = [
+        (landscape.flatten(mean.matvec(landscape.unflatten(vector))) * vector).sum() for vector in vectors
+    ]
     return torch.stack(forms).cpu().double()

@@ -38,8 +38,8 @@ class Linearization:
                 "The closure returned no residuals, so there is nothing to fit. Skip this step."
             )
         remedy = "Use fewer points per step, drawn afresh each time and with momentum=, or a smaller model."
-        require_room(count, columns.count, columns.device, f"{count:,} residuals", remedy)
-        is_wide, alone = count < columns.count, Ranks(False)
+        require_room(count, columns.size, columns.device, f"{count:,} residuals", remedy)
+        is_wide, alone = count < columns.size, Ranks(False)
         self._gathering, self._summing = (ranks, alone) if is_wide else (alone, ranks)
         self._residuals, self._columns = residuals, columns
         self.start = columns.flatten(columns.parameters)
@@ -50,7 +50,7 @@ class Linearization:
         _require_finite(values, "A residual")
         self.r = self._gathered(values)
         self.loss = self.half_square(self.r)
-        pieces = gather_pieces(pieces, self._gathering, columns.model_device)
+        pieces = gather_pieces(pieces, self._gathering, columns.in_model.device)
         rows = Rows(pieces, columns)
         # A Gram matrix in float32 hides all singular values below 3e-4 of the largest.
         if not is_wide or (columns.eps > FLOAT64_EPS and rows.can_be_formed):

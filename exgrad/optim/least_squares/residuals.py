@@ -19,7 +19,7 @@ class Residuals:
 
     def __init__(self, closure: Closure, columns: Columns) -> None:
         self._closure, self._columns = closure, columns
-        self._random_states = _random_states(columns.model_device)
+        self._random_states = _random_states(columns.in_model.device)
         self._blocks = self._call()
         self._shapes = [block.shape for block in self._blocks]
         self.count = sum(block.numel() for block in self._blocks)
@@ -44,7 +44,7 @@ class Residuals:
 
     def again(self) -> Tensor:
         """r at the present parameters, with the random numbers that the first call drew."""
-        device = self._columns.model_device
+        device = self._columns.in_model.device
         later = _random_states(device)
         _set_random_states(device, self._random_states)
         try:

@@ -73,14 +73,12 @@ class DampedFisher:
         """The cheap system, whose Gram matrix has the model's precision, if that is the smaller side."""
         rows = Rows(self.pieces, self.columns)
         return (
-            self._damped(OverRows(rows, self.ranks, self.weights))
-            if len(rows) <= self.columns.count
-            else None
+            self._damped(OverRows(rows, self.ranks, self.weights)) if len(rows) <= self.columns.size else None
         )
 
     def _formed(self) -> DampedSystem:
         rows = FormedRows(self.pieces, self.columns)
-        if len(rows) <= self.columns.count:
+        if len(rows) <= self.columns.size:
             return self._damped(OverRows(rows, self.ranks, self.weights))
         return self._damped(OverColumns(rows, Ranks(False), self.weights))
 

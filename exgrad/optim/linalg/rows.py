@@ -9,42 +9,24 @@ from torch import Tensor
 from exgrad import Gradients
 from exgrad.checks import float64_device
 from exgrad.data import Ranks
-from exgrad.optim.engine.trees import Tree, wide
+from exgrad.flat import FlatSpace
+from exgrad.optim.engine.trees import Tree
 
 MAX_BYTES = 2**28
 # Forming the rows of a wide matrix multiplies its cost by about a layer's width. This is some seconds of a CPU.
 _AFFORDABLE_PRODUCTS = 5e10
 
 
-class Columns:
-    """Converts between trees over some parameters and flat vectors."""
+class Columns(FlatSpace):
+    """Flat float64 vectors, whose trees have at least single precision."""
 
     def __init__(self, parameters: Tree) -> None:
-        self.parameters = parameters
-        self.sizes = [parameter.numel() for parameter in parameters.values()]
-        self.count = sum(self.sizes)
-        self.model_device = next(iter(parameters.values())).device
-        self.device = float64_device(self.model_device)  # of the flat vectors
-        self.dtype = (
-            torch.float64 if any(p.dtype == torch.float64 for p in parameters.values()) else torch.float32
-        )
-        self.eps = max(torch.finfo(parameter.dtype).eps for parameter in parameters.values())
+        self.in_model = FlatSpace(parameters)  # on the model's device, and in its precision
+        super().__init__(parameters, torch.float64, float64_device(self.in_model.device))
+        self.eps = torch.finfo(self.precision).eps
 
-    def flatten(self, tree: Tree) -> Tensor:
-        """What `tree` lacks counts as zero."""
-        parts = [tree[name] if name in tree else torch.zeros_like(p) for name, p in self.parameters.items()]
-        return torch.cat([part.detach().reshape(-1).to(self.device).double() for part in parts])
-
-    def unflatten(self, vector: Tensor) -> Tree:
-        return {
-            name: part.view(parameter.shape).to(parameter.device, wide(parameter.dtype))
-            for (name, parameter), part in zip(self.parameters.items(), vector.split(self.sizes), strict=True)
-        }
-
-    def spread(self, numbers: dict[str, float]) -> Tensor:
-        """Each parameter's number, in all of its entries."""
-        values = torch.tensor([numbers[name] for name in self.parameters], dtype=torch.float64)
-        return values.repeat_interleave(torch.tensor(self.sizes)).to(self.device)
+    def unflatten(self, vectors: Tensor, *, widened: bool = True) -> Tree:
+        return super().unflatten(vectors, widened=widened)
 
 
 class Rows:
@@ -55,7 +37,7 @@ class Rows:
 
     def __init__(self, pieces: list[Gradients], columns: Columns) -> None:
         self.columns, self._pieces = columns, pieces
-        self.stretch = torch.ones(columns.count, dtype=torch.float64, device=columns.device)
+        self.stretch = torch.ones(columns.size, dtype=torch.float64, device=columns.device)
         self._spans = _spans([len(piece) for piece in pieces])
 
     def __len__(self) -> int:
@@ -63,7 +45,7 @@ class Rows:
 
     @property
     def can_be_formed(self) -> bool:
-        return len(self) ** 2 * self.columns.count <= _AFFORDABLE_PRODUCTS
+        return len(self) ** 2 * self.columns.size <= _AFFORDABLE_PRODUCTS
 
     def stretch_by(self, factors: Tensor) -> None:
         self.stretch = self.stretch * factors
@@ -82,7 +64,7 @@ class Rows:
         """Uᵀ w."""
         total = torch.zeros_like(self.stretch)
         for piece, span in zip(self._pieces, self._spans, strict=True):
-            total += self.columns.flatten(piece.sum(weights[span].to(self.columns.dtype)))
+            total += self.columns.flatten(piece.sum(weights[span].to(self.columns.in_model.dtype)))
         return total.mul_(self.stretch)
 
     def gram(self, ranks: Ranks) -> Tensor:
@@ -121,7 +103,7 @@ class FormedRows(Rows):
     """U in float64, whatever the model's precision. If it exceeds `max_bytes`, each use forms it chunk by chunk."""
 
     def __init__(self, pieces: list[Gradients], columns: Columns, max_bytes: int = MAX_BYTES) -> None:
-        height = max(1, max_bytes // (8 * columns.count))
+        height = max(1, max_bytes // (8 * columns.size))
         chunks = [
             piece if len(piece) <= height else piece[start : start + height]
             for piece in pieces
@@ -153,7 +135,7 @@ class FormedRows(Rows):
 
     def normal_matrix(self, weights: Tensor | None) -> Tensor:
         """Uᵀ diag(weights) U."""
-        size = self.columns.count
+        size = self.columns.size
         total = self.stretch.new_zeros(size, size)
         for span, chunk in self._chunks():
             weighted = chunk if weights is None else chunk * weights[span, None]

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -84,9 +83,9 @@ def edge_readings(batches: list[BatchHessian], starts: dict[str, Any]) -> dict[s
 
     def top(key: str, scale: Tensor | float) -> float:
         def multiply(vectors: Tensor) -> Tensor:
-            vector, total = weights.tree(scale * vectors[0]), weights.zeros()
+            vector, total = weights.unflatten(scale * vectors[0]), weights.zeros()
             for product in products:
-                weights.add_(product(vector), total)
+                weights.add_(total, product(vector))
             weights.ranks.sum_([total])
             return (total * scale / count)[None]
 
@@ -102,9 +101,9 @@ def edge_readings(batches: list[BatchHessian], starts: dict[str, Any]) -> dict[s
     if step.scale is not None and math.isfinite(sharpness):
         preconditioned = sharpness if (step.scale == 1).all() else top("preconditioned", step.scale)
         if (rates := step.rates(count)) is not None:
-            sizes = torch.tensor([p.numel() for p in weights.parameters.values()])
-            roots = torch.tensor(rates, dtype=weights.dtype).sqrt().repeat_interleave(sizes)
-            roots = roots.to(weights.device) * step.scale  # R^½
+            roots = (
+                weights.spread(dict(zip(weights.parameters, rates, strict=True))).sqrt() * step.scale
+            )  # R^½
             # If H has no negative curvature and v is its top eigenvector, λmax(R·H) ≥ λ·vᵀRv.
             bound = float(2 / (roots * starts["sharpness"]).square().sum())
             is_one_rate = len(set(rates)) == 1
