@@ -165,7 +165,7 @@ def _exposes_seeds(second: Graph, first: Graph) -> bool:
     reached = {root.node_id for root in second.topology.roots if root}
     for node_id, node in reversed(list(enumerate(second.nodes))):
         if node_id in reached:
-            if node.op_type == CUSTOM or node.grad_fn in first.places:
+            if node.op_type == CUSTOM or node.grad_fn in first.grad_fns:
                 return True
             op = OPS[node.op_type]
             inputs = second.topology.inputs[node_id]
