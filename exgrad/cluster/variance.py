@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from exgrad.cluster.sampler import StratifiedSampler
 from exgrad.data import Data, Group, Loss, Runner
 from exgrad.data.layers import chosen_parameters
 from exgrad.errors import ExgradError
+from exgrad.store.sketches import for_each_part
 
 _ENTRIES_AT_ONCE = 2**21
 
@@ -66,17 +68,8 @@ def gradient_variance(
     >>> round(variance.uniform, 4), round(variance.stratified, 4)
     (0.3556, 0.0)
     """
-    runner = Runner(
-        model,
-        data,
-        loss=loss,
-        chunk_size=chunk_size,
-        progress=progress,
-        group=group,
-        ordered=True,
-        seed=seed,
-        description="Summing gradients",
-    )
+    runner = Runner(model, data, loss, chunk_size, seed, progress, group, ordered=True)
+    runner.description = "Summing gradients"
     with runner.measuring():
         _check_sampler(sampler, runner.size)
         parameters = chosen_parameters(runner.model, None)
@@ -112,18 +105,19 @@ def _add_gradients(
     The variance is a difference of these two results, so both come from the same numbers, in float64.
     """
     wanted = (places >= 0) & (places < len(sums))
-    blocks = sums.split([parameter.numel() for parameter in parameters.values()], dim=1)
+    blocks = dict(zip(parameters, sums.split([p.numel() for p in parameters.values()], 1), strict=True))
+
+    def add(rows: Tensor, part: exgrad.Gradients, names: list[str]) -> None:
+        step = max(1, _ENTRIES_AT_ONCE // max(1, sum(parameters[name].numel() for name in names)))
+        for some in wanted[rows].nonzero()[:, 0].split(step):
+            for name, stack in part[some].stack().items():
+                flat = stack.reshape(len(some), -1).cpu().double()
+                blocks[name].index_add_(0, places[rows[some]], flat)
+                squared_norms.index_add_(0, rows[some], flat.norm(dim=1).square())
+
     for batch in runner:
-        chosen = wanted[batch.rows].nonzero()[:, 0]
-        if not len(chosen):
-            continue
-        gradients = exgrad.gradients(runner.forward(batch)[0], parameters)
-        for some in chosen.split(max(1, _ENTRIES_AT_ONCE // sums.shape[1])):
-            rows, stacked = batch.rows[some], gradients[some].stack()
-            for name, block in zip(parameters, blocks, strict=True):
-                flat = stacked[name].reshape(len(rows), -1).cpu().double()
-                block.index_add_(0, places[rows], flat)
-                squared_norms.index_add_(0, rows, flat.norm(dim=1).square())
+        if wanted[batch.rows].any():
+            for_each_part(runner.forward(batch)[0], parameters, partial(add, batch.rows))
 
 
 def _difference(larger: float, smaller: float) -> float:

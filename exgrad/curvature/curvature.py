@@ -213,6 +213,12 @@ class Curvature:
         arrays, signs = self._matrices.columns()
         return Gradients._of(self._layout, arrays, signs.numel()), signs
 
+    @no_side_effects
+    def _column_losses(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """For streaming ``columns()``: for each c, losses whose gradients are the u[i·C + c], and signs[:, c]."""
+        assert isinstance(self._matrices, GaussNewton)
+        return map(no_side_effects(self._matrices.column_losses), range(self._matrices.width))
+
     @property
     def _dense_bytes(self) -> int:
         return len(self) * self._layout.size * self._layout.working.itemsize

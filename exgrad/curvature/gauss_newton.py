@@ -186,6 +186,13 @@ class GaussNewton(Matrices):
         arrays, signs = self._block(range(width))
         return [array and interleaved(array) for array in arrays], signs.T.contiguous()
 
+    def column_losses(self, column: int) -> tuple[Tensor, Tensor]:
+        """For one column r, the numbers ⟨r_i, outputs_i⟩, whose gradients are the u_i, and their signs."""
+        seeds, signs = self._columns.take(range(column, column + 1))
+        with torch.enable_grad():
+            products = seeds.detach().to(self._loss.outputs.dtype) * self._loss.outputs
+            return self._loss.entries.gather(products).squeeze(0).sum(1), signs[0]
+
     def _drawn(self, probes: int, seed: int) -> Iterator[list[DiagonalPart]]:
         """A probe is one sampled column u, or two of opposite signs, with u₊² − u₋² = (u₊ + u₋)·(u₊ − u₋)."""
         columns, dtype = self._loss.columns(probes, seed), self._loss.outputs.dtype

@@ -1,6 +1,8 @@
 """The Fisher of a data set, approximated by eigenvalue-corrected K-FAC (George et al., 2018)."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -16,9 +18,12 @@ from exgrad.errors import ExgradError
 from exgrad.factors import eigenbasis, fisher_factors
 from exgrad.store.origin import Origin
 from exgrad.store.probe import Probe
+from exgrad.store.sketches import for_each_part
 
 Fisher = Literal["auto", "exact", "sampled", "empirical"]
 Bases = dict[str, tuple[Tensor | None, ...] | None]
+# For a batch, pairs of losses and signs. With u_i the gradient of a pair's loss i, F_i = Σ sign_i · u_i u_iᵀ.
+FisherTerms = Callable[[Batch], Iterator[tuple[Tensor, Tensor]]]
 
 # An exact Fisher takes a backward pass for each output. On a larger data set, the error of sampling averages out.
 _MOST_EXACT_OUTPUTS, _MOST_EXACT_COLUMNS = 32, 2**13
@@ -57,9 +62,7 @@ class EKFAC:
         progress: bool = False,
         group: Group = None,
     ) -> None:
-        runner = Runner(
-            model, train, loss=loss, chunk_size=chunk_size, progress=progress, group=group, seed=seed
-        )
+        runner = Runner(model, train, loss, chunk_size, seed, progress, group)
         with runner.measuring():
             if fisher not in ("auto", "exact", "sampled", "empirical"):
                 raise ExgradError(
@@ -68,14 +71,16 @@ class EKFAC:
             if max_dim is not None:
                 require_count(max_dim, "max_dim", least=0)
             parameters = chosen_parameters(runner.model, layers)
-            if len(set(runner.ranks.gather_objects((fisher, max_dim, *parameters)))) > 1:
+            if not runner.ranks.agree(fisher, max_dim, *parameters):
                 raise ExgradError(
                     "The ranks would measure different matrices. Pass the same fisher, max_dim and layers on each."
                 )
-            source = _FisherRows(runner, parameters, fisher, require_count(samples, "samples"), int(seed))
+            terms = partial(_terms, runner, parameters, fisher, require_count(samples, "samples"), int(seed))
             self._origin, self._examples = Origin.of(runner.model, parameters), runner.size
-            self.bases = dict.fromkeys(parameters) if max_dim == 0 else _bases(source, max_dim)
-            self.eigenvalues = _diagonal(source, self.bases)
+            self.bases: Bases = dict.fromkeys(parameters)
+            if max_dim != 0:
+                self.bases |= _bases(runner, parameters, terms, max_dim)
+            self.eigenvalues = _diagonal(runner, parameters, terms, self.bases)
             self._probe = Probe.of(runner, parameters)
 
     def __repr__(self) -> str:
@@ -83,55 +88,49 @@ class EKFAC:
         return f"EKFAC({factored} parameters with factors, {len(self.bases) - factored} diagonal)"
 
 
-class _FisherRows:
-    """Yields, for each batch, rows u and their signs, with Σ F_i = Σ sign·u uᵀ, and the number of examples."""
-
-    def __init__(
-        self, runner: Runner, parameters: Mapping[str, Tensor], fisher: Fisher, samples: int, seed: int
-    ) -> None:
-        self.runner, self.parameters = runner, parameters
-        self._fisher, self._samples, self._seed = fisher, samples, seed
-
-    def __iter__(self) -> Iterator[tuple[exgrad.Gradients, Tensor, int]]:
-        return ((*self._rows(batch), len(batch.rows)) for batch in self.runner)
-
-    def _rows(self, batch: Batch) -> tuple[exgrad.Gradients, Tensor]:
-        losses, outputs = self.runner.forward(batch)
-        require_finite_rows(losses.isfinite(), "losses", batch.rows)
-        if self._fisher == "empirical":
-            return exgrad.gradients(losses, self.parameters), torch.ones(len(losses))
-        otherwise = "To use the gradients' own outer products, pass curvature=EKFAC(model, train, fisher='empirical')."
-        if not isinstance(outputs, Tensor):
-            raise ExgradError(
-                f"The model returned {describe(outputs)}, but the Fisher needs its outputs as one tensor. {otherwise}"
-            )
-        losses, outputs = with_logits(losses, outputs, lambda given: self.runner.losses(given, batch))
-        width = outputs.numel() / len(losses)
-        is_small = width <= _MOST_EXACT_OUTPUTS and width * self.runner.size <= _MOST_EXACT_COLUMNS
-        samples = None if self._fisher == "exact" or (self._fisher == "auto" and is_small) else self._samples
-        seed = int(np.random.SeedSequence([self._seed % 2**64, int(batch.rows[0])]).generate_state(1)[0])
-        try:
-            matrices = exgrad.gauss_newton(losses, outputs, self.parameters, samples=samples, seed=seed)
-        except ExgradError as error:
-            raise ExgradError(
-                f"The Fisher cannot be computed from the model's outputs. {error} {otherwise}"
-            ) from error
-        rows, signs = matrices.columns()
-        return rows, signs.flatten()
+def _terms(
+    runner: Runner, parameters: Mapping[str, Tensor], fisher: Fisher, samples: int, seed: int, batch: Batch
+) -> Iterator[tuple[Tensor, Tensor]]:
+    losses, outputs = runner.forward(batch)
+    require_finite_rows(losses.isfinite(), "losses", batch.rows)
+    if fisher == "empirical":
+        return iter([(losses, torch.ones(len(losses)))])
+    otherwise = (
+        "To use the gradients' own outer products, pass curvature=EKFAC(model, train, fisher='empirical')."
+    )
+    if not isinstance(outputs, Tensor):
+        raise ExgradError(
+            f"The model returned {describe(outputs)}, but the Fisher needs its outputs as one tensor. {otherwise}"
+        )
+    losses, outputs = with_logits(losses, outputs, partial(runner.losses, batch=batch))
+    width = outputs.numel() / len(losses)
+    is_small = width <= _MOST_EXACT_OUTPUTS and width * runner.size <= _MOST_EXACT_COLUMNS
+    draws = None if fisher == "exact" or (fisher == "auto" and is_small) else samples
+    seed = int(np.random.SeedSequence([seed % 2**64, int(batch.rows[0])]).generate_state(1)[0])
+    try:
+        return exgrad.gauss_newton(losses, outputs, parameters, samples=draws, seed=seed)._column_losses()
+    except ExgradError as error:
+        raise ExgradError(
+            f"The Fisher cannot be computed from the model's outputs. {error} {otherwise}"
+        ) from error
 
 
-def _bases(source: _FisherRows, max_dim: int | None) -> Bases:
-    runner, parameters = source.runner, source.parameters
-    runner.description = "Kronecker factors"
+def _bases(
+    runner: Runner, parameters: Mapping[str, Tensor], terms: FisherTerms, max_dim: int | None
+) -> Bases:
+    """Of the parameters that have factors. Any basis is valid, so batches in which one has none do no harm."""
     totals: dict[str, list[Tensor]] = {}
-    for rows, _, count in source:
-        for name, pair in fisher_factors(rows, count, max_dim).items():
-            # Any basis is valid, so batches in which a parameter has no factors do no harm.
+
+    def add(part: exgrad.Gradients, _: list[str]) -> None:
+        for name, pair in fisher_factors(part, len(part), max_dim).items():
             if pair is not None:
                 sums = totals.setdefault(name, [torch.zeros_like(side) for side in pair])
-                for total, side in zip(sums, pair, strict=True):
-                    total.add_(side, alpha=count / runner.size)
-        del rows
+                torch._foreach_add_(sums, pair, alpha=len(part) / runner.size)
+
+    runner.description = "Kronecker factors"
+    for losses, _ in chain.from_iterable(map(terms, runner)):
+        for_each_part(losses, parameters, add)
+        del losses  # and with them the graph, before the next is built
     # A rank without examples, or one that never used an expert, has fewer factors than the others.
     layouts = {name: [(side.shape, side.dtype) for side in pair] for name, pair in totals.items()}
     for theirs in runner.ranks.gather_objects(layouts):
@@ -144,28 +143,25 @@ def _bases(source: _FisherRows, max_dim: int | None) -> Bases:
     for at, side in enumerate(sides):
         side[:] = eigenbasis(side)[1] if at % runner.ranks.size == runner.ranks.rank else 0
     runner.ranks.sum_(sides)
-    found: Bases = {
-        name: tuple(side if side.ndim == 2 else None for side in pair) for name, pair in totals.items()
-    }
-    return {name: found.get(name) for name in parameters}
+    return {name: tuple(side if side.ndim == 2 else None for side in pair) for name, pair in totals.items()}
 
 
-def _diagonal(source: _FisherRows, bases: Bases) -> dict[str, Tensor]:
-    runner = source.runner
+def _diagonal(
+    runner: Runner, parameters: Mapping[str, Tensor], terms: FisherTerms, bases: Bases
+) -> dict[str, Tensor]:
+    totals = {name: torch.zeros_like(p, dtype=working_dtype(p.dtype)) for name, p in parameters.items()}
+
+    def add(signs: Tensor, part: exgrad.Gradients, names: list[str]) -> None:
+        rotated = part.in_basis({name: bases[name] for name in names})
+        for sign in signs.unique().tolist():
+            rows = rotated if (signs == sign).all() else rotated[signs == sign]
+            for name, moment in rows.second_moment().items():
+                totals[name].add_(moment, alpha=sign * len(rows) / runner.size)
+
     runner.description = "Eigenvalues"
-    totals = {
-        name: torch.zeros_like(parameter, dtype=working_dtype(parameter.dtype))
-        for name, parameter in source.parameters.items()
-    }
-    for rows, signs, _ in source:
-        negative = signs.cpu() < 0
-        parts = [(1, rows)]
-        if negative.any():
-            parts = [(sign, rows[mask]) for sign, mask in ((1, ~negative), (-1, negative)) if mask.any()]
-        for sign, part in parts:
-            for name, moment in part.in_basis(bases).second_moment().items():
-                totals[name].add_(moment, alpha=sign * len(part) / runner.size)
-        del rows, parts, part
+    for losses, signs in chain.from_iterable(map(terms, runner)):
+        for_each_part(losses, parameters, partial(add, signs.cpu()))
+        del losses
     runner.ranks.sum_(totals.values())
     _require_finite(totals.values())
     return {name: total.clamp_(min=0) for name, total in totals.items()}  # a loss need not be convex

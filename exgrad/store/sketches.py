@@ -1,13 +1,24 @@
-"""A batch's gradients as a few numbers each, for the store, clustering and the mislabel tracker."""
+"""A batch's gradients in the memory of a training step: as a few numbers each, or some parameters at a time."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from exgrad import Gradients
 from exgrad.streaming import StepStream
+
+
+def for_each_part(
+    losses: Tensor, parameters: Mapping[str, Tensor], use: Callable[[Gradients, list[str]], object]
+) -> None:
+    """One pass, which hands `use` the gradients by some of the parameters at a time, and those parameters' names."""
+    stream = StepStream(losses, parameters)
+    handle = stream.each(lambda part: use(part, [leaf.name for leaf in part._layout.leaves]))
+    stream.close()
+    handle.result()  # it raises if the pass was refused
 
 
 def sketches_and_norms(

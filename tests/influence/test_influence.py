@@ -1,12 +1,14 @@
 """Influence against dense matrices from the plain loop."""
 
 import copy
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import exgrad
@@ -230,6 +232,47 @@ def test_a_language_model(max_dim):
     for normalize in (False, True):
         found = scores(model, train, train, curvature=curvature, damping=0.01, loss=loss, normalize=normalize)
         assert_close(found, formula(flat, corrected(fisher, model, curvature.bases), flat, 0.01, normalize))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fisher", ["exact", "sampled"])
+def test_outputs_may_hold_their_examples_on_any_axis(fisher):
+    torch.manual_seed(0)
+    model, train = nn.Linear(3, 4).double(), (torch.randn(6, 2, 3).double(), torch.randint(4, (6, 2)))
+    by_time = Then(model, lambda logits: logits.transpose(0, 1).contiguous())
+
+    def loss(logits, targets):
+        return cross_entropy(logits.permute(1, 2, 0), targets).sum(1)
+
+    found = EKFAC(by_time, train, loss=loss, fisher=fisher, samples=40, max_dim=0).eigenvalues
+    expected = dense(by_time, train, loss)[1].diag()
+    assert_close(oracle.flatten(found, 0), expected, rtol=1e-9 if fisher == "exact" else 0.3, atol=0)
+
+
+class Deep(nn.Module):
+    """Checkpointed layers. It notes how many of their recomputed activations are alive at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(12))
+        self.activations, self.most_alive = [], 0
+
+    def block(self, layer, x):
+        self.activations.append(weakref.ref((hidden := x.tanh()).untyped_storage()))
+        self.most_alive = max(self.most_alive, sum(one() is not None for one in self.activations))
+        return layer(hidden)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(self.block, layer, x, use_reentrant=False)
+        return x.mean(1)[:, :2]
+
+
+@pytest.mark.parametrize("fisher", ["exact", "sampled", "empirical"])
+def test_ekfac_drops_each_layers_factors_as_it_goes(fisher):
+    model = Deep()
+    EKFAC(model, (torch.randn(8, 512, 64), torch.arange(8) % 2), fisher=fisher)
+    assert model.most_alive <= 4
 
 
 @pytest.mark.parametrize("sketch_dim", [16, 80])
