@@ -9,7 +9,7 @@ from exgrad.curvature.curvature import Curvature
 from exgrad.curvature.entry import gauss_newton, hessians
 from exgrad.einsum.memory import empty_cache
 from exgrad.errors import ConvergenceWarning, ExgradError, SlowPathWarning
-from exgrad.first_order.check import check
+from exgrad.first_order.against_loop import check
 from exgrad.first_order.directional import directional
 from exgrad.first_order.entry import grad, gradients, input_gradients
 from exgrad.first_order.gradients import Gradients

@@ -9,16 +9,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import BackwardHook, RemovableHandle
 
 from exgrad.capture import slow
-from exgrad.capture.boundary import Division
-from exgrad.graph.calls import Hook, no_side_effects, put_first, users_hooks
-from exgrad.graph.graph import Graph
+from exgrad.capture.division import Division
+from exgrad.graph.calls import Attach, Hook, no_side_effects, put_first, users_hooks
 from exgrad.graph.nodes import LEAF, Grads
 from exgrad.graph.passes import Seeds, gradients_at
 from exgrad.graph.topology import Edge
@@ -37,13 +36,14 @@ class _Sent(NamedTuple):
 class HookWatch:
     """Leaves the targets below such a hook to the loop."""
 
-    def __init__(self, graph: Graph, division: Division, count: int, findings: slow.Findings) -> None:
-        self._graph, self._division, self._count, self._findings = graph, division, count, findings
+    def __init__(self, division: Division, findings: slow.Findings) -> None:
+        self._graph, self._division, self._findings = division.graph, division, findings
         self._sent: dict[Edge, list[_Sent]] = defaultdict(list)
         self._handles: dict[int, tuple[RemovableHandle, RemovableHandle]] = {}  # before and after each node
 
-    def attach(self, attach: Callable[[Any, Hook], RemovableHandle]) -> None:
-        """``attach(register, hook)`` puts a hook in its place for the pass."""
+    def attach(self, attach: Attach, seeds: Seeds) -> None:
+        for root, seed in seeds:
+            self._sent[root] = [_Sent(seed, seed._version)]
         for node_id, node in enumerate(self._graph.nodes):
             if node_id not in self._division.boundary.shared and node.op_type != LEAF:
                 before = attach(node.grad_fn.register_prehook, partial(self.arrive, node_id))
@@ -51,10 +51,6 @@ class HookWatch:
                 self._handles[node_id] = before, after
                 if users_hooks(after):
                     put_first(after)
-
-    def start(self, seeds: Seeds) -> None:
-        for root, seed in seeds:
-            self._sent[root] = [_Sent(seed, seed._version)]
 
     def arrive(self, node_id: int, deltas: Grads) -> None:
         for edge in self._graph.topology.outputs[node_id]:
@@ -91,7 +87,9 @@ class HookWatch:
         if isinstance(owners, Unowned):
             weights = weights[0]
         else:
-            weights = weights[on_device(owners, delta.shape, self._count, delta.device) % len(weights)]
+            weights = weights[
+                on_device(owners, delta.shape, self._division.count, delta.device) % len(weights)
+            ]
         trial = delta.abs() + sent[0].gradient.abs()  # the hooks may have left nothing
         return not _differ(through_hooks(weights * trial), 16 * weights * through_hooks(trial / 16), 64)
 

@@ -10,20 +10,22 @@ from typing import TypeAlias
 from torch import Tensor
 
 from exgrad.capture import slow
-from exgrad.capture.boundary import Boundary
+from exgrad.capture.hooks import HookWatch
 from exgrad.capture.loop import loop_over_graph, loop_over_node
-from exgrad.capture.reading import Flow, Reading
+from exgrad.capture.reading import Flow
 from exgrad.capture.shared import carry_down
 from exgrad.capture.terms import evened, is_one_sweep, merged
 from exgrad.capture.uses import Unread, UseReader
 from exgrad.einsum.expression import Einsum
+from exgrad.einsum.memory import release_gaps
 from exgrad.einsum.reshaping import with_common_shape
 from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
+from exgrad.graph.calls import Attach, may_be_hooked
 from exgrad.graph.nodes import Grads
 from exgrad.graph.passes import Seeds
 from exgrad.graph.topology import Edge, Mask, positions_in
-from exgrad.ownership.owners import Owners
+from exgrad.ops.custom import has_users_function
 
 # Takes a target's position, and its gradients as (column, example, *axes), where the axes split its shape.
 Consumer: TypeAlias = Callable[[int, EinsumSum], None]
@@ -34,7 +36,7 @@ class Overwritten(ExgradError):
 
 
 class Listener:
-    """Give it each use's δ before that node runs, and then call ``finish``. Zero gradients are left out.
+    """``attach`` it, give it each use's δ before that node runs, and call ``finish``. Zero gradients are left out.
 
     Args:
         copy_below: the size in bytes under which it copies a δ that autograd goes on to use, since a later hook
@@ -42,14 +44,19 @@ class Listener:
         can_wait: the graph outlives the pass, so the loops can all be taken together at the end.
     """
 
-    def __init__(
-        self, reader: UseReader, boundary: Boundary, consume: Consumer, copy_below: float, can_wait: bool
-    ) -> None:
-        self._reader, self._boundary, self._consume = reader, boundary, consume
-        self._copy_below, self._can_wait = copy_below, can_wait
-        self._reading: Reading = reader.reading
-        self._topology = self._reading.graph.topology
-        self._awaited = dict(boundary.user_counts)  # the nodes to come, and how many users each waits for
+    def __init__(self, reader: UseReader, consume: Consumer, copy_below: float, can_wait: bool) -> None:
+        self._reader, self._consume, self._can_wait = reader, consume, can_wait
+        self.reading = reading = reader.reading
+        self.findings = reading.findings
+        self._boundary, self._topology = reading.division.boundary, reading.graph.topology
+        # A user's backward may overwrite the gradient that it gets, with a kernel that leaves no trace.
+        self._copy_below = inf if has_users_function(reading.graph) else copy_below
+        # Shares are what the pass forms, whatever its hooks do.
+        needs_watch = not reading.division.ownership.split and may_be_hooked(reading.graph)
+        self.watch = HookWatch(reading.division, reading.findings) if needs_watch else None
+        self._awaited = dict(
+            self._boundary.user_counts
+        )  # the nodes to come, and how many users each waits for
         self._pending: dict[Edge, list[Einsum]] = defaultdict(list)
         self._final: dict[Edge, list[Einsum]] = defaultdict(list)
         self._unread: list[Unread] = []
@@ -57,8 +64,20 @@ class Listener:
         self._done: Mask = 0
         self._is_busy = False
 
+    def attach(self, attach: Attach, seeds: Seeds) -> None:
+        """The hooks that a pass from these seeds needs, besides those that hand over the δs."""
+        if self.watch:
+            self.watch.attach(attach, seeds)
+        for node_id in self._boundary.pauses if self.reading.division.ownership.device.type == "cpu" else ():
+            # Or the small δs of a loop's many steps would pin the heap.
+            attach(self.reading.graph.nodes[node_id].grad_fn.register_prehook, lambda _: release_gaps())
+
     def receive(self, node_id: int, deltas: Grads) -> None:
         if self._is_busy:  # this is a pass that the reading itself has started
+            return
+        if self.watch:  # a node that does not run, or runs already, calls no hook for it
+            self.watch.arrive(node_id, deltas)
+        if node_id not in self._boundary.uses:
             return
         self._is_busy = True
         if self._copy_below == inf or node_id in self._boundary.aliased:
@@ -73,10 +92,10 @@ class Listener:
                 self._borrow(self._topology.below[node_id], [delta for delta, _ in unread.deltas.values()])
                 self._unread.append(unread)
             else:
-                if not self._reading.findings.reported:  # the others come together, at the end
+                if not self.findings.reported:  # the others come together, at the end
                     self._report()
                 self._loop_over(unread)
-        self._reading.saved_tensors.forget()
+        self.reading.saved_tensors.forget()
         self._is_busy = False
 
     def require_intact(self) -> None:
@@ -88,33 +107,32 @@ class Listener:
             )
         self._borrowed = [entry for entry in self._borrowed if entry[0] & ~self._done]
 
-    def finish(self, seeds: Seeds | None, owners: Sequence[Owners]) -> None:
-        """After the pass. ``seeds`` and their ``owners`` are for the loop, and None if the graph is gone."""
-        findings = self._reading.findings
+    def finish(self, seeds: Seeds | None) -> None:
+        """After the pass. ``seeds`` are for the loop, and None if the graph is gone."""
         self.require_intact()
-        if findings.needs_loop and seeds is None and self._may_loop:
-            raise slow.no_loop(findings.slow.values())
+        if self.findings.needs_loop and seeds is None and self._may_loop:
+            raise slow.no_loop(self.findings.slow.values())
         self._report()
         while self._unread:
             self._loop_over(self._unread.pop())
         for node_id in self._boundary.sources:
             if node_id in self._awaited:  # it has no δ to wait for, or the pass did not reach it
                 self._complete(node_id)
-        if findings.needs_loop and seeds is not None and self._may_loop:
-            for flow in loop_over_graph(self._reading, seeds, owners):
+        if self.findings.needs_loop and seeds is not None and self._may_loop:
+            for flow in loop_over_graph(self.reading, seeds):
                 self._hand_over(flow.edge, flow.terms)
-            findings.note_loop()
+            self.findings.note_loop()
 
     def _report(self) -> None:
-        if reasons := self._reading.findings.unreported():
-            self._reading.options.report(reasons)
+        if reasons := self.findings.unreported():
+            self.reading.options.report(reasons)
 
     @property
     def _may_loop(self) -> bool:
-        return not (self._reading.options.strict and self._reading.findings.slow)
+        return not (self.reading.options.strict and self.findings.slow)
 
     def _add(self, flows: Iterable[Flow]) -> None:
-        reading = self._reading
+        reading = self.reading
         for edge, terms, rule, is_final in flows:
             targets = self._topology.targets_at[edge] if is_final else self._topology.reach(edge)
             if 0 in reading.graph.shape(edge):
@@ -127,22 +145,22 @@ class Listener:
                     self._borrow(targets, term.tensors())
                 (self._final if is_final else self._pending)[edge].append(term)
             if rule:
-                reading.findings.rules.append((targets, rule))
+                self.findings.rules.append((targets, rule))
 
     def _borrow(self, targets: Mask, tensors: Iterable[Tensor]) -> None:
         self._borrowed += [(targets, tensor, tensor._version) for tensor in tensors]
 
     def _note(self, unread: Unread) -> None:
-        graph, findings = self._reading.graph, self._reading.findings
+        graph, findings = self.reading.graph, self.findings
         for _, edge in unread.inputs:
             # Pulling the batch's activations back for each example would cost no less than the loop.
-            is_batch = self._can_wait and slow.carries_batch(graph, edge, self._reading.count)
+            is_batch = self._can_wait and slow.carries_batch(graph, edge, self.reading.count)
             note = findings.leave_to_loop if is_batch else findings.note_slow
             note(self._topology.reach(edge), slow.unread(graph, unread.node_id, edge))
 
     def _loop_over(self, unread: Unread) -> None:
         if self._may_loop:
-            self._add(loop_over_node(self._reading, unread))
+            self._add(loop_over_node(self.reading, unread))
         self._complete(unread.node_id)
 
     def _complete(self, node_id: int) -> None:
@@ -153,9 +171,9 @@ class Listener:
             del self._awaited[node_id]
             for edge in topology.outputs[node_id]:
                 terms = self._pending.pop(edge, [])
-                if terms and topology.below[node_id] & ~self._reading.findings.needs_loop:
-                    self._add(carry_down(self._reading, edge, terms))
-                if (targets := topology.targets_at.get(edge, 0)) & ~self._reading.findings.needs_loop:
+                if terms and topology.below[node_id] & ~self.findings.needs_loop:
+                    self._add(carry_down(self.reading, edge, terms))
+                if (targets := topology.targets_at.get(edge, 0)) & ~self.findings.needs_loop:
                     self._hand_over(edge, self._final.pop(edge, []) + terms)
                 self._done |= targets
             for below in self._boundary.inputs[node_id]:
@@ -164,7 +182,7 @@ class Listener:
                     ready.append(below)
 
     def _hand_over(self, edge: Edge, terms: Sequence[Einsum]) -> None:
-        reading, targets = self._reading, self._topology.targets_at[edge]
+        reading, targets = self.reading, self._topology.targets_at[edge]
         shape, example = reading.graph.shape(edge), len(reading.columns)
         if not terms or 0 in shape:
             return

@@ -24,11 +24,11 @@ from exgrad.progress import progress_bar
 _PATIENCE_SECONDS = 3.0
 
 
-def loop_over_graph(reading: Reading, seeds: Seeds, owners: Sequence[Owners]) -> list[Flow]:
+def loop_over_graph(reading: Reading, seeds: Seeds) -> list[Flow]:
     targets = reading.graph.topology.targets_at
     edges = [edge for edge in targets if targets[edge] & reading.findings.needs_loop]
     run = partial(gradients_at, reading.graph, edges=edges)
-    return list(map(Flow, edges, _loop(reading, run, seeds, owners, edges)))
+    return list(map(Flow, edges, _loop(reading, run, seeds, reading.division.ownership.roots, edges)))
 
 
 def loop_over_node(reading: Reading, unread: Unread) -> list[Flow]:

@@ -50,7 +50,7 @@ def how_examples_mix(capture: Capture, wrt: object) -> str | None:
         return ACROSS_EXAMPLES
     if division.needs_probe:  # only the capture's own is taken
         return None if whole is capture else _UNTESTED
-    is_mixed = any(reason.mixes for _, reason in division.slow_targets()) or _shares_the_batch(whole)
+    is_mixed = division.findings().mixes or _shares_the_batch(whole)
     return ACROSS_EXAMPLES if is_mixed else None
 
 

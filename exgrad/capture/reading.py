@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from exgrad.capture.division import Division
 from exgrad.capture.slow import Findings, SlowReason
 from exgrad.capture.terms import COLUMN, EXAMPLE
 from exgrad.checks import working_dtype
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.einsum.expression import Einsum, Indices
-from exgrad.graph.graph import Graph
+from exgrad.einsum.sums import EinsumSum
 from exgrad.graph.nodes import Node, SavedTensors
 from exgrad.graph.topology import Edge
 from exgrad.ops.base import OPS, NodeInput, ParameterUse
@@ -27,6 +27,11 @@ class Options(NamedTuple):
     report: Callable[[dict[int, SlowReason]], None] = lambda reasons: None  # called before their loops
 
 
+class Captured(NamedTuple):
+    gradients: list[EinsumSum | None]  # for each target, as a consumer gets them, or None for zero
+    findings: Findings
+
+
 class Flow(NamedTuple):
     """Terms of each example's gradient by the tensor at ``edge``."""
 
@@ -36,22 +41,14 @@ class Flow(NamedTuple):
     is_final: bool = False  # they are for the targets at this edge alone: those below it get their own
 
 
-@dataclass(frozen=True, slots=True)
 class Reading:
-    graph: Graph
-    count: int
-    options: Options
-    findings: Findings
-    saved_tensors: SavedTensors = field(default_factory=SavedTensors)
-
-    @property
-    def columns(self) -> Indices:
-        return (COLUMN,) if self.options.columns else ()
-
-    @property
-    def leading(self) -> Indices:
-        """The indices that a term has before those of its tensor."""
-        return (COLUMN, EXAMPLE) if self.options.columns else (EXAMPLE,)
+    def __init__(self, division: Division, options: Options) -> None:
+        self.division, self.graph, self.count = division, division.graph, division.count
+        self.options, self.findings = options, division.findings()
+        self.saved_tensors = SavedTensors()
+        # The indices that a δ has before those of its tensor, and those that a term has.
+        self.columns: Indices = (COLUMN,) if options.columns else ()
+        self.leading: Indices = (*self.columns, EXAMPLE)
 
     def dtype(self, edge: Edge) -> torch.dtype:
         return working_dtype(self.graph.dtype(edge))

@@ -28,15 +28,15 @@ class Findings:
         self._count = count
         self.reported: set[int] = set()
         self.rules: list[tuple[Mask, str]] = []
-        self.costs: list[
-            tuple[Mask, str]
-        ] = []  # what took more than the pass, or holds more than the factors
+        self.costs: list[tuple[Mask, str]] = []  # what took more than the pass, or holds more than factors
         self.slow: dict[int, SlowReason] = {}  # by a target's position
         self.needs_loop: Mask = 0  # the targets that need the loop over the whole graph
+        self.mixes = False
 
     def note_slow(self, targets: Mask, reason: SlowReason) -> None:
-        if self._count > 1:  # for one example, a pass per example is the fast path
+        if targets and self._count > 1:  # for one example, a pass per example is the fast path
             self.slow = dict.fromkeys(positions_in(targets), reason) | self.slow
+            self.mixes |= reason.mixes
 
     def leave_to_loop(self, targets: Mask, reason: SlowReason) -> None:
         self.note_slow(targets, reason)
@@ -50,6 +50,17 @@ class Findings:
     def note_loop(self) -> None:
         others = [(targets & ~self.needs_loop, rule) for targets, rule in self.rules]
         self.rules = [*others, (self.needs_loop, "loop")]
+
+    def costs_of_loops(self) -> list[tuple[Mask, str]]:
+        cost = f"so it took {self._count} backward passes, and all {self._count} gradients are held"
+        return [(1 << at, f"{reason.cause}, {cost}") for at, reason in self.slow.items()]
+
+    def extend(self, other: Findings) -> None:
+        """With those of another pass, for other targets."""
+        self.rules += other.rules
+        self.costs += other.costs
+        self.slow |= other.slow
+        self.mixes |= other.mixes
 
 
 BATCH_NORM = SlowReason(
@@ -138,7 +149,3 @@ def batched_passes(name: str, columns: int, size: int) -> str:
 
 def copies_of_delta(name: str, count: int) -> str:
     return f"the examples share the rows of {name}, so its output's gradient is held {count} times"
-
-
-def looping(reason: SlowReason, count: int) -> str:
-    return f"{reason.cause}, so it took {count} backward passes, and all {count} gradients are held"

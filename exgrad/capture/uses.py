@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from exgrad.capture import slow
-from exgrad.capture.boundary import Division, Inputs
-from exgrad.capture.reading import Flow, Reading
+from exgrad.capture.boundary import Inputs
+from exgrad.capture.reading import Captured, Flow, Reading
 from exgrad.capture.terms import separate
 from exgrad.einsum.expression import Einsum, axis_names
 from exgrad.einsum.memory import to_device
-from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
 from exgrad.graph.columns import for_each_column
 from exgrad.graph.nodes import CUSTOM, Grads, Node
@@ -32,11 +31,9 @@ from exgrad.ownership.owners import Owners, as_table, joined, on_device, simples
 from exgrad.ownership.structure import parameter_views
 
 OwnedDeltas: TypeAlias = dict[int, tuple[Tensor, Owners]]  # by output
-# A capture on another graph: from roots, their owners, their seeds and targets, to each target's gradients,
-# and the positions of those that were slow.
+# A capture on another graph: from its roots, their owners, their seeds and its targets.
 Nested: TypeAlias = Callable[
-    [Sequence[Tensor], Sequence[Owners], Sequence[Tensor], Sequence[Tensor]],
-    tuple[Sequence[EinsumSum | None], Container[int]],
+    [Sequence[Tensor], Sequence[Owners], Sequence[Tensor], Sequence[Tensor]], Captured
 ]
 Covered: TypeAlias = dict[int, list[Flow]]  # by slot. One that is absent could not be read
 
@@ -50,12 +47,11 @@ class Unread(NamedTuple):
 
 
 class UseReader:
-    """Turns the δs at a use into terms for its shared inputs. With ``split``, rows may get gradients from others."""
+    """Turns the δs at a use into terms for its shared inputs."""
 
-    def __init__(self, reading: Reading, division: Division, split: bool, nested: Nested) -> None:
-        self.reading, self._split, self._nested = reading, split, nested
-        self._graph, self._findings = reading.graph, reading.findings
-        self._uses, self._owners = division.boundary.uses, division.owners
+    def __init__(self, reading: Reading, nested: Nested) -> None:
+        self.reading, self._nested = reading, nested
+        self._graph, self._findings, self._division = reading.graph, reading.findings, reading.division
 
     def read(self, node_id: int, deltas: Grads) -> tuple[list[Flow], Unread | None]:
         topology, owned = self._graph.topology, self._owned_deltas(node_id, deltas)
@@ -65,7 +61,7 @@ class UseReader:
             if edge in topology.targets_at and edge.output in owned
         ]
         inputs = []
-        for slot, edge in self._uses[node_id] if owned else ():
+        for slot, edge in self._division.boundary.uses[node_id] if owned else ():
             if self._graph.dtype(edge).is_complex:
                 self._findings.leave_to_loop(topology.reach(edge), slow.COMPLEX)
             elif self.reading.is_wanted(edge):
@@ -99,11 +95,11 @@ class UseReader:
             delta = deltas[edge.output]
             if delta is None or not delta.numel() or delta._is_zerotensor():
                 continue
-            if isinstance(owners := self._owners[edge], Unowned):
+            if isinstance(owners := self._division.owners[edge], Unowned):
                 continue
             if delta.is_complex():
                 self._findings.leave_to_loop(topology.reach(edge), slow.COMPLEX)
-            elif self._split and self._has_unclaimed_rows(delta, owners):
+            elif self._division.ownership.split and self._has_unclaimed_rows(delta, owners):
                 self._findings.leave_to_loop(topology.reach(edge), slow.UNCLAIMED_ROWS)
             elif isinstance(owners, int) or owners.max() > NOBODY:
                 owned[edge.output] = delta, owners
@@ -171,11 +167,11 @@ class UseReader:
             outputs = unfused.forward(*arguments)
         seeds, owners = zip(*owned.values(), strict=True)
         roots = [root for output in owned if (root := outputs[output]) is not None]
-        gradients, slow_ones = self._nested(roots, owners, seeds, weights)
+        gradients, findings = self._nested(roots, owners, seeds, weights)
         covered = {}
         for position, ((slot, edge), gradient) in enumerate(zip(inputs, gradients, strict=True)):
             covered[slot] = [Flow(edge, () if gradient is None else gradient.terms, "unfused recurrence")]
-            if position in slow_ones:
+            if position in findings.slow:
                 reason = slow.mixed(f"inside {node.name}")
                 self._findings.note_slow(self._graph.topology.reach(edge), reason)
         return covered

@@ -245,7 +245,7 @@ class GaussNewton(Matrices):
     def _is_slow(self) -> bool:
         if self._model.is_plainly_fast:
             return False
-        return bool(self._model.run([self._generic_seed()], Options(strict=True)).slow)
+        return bool(self._model.run([self._generic_seed()], Options(strict=True)).findings.slow)
 
     def _generic_seed(self) -> Tensor:
         outputs, generator = self._loss.outputs, torch.Generator().manual_seed(0)

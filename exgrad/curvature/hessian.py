@@ -127,8 +127,8 @@ class Hessians(Matrices):
     @cached_property
     def _gradients(self) -> Arrays:
         captured = self._fast_gradients
-        if captured.slow:
-            self.report(captured.slow)
+        if captured.findings.slow:
+            self.report(captured.findings.slow)
             captured = self._first.run([self._ones], Options(create_graph=True))
         return captured.gradients
 
@@ -141,9 +141,9 @@ class Hessians(Matrices):
 
     @cached_property
     def _singles(self) -> list[Matrices]:
-        if self._first.is_plainly_fast or not self._fast_gradients.slow:
+        if self._first.is_plainly_fast or not self._fast_gradients.findings.slow:
             return []
-        self.report(self._fast_gradients.slow)
+        self.report(self._fast_gradients.findings.slow)
         with torch.enable_grad():
             singles = [self.losses[row : row + 1] for row in range(self.count)]
         return [

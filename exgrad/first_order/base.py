@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,27 +17,16 @@ from exgrad.einsum.norms import stack_on
 from exgrad.einsum.product import Product
 from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
-from exgrad.first_order.arguments import listed
 from exgrad.first_order.bundles import bundled, by_position, unbundled
 from exgrad.first_order.parameter import ParameterGradients
+from exgrad.first_order.provenance import Provenance
 from exgrad.first_order.trees import Layout, Tree
 from exgrad.graph.freshness import CHANGED
-from exgrad.graph.topology import Mask, positions_in
 
 Work: TypeAlias = Product | EinsumSum  # unevaluated, and so both something to run and something to describe
 # From ParameterGradients, and optional arguments.
 Declaration: TypeAlias = Callable[..., Work | Iterable[Work]]
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-class Provenance(NamedTuple):
-    """What the capture found out besides the gradients."""
-
-    rules: Sequence[tuple[Mask, str]] = ()
-    slow: Sequence[Any] = ()
-    unused: Sequence[Any] = ()
-    mixing: str | None = None  # how each loss depends on other examples, if it is known to
-    costs: Sequence[tuple[Mask, str]] = ()
 
 
 def quantity(
@@ -121,12 +110,12 @@ class GradientsBase:
     @property
     def slow_parameters(self) -> list[Any]:
         """The names (positions, for a tuple) that took a backward pass per example."""
-        return list(self._provenance.slow)
+        return list(filter(self._provenance.slow().__contains__, self._layout.names))
 
     @property
     def unused_parameters(self) -> list[Any]:
         """The names (positions, for a tuple) that the losses' graph does not reach. Their gradients are zero."""
-        return list(self._provenance.unused)
+        return list(filter(self._provenance.unused().__contains__, self._layout.names))
 
     @eager
     def __getitem__(self, rows: Any) -> Self:
@@ -158,16 +147,9 @@ class GradientsBase:
                 f"names is {names}, which is not a choice among {list(known)}. Pass one or more."
             )
         chosen = [known[name] for name in dict.fromkeys(names)]
-        rules, slow, unused, mixing, costs = self._provenance
-        rules, costs = (
-            [(sum((mask >> at & 1) << new for new, at in enumerate(chosen)), text) for mask, text in notes]
-            for notes in (rules, costs)
-        )
-        slow, unused = ([name for name in some if name in names] for some in (slow, unused))
         layout = self._layout._replace(leaves=tuple(self._layout.leaves[at] for at in chosen))
         arrays = {g.position: g.array for g in self._parameters}
-        provenance = Provenance(rules, slow, unused, mixing, costs)
-        return self._of(layout, list(map(arrays.get, chosen)), self._count, self._max_bytes, provenance)
+        return self._of(layout, list(map(arrays.get, chosen)), self._count, self._max_bytes, self._provenance)
 
     @eager
     def explain(self, quantity: str = "norms", **arguments: Any) -> str:
@@ -195,28 +177,19 @@ class GradientsBase:
                 g.members or [g.position], (equation, steps, cost.repeated(1 / g.leaf.size))
             )
         rows, notes = [("parameter", "rule", "FLOPs", "scratch bytes")], [""]
+        rules = self._provenance.rules()
         for position, leaf in enumerate(self._layout.leaves):
             equation, steps, cost = found.get(position, ("zero", ["nothing to do"], Cost()))
-            rules = [
-                rule.replace("_", " ")
-                for mask, rule in self._provenance.rules
-                if rule and mask >> position & 1
-            ]
             flops, scratch = f"{cost.flops * leaf.size:.3g}", describe_bytes(cost.scratch)
-            rows.append((str(leaf.name), ", ".join(dict.fromkeys(rules)) or "none", flops, scratch))
+            rows.append(
+                (str(leaf.name), ", ".join(dict.fromkeys(rules.get(leaf.name, ["none"]))), flops, scratch)
+            )
             notes.append(f"\n    equation  {equation}\n    order     " + f";\n{'':14}".join(steps))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return Explanation("\n".join([*self._extra_costs(), *map(str.__add__, lines, notes)]))
-
-    def _extra_costs(self) -> Iterator[str]:
-        """A sentence for each thing that took more than the one backward pass, or holds more than its factors."""
-        leaves, affected = self._layout.leaves, dict[str, Mask]()
-        for mask, cost in self._provenance.costs:
-            affected[cost] = affected.get(cost, 0) | mask
-        for cost, mask in affected.items():
-            if names := [leaves[at].name for at in positions_in(mask)]:
-                yield f"For {'all parameters' if len(names) == len(leaves) else listed(names)}: {cost}."
+        return Explanation(
+            "\n".join([*self._provenance.extra_costs(self._layout.names), *map(str.__add__, lines, notes)])
+        )
 
     def _require_unchanged(self) -> None:
         for tensor, version in self._versions:

@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exgrad.capture import Capture, Captured, Options, slow
-from exgrad.capture.mixing import ACROSS_EXAMPLES, how_examples_mix
-from exgrad.capture.slow import Findings
+from exgrad.capture import Options
+from exgrad.capture.mixing import how_examples_mix
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.errors import ExgradError
 from exgrad.first_order.arguments import capture_of, check_losses, check_options, is_empty, report_slow
-from exgrad.first_order.base import Provenance
 from exgrad.first_order.gradients import Gradients
-from exgrad.first_order.trees import Layout, Tree, Wrt, resolve
+from exgrad.first_order.provenance import Provenance
+from exgrad.first_order.trees import Tree, Wrt, resolve
 from exgrad.graph.calls import no_side_effects
 from exgrad.ownership.owners import has_rows_in_order
 from exgrad.ownership.structure import Mixing
@@ -61,20 +60,11 @@ def gradients(
     capture = capture_of(losses, tensors, mixing)
     report = partial(report_slow, layout=layout, strict=strict, can_split=True)
     options = Options(create_graph, strict=strict, max_bytes=max_bytes, report=report)
-    captured = capture.run([torch.ones_like(losses)], options)
-    provenance = provenance_of(layout, capture, captured, how_examples_mix(capture, wrt))
-    return Gradients._of(layout, captured.gradients, capture.count, max_bytes, provenance)
-
-
-def provenance_of(
-    layout: Layout, capture: Capture, found: Captured | Findings, mixing: str | None
-) -> Provenance:
-    leaves, targets = layout.leaves, capture.graph.topology.targets
-    unused = [leaf.name for leaf, edge in zip(leaves, targets, strict=True) if edge is None]
-    if mixing is None and any(reason.mixes for reason in found.slow.values()):
-        mixing = ACROSS_EXAMPLES
-    costs = found.costs + [(1 << at, slow.looping(why, capture.count)) for at, why in found.slow.items()]
-    return Provenance(found.rules, [leaves[at].name for at in sorted(found.slow)], unused, mixing, costs)
+    arrays, findings = capture.run([torch.ones_like(losses)], options)
+    provenance = Provenance(
+        layout.leaves, capture.graph.topology.targets, findings, how_examples_mix(capture, wrt)
+    )
+    return Gradients._of(layout, arrays, capture.count, max_bytes, provenance)
 
 
 def grad(losses: Tensor, wrt: Wrt, **options: Any) -> Tree:

@@ -23,7 +23,7 @@ from exgrad.einsum.product import Product
 from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
 from exgrad.first_order.base import GradientsBase, evaluate, quantity
-from exgrad.first_order.bases import changed_basis, checked_bases
+from exgrad.first_order.change_of_basis import changed_basis, checked_bases
 from exgrad.first_order.groups import checked_groups, grouped
 from exgrad.first_order.kronecker import factor_moments, factor_scales
 from exgrad.first_order.parameter import ParameterGradients, guard_together, squares_of, sum_and_squares

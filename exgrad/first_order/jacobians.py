@@ -17,14 +17,15 @@ from torch import Tensor
 
 from exgrad.capture import Capture, Captured, Options
 from exgrad.capture.mixing import how_examples_mix
-from exgrad.capture.slow import SlowReason
+from exgrad.capture.slow import Findings
 from exgrad.checks import require_memory
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
 from exgrad.einsum.reshaping import interleaved
+from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
 from exgrad.first_order.arguments import capture_of, check_losses, check_options, report_slow
-from exgrad.first_order.entry import provenance_of
 from exgrad.first_order.gradients import Gradients
+from exgrad.first_order.provenance import Provenance
 from exgrad.first_order.trees import Wrt, resolve
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.topology import positions_in
@@ -87,31 +88,29 @@ def jacobians(
     check_losses(flat)
     whole = capture_of(flat, tensors, mixing)
 
-    def report(positions: list[int], slow: dict[int, SlowReason]) -> None:
-        report_slow({positions[at]: reason for at, reason in slow.items()}, layout, strict, can_split=True)
-
-    merged = Captured([None] * len(tensors), [], {}, [])
-    for arrangement, positions in _plan(flat, whole, tuple(outputs.shape)).items():
-        capture = _capture(flat, whole, arrangement, positions)
-        options = Options(strict=strict, max_bytes=max_bytes, report=partial(report, positions))
-        found = _run(flat, capture, arrangement, options)
-        for at, position in enumerate(positions):
-            merged.gradients[position] = found.gradients[at]
-            merged.rules.extend((1 << position, rule) for mask, rule in found.rules if mask >> at & 1)
-            merged.costs.extend((1 << position, cost) for mask, cost in found.costs if mask >> at & 1)
-        merged.slow.update({positions[at]: reason for at, reason in found.slow.items()})
-    provenance = provenance_of(layout, whole, merged, how_examples_mix(whole, wrt))
-    return Gradients._of(layout, merged.gradients, len(flat), max_bytes, provenance)
+    report = partial(report_slow, layout=layout, strict=strict, can_split=True)
+    options = Options(strict=strict, max_bytes=max_bytes, report=report)
+    arrays: list[EinsumSum | None] = [None] * len(tensors)
+    findings = Findings(len(flat))
+    for arrangement, positions in _assign(flat, whole, tuple(outputs.shape)).items():
+        found = _run(flat, _capture(flat, whole, arrangement, positions), arrangement, options)
+        findings.extend(found.findings)
+        for at in positions:
+            arrays[at] = found.gradients[at]
+    provenance = Provenance(
+        layout.leaves, whole.graph.topology.targets, findings, how_examples_mix(whole, wrt)
+    )
+    return Gradients._of(layout, arrays, len(flat), max_bytes, provenance)
 
 
 def _capture(flat: Tensor, whole: Capture, arrangement: Arrangement, positions: list[int]) -> Capture:
+    """By the parameters at these positions. The others keep their places, as tensors that no graph has."""
     if arrangement.columns == 1 and len(positions) == len(whole.targets):
         return whole
     with torch.enable_grad():
         root = arrangement.matrix(flat) if arrangement.axes else flat
-    return Capture(
-        [root], [arrangement.columns], len(root), [whole.targets[at] for at in positions], whole.mixing
-    )
+    targets = [target if at in positions else target.detach() for at, target in enumerate(whole.targets)]
+    return Capture([root], [arrangement.columns], len(root), targets, whole.mixing)
 
 
 def _run(flat: Tensor, capture: Capture, arrangement: Arrangement, options: Options) -> Captured:
@@ -132,7 +131,7 @@ def _run(flat: Tensor, capture: Capture, arrangement: Arrangement, options: Opti
     return found._replace(gradients=arrays)
 
 
-def _plan(flat: Tensor, whole: Capture, shape: tuple[int, ...]) -> dict[Arrangement, list[int]]:
+def _assign(flat: Tensor, whole: Capture, shape: tuple[int, ...]) -> dict[Arrangement, list[int]]:
     """The parameters that each arrangement serves. The choice decides the cost only: every one is exact."""
     everything = list(range(len(whole.targets)))
     arrangements = _arrangements(whole, shape)
@@ -150,12 +149,12 @@ def _plan(flat: Tensor, whole: Capture, shape: tuple[int, ...]) -> dict[Arrangem
             waiting -= served
         if not waiting:
             break
-    plan: dict[Arrangement, list[int]] = {}
+    assigned: dict[Arrangement, list[int]] = {}
     dearest_first = sorted(needed, reverse=True) or arrangements[:1]  # since their passes are taken anyway
     for at in everything:
         serving = (one for one in dearest_first if at in waiting or at in needed[one])
-        plan.setdefault(next(serving), []).append(at)
-    return plan
+        assigned.setdefault(next(serving), []).append(at)
+    return assigned
 
 
 def _arrangements(whole: Capture, shape_given: tuple[int, ...]) -> list[Arrangement]:
@@ -179,7 +178,7 @@ def _ill_served(flat: Tensor, capture: Capture, demand: Demand) -> set[int]:
         division = capture.settled_division(
             capture.seeded([seed.view(capture.count, -1).squeeze(1)]), Options()
         )
-    repeated = set(capture.findings(division).slow)
+    repeated = set(division.findings().slow)
     if demand is Demand.NO_LOOP:
         return repeated
     for edge in {edge for inputs in division.boundary.uses.values() for _, edge in inputs}:

@@ -64,6 +64,10 @@ class Layout(NamedTuple):
         return sum(leaf.size for leaf in self.leaves)
 
     @property
+    def names(self) -> list[Any]:
+        return [leaf.name for leaf in self.leaves]
+
+    @property
     def working(self) -> torch.dtype:
         """The dtype of results that span the parameters."""
         return torch.float64 if any(leaf.dtype == torch.float64 for leaf in self.leaves) else torch.float32
@@ -108,7 +112,7 @@ class Layout(NamedTuple):
         return buffers
 
     def values(self, tree: Tree, argument: str, kind: str = "tensor") -> list[Any]:
-        names = [leaf.name for leaf in self.leaves]
+        names = self.names
         if self.container == "tensor":
             return [tree]
         if self.container == "dict" and isinstance(tree, Mapping):

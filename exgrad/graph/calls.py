@@ -24,6 +24,8 @@ from exgrad.graph.releases import group_restorer, running_group
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Hook: TypeAlias = Callable[..., Any]
+Register: TypeAlias = Callable[[Hook], RemovableHandle]  # such as a node's register_prehook
+Attach: TypeAlias = Callable[[Register, Hook], RemovableHandle]  # registers a hook that serves one pass
 UndoList: TypeAlias = list[Callable[[], Any]]
 _MODULE_HOOKS = nn.modules.module._global_forward_pre_hooks  # they run before any module does
 
@@ -108,7 +110,7 @@ class CallHook(OwnHook):
     def __call__(self, *arguments: Any) -> Any:
         return self._function(*arguments) if self._function and current.call is self._call else None
 
-    def attach(self, register: Callable[[Hook], RemovableHandle]) -> RemovableHandle:
+    def attach(self, register: Register) -> RemovableHandle:
         on_exit(self._remove)
         self._handle = registered(register, self)
         return self._handle
@@ -119,6 +121,10 @@ class CallHook(OwnHook):
             self._handle.remove()
 
 
+def attach_for_call(register: Register, hook: Hook) -> RemovableHandle:
+    return CallHook(hook).attach(register)
+
+
 class _HookCount:
     """Torch numbers all hooks that are registered anywhere, so those that are not ours can be counted."""
 
@@ -127,7 +133,7 @@ class _HookCount:
     changed_at = 0  # the number of the latest node when ``foreign`` was last seen to change
 
 
-def registered(register: Callable[[Hook], RemovableHandle], hook: Hook) -> RemovableHandle:
+def registered(register: Register, hook: Hook) -> RemovableHandle:
     """For a hook of exgrad's that changes no gradient. Any other makes the next pass watch what hooks do."""
     handle = register(hook)
     _HookCount.own += 1

@@ -13,15 +13,15 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
-from torch.utils.hooks import RemovableHandle
 
-from exgrad.graph.calls import CallHook, Hook, Scope, registered, users_hooks
+from exgrad.graph.calls import CallHook, Hook, Register, Scope, registered, users_hooks
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import LEAF, Grads, Node, TorchEdge
 from exgrad.graph.side_effects import shield
 from exgrad.graph.topology import Edge, Topology
 
 Seeds: TypeAlias = Sequence[tuple[Edge, Tensor]]  # where a pass starts, and with which gradients
+Receiver: TypeAlias = Callable[[int, Grads], None]  # takes a node's id, and its δs
 _IDLE_HOOK = CallHook(None)
 
 
@@ -56,9 +56,7 @@ class Stops:
         self.lowest = [node_id for node_id in self.node_ids if node_id not in above_a_stop]
 
 
-def visit(
-    graph: Graph, seeds: Seeds, stops: Stops, receive: Callable[[int, Grads], None], copies: bool = False
-) -> None:
+def visit(graph: Graph, seeds: Seeds, stops: Stops, receive: Receiver, copies: bool = False) -> None:
     """Hand each stop its δ as the pass reaches it: the value that the node works on, after all hooks.
 
     Without ``copies``, that is the very tensor that autograd goes on with, and that a later hook may overwrite.
@@ -142,7 +140,7 @@ def _run_engine(graph: Graph, seeds: Seeds, edges: Sequence[Edge]) -> Grads:
     return gradients
 
 
-def _with_copies(receive: Callable[[int, Grads], None], node_id: int, deltas: Grads) -> None:
+def _with_copies(receive: Receiver, node_id: int, deltas: Grads) -> None:
     receive(node_id, _copied(deltas))
 
 
@@ -150,7 +148,7 @@ def _copied(gradients: Grads) -> Grads:
     return tuple([None if gradient is None else gradient.clone() for gradient in gradients])
 
 
-def _users_hooks(register: Callable[[Hook], RemovableHandle]) -> list[Hook]:
+def _users_hooks(register: Register) -> list[Hook]:
     """A node shows its hooks only to one that joins them."""
     handle = registered(register, _IDLE_HOOK)
     found = users_hooks(handle)

@@ -5,7 +5,7 @@ It alone sees that examples do not mix where a mask has made the gradients betwe
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,8 @@ from exgrad.graph.topology import Edge
 from exgrad.ops import OPS
 from exgrad.ops.base import Table
 from exgrad.ops.unfusing import make_twice_differentiable
-from exgrad.ownership.owners import Owners, on_device
+from exgrad.ownership.owners import on_device
+from exgrad.ownership.structure import Ownership
 from exgrad.ownership.weighting import Evidence, weights_for
 
 _MOST_NOISE = 2**-7  # beyond the precision of TF32 and bfloat16, passes do not differ by rounding alone
@@ -31,20 +32,13 @@ class Verdicts(NamedTuple):
     passes: int
 
 
-def probe(
-    graph: Graph,
-    seeds: Seeds,
-    root_owners: Sequence[Owners],
-    count: int,
-    node_ids: Collection[int],
-    split: bool,
-    second_order: bool,
-) -> Verdicts:
+def probe(ownership: Ownership, seeds: Seeds, node_ids: Collection[int], second_order: bool) -> Verdicts:
     """A gradient that is zero here may not be so nearby: ``second_order`` holds its derivative to the same test."""
+    graph, count = ownership.graph, ownership.count
     stops, device = Stops(graph.topology, node_ids), seeds[0][1].device
     weights, passes = weights_for(count, device), []
     examples = [
-        on_device(o, seed.shape, count, device) for o, (_, seed) in zip(root_owners, seeds, strict=True)
+        on_device(o, seed.shape, count, device) for o, (_, seed) in zip(ownership.roots, seeds, strict=True)
     ]
 
     def run(weight: Tensor | None) -> dict[Edge, Tensor]:
@@ -57,7 +51,9 @@ def probe(
         return {edge: torch.cat([d.real, d.imag]) if d.is_complex() else d for edge, d in deltas.items()}
 
     with Scope():
-        for node in graph.nodes if split else ():  # in this mode, a batch norm's rows count as separate
+        for node in (
+            graph.nodes if ownership.split else ()
+        ):  # in this mode, a batch norm's rows count as separate
             if (pools_batch := OPS[node.op_type].pools_batch) and pools_batch(node, None):
                 CallHook(_row_by_row).attach(node.grad_fn.register_hook)
         if second_order:

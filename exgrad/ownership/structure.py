@@ -33,7 +33,7 @@ class Ownership:
 
     With ``"split"``, batch statistics do not count as mixing, and with ``"shares"`` no node does that leaves its rows
     in place. With ``at_this_point``, what holds for the derivative at this one point will do, and so any node may be
-    probed, and not only a linear one.
+    probed, and not only a linear one. ``roots`` has the owners of those roots that lead to a target.
     """
 
     def __init__(
@@ -45,23 +45,23 @@ class Ownership:
         at_this_point: bool,
         device: torch.device,
     ) -> None:
-        self._graph, self._count, self._at_this_point = graph, count, at_this_point
-        self._split, self._shares = mixing != "exact", mixing == "shares"
-        self._device, self._saved = device, SavedTensors()
+        self.graph, self.count, self._at_this_point = graph, count, at_this_point
+        self.split, self._by_shares = mixing != "exact", mixing == "shares"
+        self.device, self._saved = device, SavedTensors()
         self._parameters = parameter_views(graph.topology)
         self._probe: tuple[Edge, NodeProbe] | None = None  # the latest, which serves all of its node's inputs
         self._unsimplified: set[Edge] = set()
         self.states: dict[Edge, State] = {}
         self.obstacles: dict[int, None] = {}  # the nodes at which the owners became unknown, in order
-        for root, owners in zip(graph.topology.roots, roots, strict=True):
-            if root is not None:
-                self._add(root, 1 if count == 1 else owners, root.node_id)
+        self.roots = roots
+        for root, owners in zip(filter(None, graph.topology.roots), roots, strict=True):
+            self._add(root, 1 if count == 1 else owners, root.node_id)
         self._is_in_pass = False
         self._left = dict.fromkeys(graph.topology.downwards)
 
     def carry_through(self, node_id: int) -> None:
         """Ahead of ``finish``, as a backward pass reaches the node."""
-        edges = [edge for edge in self._graph.topology.outputs[node_id] if edge in self._left]
+        edges = [edge for edge in self.graph.topology.outputs[node_id] if edge in self._left]
         self._is_in_pass = True
         self._walk(edges)
         self._saved.forget()
@@ -76,8 +76,8 @@ class Ownership:
         return self
 
     def _walk(self, edges: Iterable[Edge]) -> None:
-        nodes, inputs = self._graph.nodes, self._graph.topology.inputs
-        states, count = self.states, self._count
+        nodes, inputs = self.graph.nodes, self.graph.topology.inputs
+        states, count = self.states, self.count
         for start in edges:
             if start in self._unsimplified:
                 self._simplify(start)
@@ -86,7 +86,7 @@ class Ownership:
             op = OPS[node.op_type]
             for slot, edge in inputs[node_id]:
                 found = state
-                if op.pools_batch and slot == 0 and count > 1 and not self._split:
+                if op.pools_batch and slot == 0 and count > 1 and not self.split:
                     found = _beside_batch_statistics(op, node, state, count)
                 if type(found) is int:
                     if not op.reshapes and count > 1:
@@ -102,20 +102,20 @@ class Ownership:
 
     def _beyond_strides(self, start: Edge, slot: int, edge: Edge, verdict: State) -> State:
         """A stride did not get through. A table may."""
-        looks_up_rows = OPS[self._graph.nodes[start.node_id].op_type].looks_up_rows
-        if verdict is SHARED and not (looks_up_rows and data_rows(self._graph, edge)):
+        looks_up_rows = OPS[self.graph.nodes[start.node_id].op_type].looks_up_rows
+        if verdict is SHARED and not (looks_up_rows and data_rows(self.graph, edge)):
             return SHARED
         stride = self.states[start]
         assert isinstance(stride, int)
         return self._through_node(
-            start, slot, edge, as_table(stride, self._graph.shape(start), self._count), verdict
+            start, slot, edge, as_table(stride, self.graph.shape(start), self.count), verdict
         )
 
     def _through_node(
         self, start: Edge, slot: int, edge: Edge, table: Table, otherwise: State = UNKNOWN
     ) -> State:
         """By what is known of the operation, or else by probing the node."""
-        node, shape = self._graph.nodes[start.node_id], self._graph.shape(edge)
+        node, shape = self.graph.nodes[start.node_id], self.graph.shape(edge)
         op, given = OPS[node.op_type], NodeInput(node, slot, shape, start.output, node.shapes[start.output])
         if edge.node_id in self._parameters:  # rules take it from here
             return UNKNOWN
@@ -124,16 +124,16 @@ class Ownership:
         if 0 in shape or 0 in given.output_shape or table.max() == NOBODY:
             return np.full([1] * len(shape), NOBODY)
         read = partial(self._read, node)
-        if self._shares or self._at_this_point:
-            reader = None if self._shares else self._read
-            if (kept := through_self_attention(self._graph, start.node_id, given, table, reader)) is not None:
+        if self._by_shares or self._at_this_point:
+            reader = None if self._by_shares else self._read
+            if (kept := through_self_attention(self.graph, start.node_id, given, table, reader)) is not None:
                 return kept
         found: Table | Unowned = reshaped(table, given.output_shape, shape) if op.reshapes else UNKNOWN
         if op.owner_map and (shape or op.view):
             found = op.owner_map(given, table, read)
         found = _axis_by_axis(op, given, table) if found is UNKNOWN else found
         has_places = isinstance(found, Unowned) and self._has_places(edge)
-        kept = by_position(given, table, self._graph.nodes[edge.node_id]) if has_places else None
+        kept = by_position(given, table, self.graph.nodes[edge.node_id]) if has_places else None
         if found is SHARED and kept is None and self._is_cheap_to_share(edge):
             return SHARED
         if isinstance(found, Unowned) and (self._at_this_point or is_linear(node)):
@@ -153,9 +153,9 @@ class Ownership:
 
     def _probed(self, start: Edge, table: Table, slot: int, shape: Shape) -> Table | Unowned:
         if self._probe is None or self._probe[0] != start:
-            node = self._graph.nodes[start.node_id]
+            node = self.graph.nodes[start.node_id]
             self._require_gathered(bool(node.packed()))
-            self._probe = start, NodeProbe(node, {start.output: table}, self._count, self._device)
+            self._probe = start, NodeProbe(node, {start.output: table}, self.count, self.device)
         found = self._probe[1].owners(slot, shape)
         return found if isinstance(found, Unowned) else summed_to(found, shape)
 
@@ -164,16 +164,16 @@ class Ownership:
         return self._saved.read(node, name)
 
     def _require_gathered(self, may_need_weights: bool) -> None:
-        if may_need_weights and self._graph.is_sharded and not self._is_in_pass:
+        if may_need_weights and self.graph.is_sharded and not self._is_in_pass:
             raise NotGathered
 
     def _add(self, edge: Edge, state: State, user: int) -> None:
         earlier = self.states.setdefault(edge, state)
         if earlier is not state and not (type(earlier) is type(state) is int and earlier == state):
-            found = _both(earlier, state, self._graph.shape(edge), self._count)
+            found = _both(earlier, state, self.graph.shape(edge), self.count)
             if isinstance(found, Unowned) and self._has_places(edge):
                 tables = [
-                    as_table(one, self._graph.shape(edge), self._count)
+                    as_table(one, self.graph.shape(edge), self.count)
                     for one in (earlier, state)
                     if not isinstance(one, Unowned)
                 ]
@@ -188,25 +188,25 @@ class Ownership:
         """Once all its users have had their say."""
         self._unsimplified.remove(edge)
         if isinstance(table := self.states[edge], np.ndarray):
-            self.states[edge] = simplest(table, self._graph.shape(edge), self._count)
+            self.states[edge] = simplest(table, self.graph.shape(edge), self.count)
 
     def _has_places(self, edge: Edge) -> bool:
         """Whether shares go by the rows of this tensor, which they do for an activation."""
-        return self._shares and edge.node_id not in self._parameters and bool(data_rows(self._graph, edge))
+        return self._by_shares and edge.node_id not in self._parameters and bool(data_rows(self.graph, edge))
 
     def _is_cheap_to_share(self, edge: Edge) -> bool:
         """Whether carrying each example's gradient down from here beats probing the whole graph for owners."""
-        if not data_rows(self._graph, edge):
+        if not data_rows(self.graph, edge):
             return True
-        topology = self._graph.topology
+        topology = self.graph.topology
         below = [
-            self._graph.shape(at) for at in topology.edges_below([edge]) if at.node_id not in self._parameters
+            self.graph.shape(at) for at in topology.edges_below([edge]) if at.node_id not in self._parameters
         ]
-        return self._count * sum(map(prod, below)) <= self._entries
+        return self.count * sum(map(prod, below)) <= self._entries
 
     @cached_property
     def _entries(self) -> int:
-        return self._graph.entries()
+        return self.graph.entries()
 
 
 def follow(

@@ -93,7 +93,7 @@ class GradientStore:
             group: the ranks that share out `data`. Under FSDP2 they are those that the model is sharded over.
         """
         shards = (
-            Shards.of([p for p in model.parameters() if p.requires_grad])
+            Shards([p for p in model.parameters() if p.requires_grad])
             if isinstance(model, nn.Module)
             else None
         )
@@ -103,7 +103,7 @@ class GradientStore:
             loss=loss,
             chunk_size=chunk_size,
             progress=progress,
-            group=group if shards is None else shards.group,
+            group=shards.group if shards else group,
             ordered=True,
             seed=seed,
             description="Sketching",

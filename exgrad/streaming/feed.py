@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -10,20 +11,18 @@ from typing import Any
 from torch import Tensor
 
 from exgrad.capture.listener import Listener
+from exgrad.capture.own_pass import take_own_pass
 from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
-from exgrad.graph.calls import CallHook, Scope
-from exgrad.graph.nodes import Grads
-from exgrad.graph.passes import Seeds
+from exgrad.graph.calls import Attach, Scope, attach_for_call, no_side_effects
+from exgrad.graph.nodes import Grads, ends_unit
 from exgrad.streaming import running_pass
 from exgrad.streaming.plan import StreamPlan
 from exgrad.streaming.requests import Request
 
-Step = tuple[Any, Callable[[Grads], None]]  # a node, and what to call with its δs before it runs
-
 
 class Feed:
-    """``seed`` is the pass's gradient at the losses, which the results are freed of.
+    """``seed`` is the pass's gradient at the losses, which the results are freed of. None stands for ones.
 
     A refusal is kept in ``failure``, since it must neither break the user's pass nor leave other ranks waiting.
     """
@@ -31,51 +30,74 @@ class Feed:
     def __init__(self, plan: StreamPlan, requests: Sequence[Request], seed: Tensor | None) -> None:
         self._plan, self._requests = plan, requests
         self._weights = None if seed is None else seed.flatten().to(plan.layout.working).reciprocal()
+        self._seeds = plan.capture.seeded([plan.ones if seed is None else seed.view_as(plan.ones)])
         self._held: dict[int, EinsumSum] = {}
         self._held_bytes = 0
         self._unfed = dict.fromkeys(range(len(plan.layout.leaves)))
-        self.findings = plan.findings()
         self.failure: str | None = None
+        self._ends: Counter[Any] = Counter()  # how often the pass has yet to leave each of FSDP2's units
         # Without a circle, the graph goes as soon as the feed does, also after an error.
-        self._listener: Listener = plan.listener(self.findings, partial(Feed._hold, weakref.proxy(self)))
+        hold = partial(Feed._hold, weakref.proxy(self))
+        self.listener = Listener(
+            plan.capture.reader(plan.division, plan.options), hold, plan.part_bytes, False
+        )
 
-    def receive(self, node_id: int, deltas: Grads) -> None:
-        self._attempt(self._listener.receive, node_id, deltas)
+    def take_own_pass(self) -> None:
+        """It keeps the graph."""
+        with Scope():
+            self._attach_at_units(attach_for_call)
+            take_own_pass(self.listener, self._seeds, self._receive)
+            self.finish(has_graph=not self._plan.shards)
 
-    def steps_at_units(self) -> list[Step]:
-        """Under FSDP2 a part is a unit, so that all ranks communicate at the same points of their passes."""
-        if self._plan.shards is None:
-            return []
-        ends, leave = self._plan.shards.ends(running_pass.below([self._plan.root[0]]))
-        return [(node, partial(self._at_end_of_unit, leave, node)) for node in ends]
+    def listen(self, attach: Attach, deltas: Grads) -> None:
+        """To the running pass, which is about to give these δs to the losses' node."""
+        nodes = self._plan.graph.nodes
+        self._attach_at_units(attach)
+        self.listener.attach(attach, self._seeds)
+        for node_id in self._plan.division.boundary.uses:
+            if nodes[node_id].grad_fn is not self._plan.root[0]:
+                attach(
+                    nodes[node_id].grad_fn.register_prehook, no_side_effects(partial(self._receive, node_id))
+                )
+        for root, _ in self._seeds:  # a hook would come too late for it
+            self._receive(root.node_id, deltas)
 
-    def finish(self, seeds: Seeds | None) -> None:
-        """After the pass. ``seeds`` are for the loop, and None if the graph is gone."""
-        shards = self._plan.shards
-        self._attempt(self._listener.finish, None if shards else seeds, self._plan.capture.live_owners)
-        for positions in shards.units.values() if shards else [list(self._unfed)]:
+    def finish(self, has_graph: bool) -> None:
+        """After the pass."""
+        self._attempt(self.listener.finish, self._seeds if has_graph else None)
+        for positions in self._plan.shards.units.values() or [list(self._unfed)]:
             self._feed([at for at in positions if at in self._unfed])
         if self._held and self.failure is None:
             self.failure = "A parameter was used outside its FSDP2 unit. Put it in the unit that uses it."
 
+    def _receive(self, node_id: int, deltas: Grads) -> None:
+        self._attempt(self.listener.receive, node_id, deltas)
+
     def _hold(self, position: int, array: EinsumSum) -> None:
         self._held[position] = array
         self._held_bytes += sum([tensor.nbytes for tensor in array.tensors()])
-        if self._held_bytes >= self._plan.part_bytes and self._plan.shards is None:
+        if self._held_bytes >= self._plan.part_bytes and not self._plan.shards:
             self._feed(list(self._held))
 
-    def _at_end_of_unit(self, leave: Callable[[Any], list[int]], node: Any, _: Grads) -> None:
-        self._feed(leave(node))
+    def _attach_at_units(self, attach: Attach) -> None:
+        """Under FSDP2 a part is a unit, so that all ranks communicate at the same points of their passes."""
+        for node in filter(ends_unit, running_pass.below([self._plan.root[0]]) if self._plan.shards else ()):
+            self._ends[node.param_group] += 1
+            attach(node.register_prehook, partial(self._leave_unit, node.param_group))
+
+    def _leave_unit(self, unit: Any, _: Grads) -> None:
+        self._ends[unit] -= 1
+        self._feed([] if self._ends[unit] else self._plan.shards.units.get(unit, []))
 
     def _feed(self, positions: Iterable[int]) -> None:
-        self._attempt(self._listener.require_intact)
+        self._attempt(self.listener.require_intact)
         arrays = {at: self._held.pop(at, None) for at in positions}
         self._held_bytes = 0
         for position in arrays:
             del self._unfed[position]
         if not arrays:
             return
-        part = self._plan.part(arrays, self._weights, self.findings)
+        part = self._plan.part(arrays, self._weights, self.listener.findings)
         for request in self._requests:
             try:
                 request.take(part)
@@ -88,15 +110,3 @@ class Feed:
                 work(*arguments)
             except ExgradError as error:
                 self.failure = str(error)
-
-
-def take_own_pass(plan: StreamPlan, requests: Sequence[Request], scale: Tensor | None) -> Feed:
-    """It keeps the graph. ``scale`` keeps float16 in range, as a loss scaler's does."""
-    seed = plan.ones if scale is None else plan.ones * scale
-    feed, seeds = Feed(plan, requests, None if scale is None else seed), plan.capture.seeded([seed])
-    with Scope():
-        for node, step in feed.steps_at_units():
-            CallHook(step).attach(node.register_prehook)
-        plan.capture.take_pass(seeds, plan.division, plan.options, feed.findings, feed.receive)
-        feed.finish(seeds)
-    return feed

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from operator import add
@@ -34,6 +33,7 @@ class Request:
     total: Any
     finish: Callable[[Any], Any] = lambda total: total
     is_late: bool = False  # it needs the total of another request, and so a second pass
+    may_clip: bool = False
     sum_divisor: int = 0  # unless zero, it is Σ g_i over this number, which the user's pass may form anyway
 
     def take(self, part: Gradients) -> None:
@@ -56,7 +56,7 @@ class Folds:
     """Makes the requests for ``count`` examples on this rank, of ``total_count`` on all."""
 
     layout: Layout
-    shards: Shards | None
+    shards: Shards
     count: int
     total_count: int
     max_bytes: int
@@ -67,13 +67,9 @@ class Folds:
         count = self.count if count is None else count
         return Gradients._of(layout, [None] * len(layout.leaves), count, self.max_bytes)
 
-    def checking(self) -> AbstractContextManager[None]:
-        """For a request's arguments, which may be wrong on one rank only."""
-        return self.shards.refusing_together() if self.shards else nullcontext()
-
     def added(self, quantity: Callable[..., Tensor], *trees: Tree) -> Request:
         """For a quantity that is a sum over the parameters. It sees each at its position in the whole layout."""
-        with self.checking():
+        with self.shards.refusing_together():
             zeros = quantity(self.blank(), *trees)
         positions = {leaf.name: at for at, leaf in enumerate(self.layout.leaves)}
         tensors = [self.layout.values(tree, "the tree") for tree in trees]
@@ -111,7 +107,7 @@ class Folds:
 
     def summed(self, statistics: Statistics) -> Statistics:
         """Sums over this rank's examples, as those over all ranks' examples."""
-        return statistics if self.shards is None else partial(self._scattered, statistics, 1)
+        return partial(self._scattered, statistics, 1) if self.shards else statistics
 
     def averaged(self, statistics: Statistics) -> Statistics:
         """Means over this rank's examples, as those over all ranks' examples."""
@@ -127,10 +123,9 @@ class Folds:
                 statistics, weight, part if self.count else self.blank(part._layout.leaves, 1)
             )
 
-        return statistics if self.shards is None else of_all_ranks
+        return of_all_ranks if self.shards else statistics
 
     def _scattered(self, statistics: Statistics, weight: float, part: Gradients) -> Trees:
-        assert self.shards is not None
         refusal = None
         try:
             trees = statistics(part)

@@ -6,8 +6,7 @@ Every method here that communicates must be called by all ranks, in the same ord
 from __future__ import annotations
 
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from exgrad.errors import ExgradError
-from exgrad.graph.nodes import ends_unit
 
 
 def _managed() -> dict[int, tuple[Any, Any]]:
@@ -34,20 +32,9 @@ def _managed() -> dict[int, tuple[Any, Any]]:
 
 
 class Shards:
-    def __init__(self, records: Sequence[Any], units: Sequence[Any]) -> None:
-        self.sharded = [record.sharded_param for record in records]
-        # A unit that has not run yet has no gathered copy, and is not in the graph.
-        self.gathered = [getattr(record, "_unsharded_param", record.sharded_param) for record in records]
-        self.units = {unit: [at for at, own in enumerate(units) if own is unit] for unit in units}
-        self._mesh = self.sharded[0].device_mesh
-        if any(record.is_dtensor or record.sharded_param.device_mesh != self._mesh for record in records):
-            raise ExgradError(
-                "The parameters are split by tensor or expert parallelism too, so no rank's graph holds an example's "
-                "whole gradient. Shard them with fully_shard alone, on one mesh."
-            )
+    """It is false if none of the tensors is sharded, and then acts as the only rank."""
 
-    @classmethod
-    def of(cls, tensors: Sequence[Tensor]) -> Shards | None:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
         managed = _managed()
         found = [managed[id(tensor)] for tensor in tensors if id(tensor) in managed]
         if found and len(found) < len(tensors):
@@ -55,7 +42,23 @@ class Shards:
                 "FSDP2 manages only some of the parameters, so it is unclear whether the ranks share the others. "
                 "Call fully_shard on the whole model too, or leave those out."
             )
-        return cls(*zip(*found, strict=True)) if found else None
+        self.sharded: list[Any] = list(tensors)
+        self.gathered = list(tensors)
+        self.units: dict[Any, list[int]] = {}  # with the positions of their parameters
+        for at, (record, unit) in enumerate(found):
+            self.sharded[at] = record.sharded_param
+            # A unit that has not run yet has no gathered copy, and is not in the graph.
+            self.gathered[at] = getattr(record, "_unsharded_param", record.sharded_param)
+            self.units.setdefault(unit, []).append(at)
+        self._mesh: Any = found[0][0].sharded_param.device_mesh if found else None
+        if any(record.is_dtensor or record.sharded_param.device_mesh != self._mesh for record, _ in found):
+            raise ExgradError(
+                "The parameters are split by tensor or expert parallelism too, so no rank's graph holds an example's "
+                "whole gradient. Shard them with fully_shard alone, on one mesh."
+            )
+
+    def __bool__(self) -> bool:
+        return bool(self.units)
 
     @property
     def group(self) -> dist.ProcessGroup | None:
@@ -65,21 +68,11 @@ class Shards:
         group: dist.ProcessGroup = self._mesh._flatten().get_group()
         return group
 
-    def ends(self, nodes: Iterable[Any]) -> tuple[list[Any], Callable[[Any], list[int]]]:
-        """The nodes at which a pass leaves a unit, and a function to call at each, for the positions now done."""
-        ends = [node for node in nodes if ends_unit(node)]
-        remaining = Counter(node.param_group for node in ends)  # a unit may have run several times
-
-        def leave(node: Any) -> list[int]:
-            remaining[node.param_group] -= 1
-            return [] if remaining[node.param_group] else self.units.get(node.param_group, [])
-
-        return ends, leave
-
     @contextmanager
     def staying_gathered(self) -> Iterator[None]:
         """For a pass within the user's, which may have entered a unit, and will not gather that one again."""
-        units = {unit for _, unit in _managed().values() if unit.is_unsharded and unit.reshard_after_backward}
+        units = {unit for _, unit in _managed().values()} if self else set()
+        units = {unit for unit in units if unit.is_unsharded and unit.reshard_after_backward}
         try:
             for unit in units:
                 unit.reshard_after_backward = False
@@ -90,25 +83,29 @@ class Shards:
 
     def of_all_ranks(self, value: Any) -> list[Any]:
         values = [value]
-        for group in self._mesh.get_all_groups():
+        for group in self._mesh.get_all_groups() if self else ():
             lists: list[Any] = [None] * group.size()
             dist.all_gather_object(lists, values, group)
             values = [one for theirs in lists for one in theirs]
         return values
 
+    def first_of_all_ranks(self, refusal: str | None) -> str | None:
+        return next(filter(None, self.of_all_ranks(refusal)), None)
+
     @contextmanager
     def refusing_together(self) -> Iterator[None]:
         """A refusal within it, on any rank, is raised on all."""
-        refusal = None
         try:
             yield
         except ExgradError as error:
-            refusal = str(error)
-        if refusal := next(filter(None, self.of_all_ranks(refusal)), None):
+            self.first_of_all_ranks(str(error))
+            raise
+        if refusal := self.first_of_all_ranks(None):
             raise ExgradError(refusal)
 
     def gradient_divisor(self) -> float:
-        return float(next(iter(self.units)).gradient_divide_factor or self._mesh.size())
+        """What FSDP2 divides the sum of the ranks' gradients by."""
+        return float(next(iter(self.units)).gradient_divide_factor or self._mesh.size()) if self else 1.0
 
     def scattered_sum(self, position: int, own: Tensor) -> Tensor:
         """The sum of all ranks' tensors, sharded as that parameter is."""

@@ -15,7 +15,6 @@ from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Wrt
 from exgrad.ownership.structure import Mixing
 from exgrad.streaming.requests import Handle, Request
-from exgrad.streaming.state import StreamState
 from exgrad.streaming.stream import Stream
 
 
@@ -25,51 +24,40 @@ class StepStream(Stream):
     def __init__(
         self, losses: Tensor, wrt: Wrt, *, mixing: Mixing = "exact", max_bytes: float = DEFAULT_MAX_BYTES
     ) -> None:
-        super().__init__(StreamState(losses, wrt, mixing, False, max_bytes, widened=True))
+        super().__init__(losses, wrt, mixing, False, max_bytes, widened=True)
         self.total_count = self._folds.total_count  # the examples of all ranks, under FSDP2
-        self.is_sharded = self._folds.shards is not None
-        self.unused_parameters = self._state.unused
+        self.is_sharded, self.of_all_ranks = bool(self._folds.shards), self._folds.shards.of_all_ranks
+        self.gradient_divisor = self._folds.shards.gradient_divisor()
+        self.close, self.cancel = self._watcher.close, self._watcher.cancel
+        found = zip(self._folds.layout.names, self._watcher.plan.graph.topology.targets, strict=True)
+        self.unused_parameters = [
+            name for name, edge in found if edge is None and (len(self) or self.is_sharded)
+        ]
 
     def open(self, on_done: Callable[[], None] | None = None) -> None:
         """Wait for the user's pass. As that ends, the results are ready, and ``on_done`` is called.
 
         An empty batch that is not sharded waits for nothing, and is ready at ``close``.
         """
-        self._state.open(on_done)
-
-    def close(self) -> None:
-        """Take a pass of our own, if no other has come."""
-        self._state.close()
-
-    def cancel(self) -> None:
-        self._state.cancel()
+        self._watcher.watch(on_done)
 
     @property
     def is_done(self) -> bool:
-        return self._state.is_done
+        return self._watcher.is_done
 
     @property
     def seed(self) -> Tensor | None:
         """The gradient with which the user's pass reached the losses."""
-        return self._state.seed
+        return self._watcher.seed
 
     @property
     def has_other_terms(self) -> bool:
         """Whether the user's pass reached a parameter other than through the losses."""
-        return self._state.has_other_terms
-
-    def of_all_ranks(self, value: Any) -> list[Any]:
-        """This value on each rank that holds a shard."""
-        return self._folds.shards.of_all_ranks(value) if self._folds.shards else [value]
-
-    @property
-    def gradient_divisor(self) -> float:
-        """What FSDP2 divides the sum of the ranks' gradients by."""
-        return self._folds.shards.gradient_divisor() if self._folds.shards else 1
+        return self._watcher.has_other_terms
 
     def each(self, compute: Callable[[Gradients], Any]) -> Handle:
         """A list of what ``compute`` makes of this rank's gradients by some parameters at a time."""
-        return self._state.add(Request(lambda part: [compute(part)], iadd, []))
+        return self._add(Request(lambda part: [compute(part)], iadd, [], may_clip=True))
 
     def kept(self) -> Handle:
         """The whole ``Gradients``, which holds every layer's factors."""
@@ -78,6 +66,5 @@ class StepStream(Stream):
                 "This needs the gradients by all parameters at once, which no rank of a model sharded by FSDP2 can "
                 "hold. Use a method that works entry by entry, such as ExactAdam, or whole parameters."
             )
-        if self._state.plan is not None:
-            self._state.plan.part_bytes = inf
-        return self._state.add(Request(lambda part: part, lambda _, part: part, None))
+        self._watcher.plan.part_bytes = inf
+        return self._add(Request(lambda part: part, lambda _, part: part, None, may_clip=True))

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from torch import Tensor
 
+from exgrad.capture import Options
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES
+from exgrad.errors import ExgradError
+from exgrad.first_order.arguments import check_options
 from exgrad.first_order.gradients import Gradients, clipping_scales
 from exgrad.first_order.trees import Tree, Wrt
+from exgrad.graph.calls import no_side_effects
 from exgrad.ownership.structure import Mixing
-from exgrad.streaming.requests import Handle, Request, Statistics, Trees
-from exgrad.streaming.state import StreamState
+from exgrad.streaming.plan import StreamPlan
+from exgrad.streaming.requests import Folds, Handle, Request, Statistics, Trees
+from exgrad.streaming.watcher import Watcher
 
 _MOMENTS = "mean", "square"
 
@@ -48,7 +53,7 @@ def stream(
     >>> norms.result(), weight.grad
     (tensor([5., 2.]), tensor([1.5000, 3.0000]))
     """
-    return Stream(StreamState(losses, wrt, mixing, strict, max_bytes))
+    return Stream(losses, wrt, mixing, strict, max_bytes)
 
 
 class Stream:
@@ -64,107 +69,135 @@ class Stream:
     tensor([1.5000, 3.0000])
     """
 
-    def __init__(self, state: StreamState) -> None:
-        self._state, self._folds = state, state.folds
+    @no_side_effects
+    def __init__(
+        self, losses: Tensor, wrt: Wrt, mixing: Mixing, strict: bool, max_bytes: float, widened: bool = False
+    ) -> None:
+        options = Options(strict=strict, max_bytes=check_options(mixing, max_bytes))
+        plan = StreamPlan(losses, wrt, mixing, options, widened)
+        total_count = sum(plan.shards.of_all_ranks(plan.count))
+        self._folds = Folds(plan.layout, plan.shards, plan.count, total_count, options.max_bytes)
+        self._watcher, self._is_in_block = Watcher(plan), False
 
     def __len__(self) -> int:
         return self._folds.count
 
     def __enter__(self) -> Self:
-        self._state.open(is_block=True)
+        if self._watcher.is_done or self._is_in_block:
+            raise ExgradError(
+                "This stream has been entered before, and serves once. Call exgrad.stream again."
+            )
+        self._watcher.watch()
+        self._is_in_block = True
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._state.is_in_block = False
+        self._is_in_block = False
         if kind is not None:
-            return self._state.cancel()
-        self._state.close()
-        self._state.require_results()
+            return self._watcher.cancel()
+        self._watcher.close()
+        self._require_results()
 
     def norms(self, per_parameter: bool = False) -> Handle:
         """The 2-norms ``(N,)``, or a tree of each parameter's."""
         if per_parameter:
-            return self._state.add(self._folds.trees(lambda part: {"norms": part.norms(per_parameter=True)}))
-        return self._state.add(self._folds.squared_norms())
+            return self._add(self._folds.trees(lambda part: {"norms": part.norms(per_parameter=True)}))
+        return self._add(self._folds.squared_norms())
 
     def sum(self, weights: Any = None) -> Handle:
         """The tree Σ w_i g_i, with all weights 1 by default."""
-        with self._folds.checking():
+        with self._folds.shards.refusing_together():
             self._folds.blank([min(self._folds.layout.leaves, key=lambda leaf: leaf.size)]).sum(weights)
         weights = weights.clone() if isinstance(weights, Tensor) else copy(weights)  # they are read later
         request = self._folds.trees(self._folds.summed(lambda part: {"sum": part.sum(weights)}))
         request.sum_divisor = 1 if weights is None else 0
-        return self._state.add(request)
+        return self._add(request)
 
     def mean(self) -> Handle:
         """The tree of the mean gradient."""
         request = self._means(lambda part: {"mean": part.mean()})
         request.sum_divisor = len(self)
-        return self._state.add(request)
+        return self._add(request)
 
     def second_moment(self) -> Handle:
         """The tree of the mean of g_i², entry by entry."""
-        return self._state.add(self._means(lambda part: {"square": part.second_moment()}))
+        return self._add(self._means(lambda part: {"square": part.second_moment()}))
 
     def moments(self) -> Handle:
         """``mean()`` and ``second_moment()``, as a pair."""
-        return self._state.add(self._means(lambda part: dict(zip(_MOMENTS, part.moments(), strict=True))))
+        return self._add(self._means(lambda part: dict(zip(_MOMENTS, part.moments(), strict=True))))
 
     def variance(self) -> Handle:
         """The tree of the mean of (g_i − mean g)², entry by entry."""
-        if self._folds.shards is None:
-            return self._state.add(self._means(lambda part: {"variance": part.variance()}))
-        return self._state.add(self._folds.trees(partial(_variance, self._folds.averaged(_wide_moments))))
+        if not self._folds.shards:
+            return self._add(self._means(lambda part: {"variance": part.variance()}))
+        return self._add(self._folds.trees(partial(_variance, self._folds.averaged(_wide_moments))))
 
     def gram(self, other: Gradients | None = None) -> Handle:
         """``(N, M)`` inner products with the gradients in ``other``, or with these."""
-        return self._state.add(self._folds.added(partial(Gradients.gram, other=other)))
+        return self._add(self._folds.added(partial(Gradients.gram, other=other)))
 
     def dot(self, v: Tree) -> Handle:
         """``(N,)`` inner products with the tree ``v``, which under FSDP2 may be sharded."""
-        return self._state.add(self._folds.added(Gradients.dot, v))
+        return self._add(self._folds.added(Gradients.dot, v))
 
     def dots(self, vectors: Tree) -> Handle:
         """``(N, M)`` inner products with M trees, given as one tree of ``(M, *shape)``."""
-        return self._state.add(self._folds.added(Gradients.dots, vectors))
+        return self._add(self._folds.added(Gradients.dots, vectors))
 
     def sketch(
         self, dim: int, *, seed: int = 0, kind: Literal["rank_one", "kronecker"] = "rank_one"
     ) -> Handle:
         """An ``(N, dim)`` random projection that keeps inner products in expectation."""
-        return self._state.add(self._folds.added(partial(Gradients.sketch, dim=dim, seed=seed, kind=kind)))
+        return self._add(self._folds.added(partial(Gradients.sketch, dim=dim, seed=seed, kind=kind)))
 
     def clip(self, max_norm: float | Tree) -> Clipped:
         """The gradients scaled down to the norm ``max_norm``, of which only the ``sum()`` can be asked.
 
         One bound takes two passes, since the norms must be known first. A tree of bounds takes one.
         """
-        with self._folds.checking():
+        with self._folds.shards.refusing_together():
             self._folds.blank().clip(max_norm)
-        return Clipped(self._state, max_norm)
+        return Clipped(partial(self._clipped_sum, max_norm))
+
+    def _clipped_sum(self, max_norm: float | Tree) -> Handle:
+        folds = self._folds
+        if isinstance(max_norm, Mapping | list | tuple):
+            bounds = dict(zip(folds.layout.names, folds.layout.values(max_norm, "max_norm"), strict=True))
+            request = folds.trees(folds.summed(partial(_clipped_by_parameter, bounds)))
+        else:
+            squares = folds.squared_norms()
+            self._add(squares)
+            request = folds.trees(folds.summed(partial(_clipped_as_a_whole, squares, max_norm)))
+            request.is_late = True
+        request.may_clip = True
+        return self._add(request)
 
     def _means(self, statistics: Statistics) -> Request:
         return self._folds.trees(self._folds.averaged(statistics))
 
+    def _add(self, request: Request) -> Handle:
+        self._watcher.add(request)
+        return Handle(partial(self._result, request))
 
-class Clipped:
-    """Made by ``Stream.clip``."""
+    def _result(self, request: Request) -> Any:
+        self._require_results()
+        return request.finish(request.total)
 
-    def __init__(self, state: StreamState, max_norm: float | Tree) -> None:
-        self._state, self._max_norm = state, max_norm
+    def _require_results(self) -> None:
+        if self._is_in_block or not self._watcher.is_done:
+            raise ExgradError(
+                "This result is not ready: a stream works during the backward pass and as its block ends. Call "
+                "result() after the with block."
+            )
+        if self._watcher.failure is not None:
+            raise ExgradError(self._watcher.failure)
 
-    def sum(self) -> Handle:
-        """The tree of the clipped gradients' sum."""
-        folds, max_norm = self._state.folds, self._max_norm
-        if isinstance(max_norm, Mapping | list | tuple):
-            values = folds.layout.values(max_norm, "max_norm", "number")
-            bounds = {leaf.name: bound for leaf, bound in zip(folds.layout.leaves, values, strict=True)}
-            return self._state.add(folds.trees(folds.summed(partial(_clipped_by_parameter, bounds))))
-        squares = folds.squared_norms()
-        self._state.add(squares)
-        request = folds.trees(folds.summed(partial(_clipped_as_a_whole, squares, max_norm)))
-        request.is_late = True
-        return self._state.add(request)
+
+class Clipped(NamedTuple):
+    """Made by ``Stream.clip``. Its ``sum()`` asks for the tree of the clipped gradients' sum."""
+
+    sum: Callable[[], Handle]
 
 
 def _clipped_by_parameter(bounds: Mapping[Any, float], part: Gradients) -> Trees:

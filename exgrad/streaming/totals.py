@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from exgrad.first_order.trees import Leaf
+from exgrad.graph.calls import Attach
 from exgrad.graph.nodes import Grads
 from exgrad.graph.topology import positions_in
 from exgrad.streaming.plan import StreamPlan
 from exgrad.streaming.requests import Request
 
 
-def totals_from_pass(
-    plan: StreamPlan, requests: Sequence[Request], seed: Tensor
-) -> Iterator[tuple[Any, Callable[[Grads, Grads], None]]]:
-    """The nodes that hand gradients to the targets, and for each a hook to run after it, which fills the requests.
+def read_totals(plan: StreamPlan, requests: Sequence[Request], seed: Tensor, attach: Attach) -> None:
+    """Hook the nodes that hand gradients to the targets, so that the running pass fills the requests.
 
     Hooks on the leaves would be plainer, but torch 2.8 drops those whenever a saved parameter is read.
     """
-    graph, leaves = plan.capture.graph, plan.layout.leaves
+    graph, leaves = plan.graph, plan.layout.leaves
     for request in requests:
         request.total = {"sum": {}}
         request.finish = partial(_with_zeros, request.finish, leaves)
@@ -32,7 +31,7 @@ def totals_from_pass(
                 slots = [slot for slot, given in graph.topology.inputs[node_id] if given == edge]
                 for position in positions_in(targets):
                     add = partial(_add, request.total["sum"], leaves[position], slots, divisor)
-                    yield graph.nodes[node_id].grad_fn, add
+                    attach(graph.nodes[node_id].grad_fn.register_hook, add)
 
 
 def _add(

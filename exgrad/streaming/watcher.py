@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,53 +12,78 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from exgrad.eager import eager
-from exgrad.graph.calls import Hook, OwnHook, current, no_side_effects, put_first, registered
+from exgrad.errors import ExgradError
+from exgrad.graph.calls import Hook, OwnHook, Register, current, no_side_effects, put_first, registered
 from exgrad.graph.nodes import LEAF, Grads
 from exgrad.ops import OPS
 from exgrad.streaming import running_pass
-from exgrad.streaming.feed import Feed, take_own_pass
+from exgrad.streaming.feed import Feed
 from exgrad.streaming.plan import StreamPlan, is_uniform
 from exgrad.streaming.requests import Request
-from exgrad.streaming.totals import totals_from_pass
+from exgrad.streaming.totals import read_totals
 
 
 class Watcher:
-    """It waits for a pass to enter the graph. ``on_end`` gets the reason why the requests failed, or None.
+    """It waits for a pass to enter the graph, and ends with the requests' totals or with a ``failure``.
 
     Python cannot collect a circle that leads through a node, so the hooks hold it weakly, and go when it does.
     """
 
-    def __init__(self, plan: StreamPlan, requests: list[Request], on_end: weakref.WeakMethod[Any]) -> None:
-        self._plan, self._requests, self._on_end = plan, requests, on_end
+    def __init__(self, plan: StreamPlan) -> None:
+        self.plan = plan
+        self._requests: list[Request] = []
         self._handles: list[RemovableHandle] = []
         self._seeds: dict[int, Tensor] = {}  # the gradient at the losses, by pass
-        self._failure: str | None = None
-        self.pass_id: int | None = None  # of the user's pass, once that has entered
+        self._pass_id: int | None = None  # of the user's pass, once that has entered
+        self._on_done: Callable[[], None] | None = None
+        self.is_done = self.has_other_terms = False
+        self.failure: str | None = None
         self.seed: Tensor | None = None
-        self.has_other_terms = False
         weakref.finalize(self, _remove, self._handles).atexit = False
 
-    def watch(self) -> None:
+    def add(self, request: Request) -> None:
+        if self.is_done or self._pass_id is not None:
+            raise ExgradError(
+                "The stream's pass has gone by, and its factors with it. Ask for every quantity within the with "
+                "block, before backward()."
+            )
+        self._requests.append(request)
+        if request.may_clip:
+            self.plan.allow_clipping()
+
+    def watch(self, on_done: Callable[[], None] | None = None) -> None:
         """A pass enters at the losses, unless it comes from another loss. Views have nothing that it could free."""
-        plan, enter = self._plan, OwnHook(partial(_call_if_alive, weakref.WeakMethod(self._enter)))
-        nodes = [
-            node for node in plan.capture.graph.nodes if node.op_type != LEAF and not OPS[node.op_type].view
-        ]
-        for node in {plan.root[0], *[node.grad_fn for node in nodes]}:
-            self._handles.append(registered(node.register_prehook, enter))
-        # The user's hooks on the losses are part of their graph, so the seed is read ahead of them.
-        self._handles.append(registered(plan.losses.register_hook, OwnHook(partial(_copy_to, self._seeds))))
-        put_first(self._handles[-1])
+        plan, enter = self.plan, OwnHook(partial(_call_if_alive, weakref.WeakMethod(self._enter)))
+        nodes = [node for node in plan.graph.nodes if node.op_type != LEAF and not OPS[node.op_type].view]
+        self._on_done = on_done
+        try:
+            for node in {plan.root[0], *[node.grad_fn for node in nodes]}:
+                self._handles.append(registered(node.register_prehook, enter))
+            # The user's hooks on the losses are part of their graph, so the seed is read ahead of them.
+            self._handles.append(
+                registered(plan.losses.register_hook, OwnHook(partial(_copy_to, self._seeds)))
+            )
+            put_first(self._handles[-1])
+        except BaseException:  # an interrupt here comes before the block, so nothing else would undo this
+            self.cancel()
+            raise
 
-    def unhook(self) -> None:
-        _remove(self._handles)
+    def close(self) -> None:
+        """Take our own passes, if no other has come."""
+        self._on_done = None
+        try:
+            if not self.is_done and self._pass_id is None:
+                _remove(self._handles)
+                self._take_own_passes(self._rounds())
+                self._end()
+        finally:
+            self.cancel()
 
-    @no_side_effects
-    def take_own_passes(self) -> None:
-        self.unhook()
-        for requests in self._rounds():
-            self._take_own_pass(requests)
-        self._end()
+    def cancel(self) -> None:
+        self._on_done = None
+        if not self.is_done:
+            self.failure = "The stream has no results, since an error ended its block or its backward pass."
+            self._end()
 
     def _rounds(self) -> list[list[Request]]:
         rounds = [
@@ -68,36 +92,33 @@ class Watcher:
         return list(filter(None, rounds))
 
     def _enter(self, deltas: Grads) -> None:
-        leaves = (node.grad_fn for node in self._plan.capture.graph.nodes if node.op_type == LEAF)
+        leaves = (node.grad_fn for node in self.plan.graph.nodes if node.op_type == LEAF)
         # Any other pass leaves the graph for a later one, and `.grad` as it is.
         if running_pass.is_whole() or not running_pass.keeps_graph() or running_pass.accumulates(leaves):
-            self.pass_id = running_pass.pass_id()
-            self.unhook()
+            self._pass_id = running_pass.pass_id()
+            _remove(self._handles)
             self._join(deltas, builds_graph=torch.is_grad_enabled())
 
     @no_side_effects
     def _join(self, deltas: Grads, builds_graph: bool) -> None:
         rounds, reached = self._rounds(), self._look_around(deltas)
-        can_listen = not builds_graph and self.seed is not None and self._plan.can_listen(self.seed, reached)
-        if self._plan.shards:
-            can_listen = all(self._plan.shards.of_all_ranks(can_listen))
-        last = rounds.pop() if can_listen and rounds else None
-        with self._plan.shards.staying_gathered() if self._plan.shards else nullcontext():
-            for requests in rounds:
-                self._take_own_pass(requests)
+        can_listen = not builds_graph and self.seed is not None and self.plan.can_listen(self.seed, reached)
+        last = rounds.pop() if all(self.plan.shards.of_all_ranks(can_listen)) and rounds else None
+        with self.plan.shards.staying_gathered():
+            self._take_own_passes(rounds)
         feed = None if last is None else self._listen(last, deltas)
         running_pass.when_finished(partial(self._after_users_pass, feed))
 
     def _look_around(self, deltas: Grads) -> set[Any]:
         """Sets the seed, and returns the nodes of our graph that the pass reaches other than through the losses."""
-        (root, output), nodes = self._plan.root, {node.grad_fn for node in self._plan.capture.graph.nodes}
+        (root, output), nodes = self.plan.root, {node.grad_fn for node in self.plan.graph.nodes}
         reached: set[Any] | None = None
         if (
             torch._C._current_autograd_node() is root
             and deltas[output] is not None
-            and self.pass_id in self._seeds
+            and self._pass_id in self._seeds
         ):
-            self.seed = self._seeds[self.pass_id]
+            self.seed = self._seeds[self._pass_id]
             if sum([delta is not None for delta in deltas]) == 1:
                 reached = running_pass.bypassing(lambda node: node is root)
         reached = nodes if reached is None else nodes & reached
@@ -106,57 +127,46 @@ class Watcher:
 
     def _listen(self, requests: list[Request], deltas: Grads) -> Feed | None:
         assert self.seed is not None
-        plan, nodes = self._plan, self._plan.capture.graph.nodes
         sums = [request for request in requests if request.sum_divisor]
-        if sums and not self.has_other_terms and plan.hands_over_sums() and is_uniform(self.seed):
-            for node, hook in totals_from_pass(plan, sums, self.seed[0]):
-                self._hook(node.register_hook, hook)
+        if sums and not self.has_other_terms and self.plan.hands_over_sums() and is_uniform(self.seed):
+            read_totals(self.plan, sums, self.seed[0], self._attach)
             requests = [request for request in requests if not request.sum_divisor]
-        feed = Feed(plan, requests, self.seed)
-        watch = plan.capture.hook_watch(plan.division, feed.findings)
-        if not requests and not watch:
+        feed = Feed(self.plan, requests, self.seed)
+        if not requests and not feed.listener.watch:
             return None
-        if watch:
-            ((root, seed),) = plan.capture.seeded([self.seed.view_as(plan.ones)])
-            watch.attach(self._hook)
-            watch.start([(root, seed)])
-            watch.arrive(root.node_id, deltas)
-        uses = [
-            (nodes[at].grad_fn, no_side_effects(partial(feed.receive, at)))
-            for at in plan.division.boundary.uses
-        ]
-        for node, step in feed.steps_at_units() + plan.capture.releasing_steps(plan.division.boundary) + uses:
-            if node is plan.root[0]:  # it is about to run, so a hook would come too late
-                step(deltas)
-            else:
-                self._hook(node.register_prehook, step)
+        feed.listen(self._attach, deltas)
         return feed
 
-    def _hook(self, register: Callable[[Hook], RemovableHandle], hook: Hook) -> RemovableHandle:
-        self._handles.append(registered(register, OwnHook(partial(_call_in_pass, self.pass_id, hook))))
+    def _attach(self, register: Register, hook: Hook) -> RemovableHandle:
+        self._handles.append(registered(register, OwnHook(partial(_call_in_pass, self._pass_id, hook))))
         return self._handles[-1]
 
-    def _take_own_pass(self, requests: list[Request]) -> None:
-        if self._failure is None:
-            self._conclude(take_own_pass(self._plan, requests, self._plan.own_scale(self.seed)))
+    @no_side_effects
+    def _take_own_passes(self, rounds: list[list[Request]]) -> None:
+        for requests in rounds:
+            if self.failure is None:
+                feed = Feed(self.plan, requests, self.plan.own_seed(self.seed))
+                feed.take_own_pass()
+                self.failure = self.plan.shards.first_of_all_ranks(feed.failure)
 
     @no_side_effects
     def _after_users_pass(self, feed: Feed | None) -> None:
-        self.unhook()
+        if self.is_done:  # it was cancelled in the meantime
+            return
+        _remove(self._handles)
         if feed is not None:
-            feed.finish(None)
-            self._conclude(feed)
+            feed.finish(has_graph=False)
+            self.failure = self.plan.shards.first_of_all_ranks(self.failure or feed.failure)
         self._end()
 
-    def _conclude(self, feed: Feed) -> None:
-        """A failure on one rank is one on all."""
-        plan, failure = self._plan, self._failure or feed.failure
-        failures = plan.shards.of_all_ranks(failure) if plan.shards else [failure]
-        self._failure = next(filter(None, failures), None)
-
     def _end(self) -> None:
-        if on_end := self._on_end():
-            on_end(self._failure)
+        """And let go of the graph. Each request now lives as long as its handle."""
+        _remove(self._handles)
+        self.is_done = True
+        del self.plan, self._requests
+        on_done, self._on_done = self._on_done, None
+        if on_done is not None:
+            on_done()
 
 
 @eager

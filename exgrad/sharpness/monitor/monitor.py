@@ -91,7 +91,7 @@ class Monitor:
         self._names = None if layers is None else list(chosen_parameters(self._model, layers))
         self._ranks, self._is_sharded = Ranks(), False  # known from the first batch on
         trainable = self._trainable()
-        if self._sharpness_every or not Shards.of([*trainable.values()]):
+        if self._sharpness_every or not Shards([*trainable.values()]):
             require_measurable(trainable)
 
         self._calls = 0  # a shorter step counts as a whole one
@@ -183,7 +183,7 @@ class Monitor:
         number, part = divmod(self._calls, self._accumulation)
         if is_measured or self._accumulation > 1:
             trainable = self._trainable()
-            shards = Shards.of([*trainable.values()])
+            shards = Shards([*trainable.values()])
             self._ranks, self._is_sharded = Ranks(shards.group if shards else self._group), bool(shards)
             self._weights = fingerprint(trainable.values())
             follow_optimizers(self, Monitor._at_optimizer)
@@ -302,8 +302,7 @@ class Monitor:
         found: dict[str, Tensor] = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
         if not found:
             require_measurable(found)
-        shards = Shards.of([*found.values()])
-        return found if shards is None else dict(zip(found, shards.sharded, strict=True))
+        return dict(zip(found, Shards([*found.values()]).sharded, strict=True))
 
     def _watched(self, trainable: dict[str, Tensor]) -> dict[str, Tensor]:
         return trainable if self._names is None else {n: trainable[n] for n in self._names if n in trainable}

@@ -89,5 +89,5 @@ def check(losses: Tensor, wrt: Wrt) -> CheckResult:
     return CheckResult(
         {leaf.name: error for leaf, error in zip(layout.leaves, errors, strict=True)},
         max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes),
-        [layout.leaves[at].name for at in sorted(captured.slow)],
+        [layout.leaves[at].name for at in sorted(captured.findings.slow)],
     )

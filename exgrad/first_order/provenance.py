@@ -1,0 +1,49 @@
+"""What a capture found out besides the gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from exgrad.capture.mixing import ACROSS_EXAMPLES
+from exgrad.capture.slow import Findings
+from exgrad.first_order.arguments import listed
+from exgrad.first_order.trees import Leaf
+from exgrad.graph.topology import Edge, Mask, positions_in
+
+
+class Provenance(NamedTuple):
+    """It answers by name, and so also serves any choice among the capture's parameters."""
+
+    leaves: Sequence[Leaf] = ()
+    targets: Sequence[Edge | None] = ()  # where the graph has each of them
+    findings: Findings = Findings(0)
+    foreseen_mixing: str | None = None  # as ``how_examples_mix`` found before the pass
+
+    @property
+    def mixing(self) -> str | None:
+        """How each loss depends on other examples, if it is known to."""
+        return self.foreseen_mixing or (ACROSS_EXAMPLES if self.findings.mixes else None)
+
+    def slow(self) -> set[Any]:
+        return {self.leaves[at].name for at in self.findings.slow}
+
+    def unused(self) -> set[Any]:
+        return {leaf.name for leaf, edge in zip(self.leaves, self.targets, strict=True) if edge is None}
+
+    def rules(self) -> dict[Any, list[str]]:
+        found: dict[Any, list[str]] = {}
+        for targets, rule in dict.fromkeys(self.findings.rules):
+            for at in positions_in(targets):
+                found.setdefault(self.leaves[at].name, []).append(rule.replace("_", " "))
+        return found
+
+    def extra_costs(self, names: Sequence[Any]) -> Iterator[str]:
+        """A sentence for each thing that took more than the one backward pass, or holds more than its factors."""
+        affected: dict[str, Mask] = {}
+        for targets, cost in self.findings.costs + self.findings.costs_of_loops():
+            affected[cost] = affected.get(cost, 0) | targets
+        for cost, targets in affected.items():
+            among = {self.leaves[at].name for at in positions_in(targets)}
+            if some := [name for name in names if name in among]:
+                yield f"For {'all parameters' if len(some) == len(names) else listed(some)}: {cost}."
