@@ -1,4 +1,4 @@
-"""A backward pass of our own for a listener. It keeps the graph, and forms no gradient by a parameter."""
+"""A backward pass of our own for a listener. It forms no gradient by a parameter."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from exgrad.graph.nodes import Grads
 from exgrad.graph.passes import Receiver, Seeds, Stops, deltas_at, visit
 
 
-def take_own_pass(listener: Listener, seeds: Seeds, receive: Receiver) -> None:
+def take_own_pass(listener: Listener, seeds: Seeds, receive: Receiver, keep_graph: bool = True) -> None:
     """``receive`` is the listener's, or hands on to that."""
     graph, boundary = listener.reading.graph, listener.reading.division.boundary
     if not boundary.uses:
@@ -30,7 +30,7 @@ def take_own_pass(listener: Listener, seeds: Seeds, receive: Receiver) -> None:
     with Scope():
         if not listener.reading.columns:
             listener.attach(attach_for_call, seeds)
-            return visit(graph, seeds, stops, receive)
+            return visit(graph, seeds, stops, receive, keep_graph=keep_graph)
         listener.attach(attach_for_call, [])
         stacked = list(for_each_column(run, seeds))
     for node_id in reversed(stops.node_ids):

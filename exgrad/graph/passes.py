@@ -25,10 +25,13 @@ Receiver: TypeAlias = Callable[[int, Grads], None]  # takes a node's id, and its
 _IDLE_HOOK = CallHook(None)
 
 
-def gradients_at(graph: Graph, seeds: Seeds, edges: Sequence[Edge], copies: bool = True) -> Grads:
+def gradients_at(
+    graph: Graph, seeds: Seeds, edges: Sequence[Edge], copies: bool = True, keep_graph: bool = True
+) -> Grads:
     """What ``torch.autograd.grad`` would give for the tensors at these edges, as dense tensors."""
     # A user's backward or hook may overwrite the gradient that it gets, and a seed may serve another pass.
-    gradients = _run_engine(graph, [(edge, seed.clone()) for edge, seed in seeds] if copies else seeds, edges)
+    seeds = [(edge, seed.clone()) for edge, seed in seeds] if copies else seeds
+    gradients = _run_engine(graph, seeds, edges, keep_graph)
     return tuple([g if g is None or g.layout == torch.strided else g.to_dense() for g in gradients])
 
 
@@ -56,7 +59,9 @@ class Stops:
         self.lowest = [node_id for node_id in self.node_ids if node_id not in above_a_stop]
 
 
-def visit(graph: Graph, seeds: Seeds, stops: Stops, receive: Receiver, copies: bool = False) -> None:
+def visit(
+    graph: Graph, seeds: Seeds, stops: Stops, receive: Receiver, copies: bool = False, keep_graph: bool = True
+) -> None:
     """Hand each stop its δ as the pass reaches it: the value that the node works on, after all hooks.
 
     Without ``copies``, that is the very tensor that autograd goes on with, and that a later hook may overwrite.
@@ -72,7 +77,7 @@ def visit(graph: Graph, seeds: Seeds, stops: Stops, receive: Receiver, copies: b
             for node_id in stops.node_ids
             if nodes[node_id].op_type != LEAF
         }
-        gradients = iter(gradients_at(graph, seeds, edges))
+        gradients = iter(gradients_at(graph, seeds, edges, keep_graph=keep_graph))
         for node_id in stops.lowest:  # these did not run, and neither did their hooks
             deltas = tuple([next(gradients) for _ in nodes[node_id].shapes])
             for hook in users_hooks(handles[node_id]) if node_id in handles else ():
@@ -128,14 +133,20 @@ def is_hooked(graph: Graph, edge: Edge, device: torch.device) -> bool:
     return returned is not sent
 
 
-def _run_engine(graph: Graph, seeds: Seeds, edges: Sequence[Edge]) -> Grads:
+def _run_engine(graph: Graph, seeds: Seeds, edges: Sequence[Edge], keep_graph: bool = True) -> Grads:
     outputs = tuple([GradientEdge(graph.nodes[node_id].grad_fn, output) for (node_id, output), _ in seeds])
     inputs = tuple([GradientEdge(graph.nodes[node_id].grad_fn, output) for node_id, output in edges])
     with Scope():
         shield(graph, edges)
-        # This keeps the graph, allows unreachable inputs, and accumulates nothing.
+        # This allows unreachable inputs, and accumulates nothing.
         gradients: Grads = torch.autograd.Variable._execution_engine.run_backward(
-            outputs, tuple([seed for _, seed in seeds]), True, torch.is_grad_enabled(), inputs, True, False
+            outputs,
+            tuple([seed for _, seed in seeds]),
+            keep_graph,
+            torch.is_grad_enabled(),
+            inputs,
+            True,
+            False,
         )
     return gradients
 

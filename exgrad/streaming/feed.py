@@ -42,12 +42,13 @@ class Feed:
             plan.capture.reader(plan.division, plan.options), hold, plan.part_bytes, False
         )
 
-    def take_own_pass(self) -> None:
-        """It keeps the graph."""
+    def take_own_pass(self, keep_graph: bool) -> None:
+        """The loop needs the graph afterwards, so that stays wherever one may follow."""
+        keep_graph = keep_graph or (not self._plan.shards and self._plan.division.may_need_loop())
         with Scope():
             self._attach_at_units(attach_for_call)
-            take_own_pass(self.listener, self._seeds, self._receive)
-            self.finish(has_graph=not self._plan.shards)
+            take_own_pass(self.listener, self._seeds, self._receive, keep_graph)
+            self.finish(has_graph=keep_graph and not self._plan.shards)
 
     def listen(self, attach: Attach, deltas: Grads) -> None:
         """To the running pass, which is about to give these δs to the losses' node."""

@@ -24,6 +24,7 @@ from exgrad.first_order.trees import Layout, Wrt, layout_of, named_tensors
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.checkpoints import may_be_checkpointed
 from exgrad.graph.nodes import LEAF, torch_edge_of
+from exgrad.graph.releases import is_known_to_be_packed
 from exgrad.ownership.owners import ONE_EACH
 from exgrad.ownership.structure import Mixing, NotGathered
 from exgrad.streaming import running_pass
@@ -57,7 +58,10 @@ class StreamPlan:
             self.division = self._divide()
         self._wrt = wrt
         self._mixing: str | None = "nothing has been checked"
-        self.part_bytes: float = self._part_bytes()
+        uses = [self.graph.nodes[node_id] for node_id in self.division.boundary.uses]
+        checkpointed = [saved for use in uses for saved in use.packed() if may_be_checkpointed(saved)]
+        self.is_checkpointed = any(map(is_known_to_be_packed, checkpointed))
+        self.part_bytes: float = self._part_bytes(bool(checkpointed))
         self._has_float16 = any(node.dtype() == torch.float16 for node in self.graph.nodes)
 
     def _divide(self) -> Division:
@@ -84,14 +88,13 @@ class StreamPlan:
         """Unless examples mix. Finding that out may take a second reading of the graph, so it waits for a need."""
         self._mixing = how_examples_mix(self.capture, self._wrt)
 
-    def _part_bytes(self) -> int:
+    def _part_bytes(self, may_have_checkpoints: bool) -> int:
         """How many bytes of factors to gather before reducing them, since each part has an overhead.
 
         Checkpoints leave little room for that. Without them, the pass frees far more than we hold.
         """
-        graph, least = self.graph, 2 * prices_on(self.losses.device).call_bytes
-        saved = [one for node_id in self.division.boundary.uses for one in graph.nodes[node_id].packed()]
-        return least if any(map(may_be_checkpointed, saved)) else max(least, int(4 * graph.entries() * _PART))
+        least = 2 * prices_on(self.losses.device).call_bytes
+        return least if may_have_checkpoints else max(least, int(4 * self.graph.entries() * _PART))
 
     def part(
         self, arrays: Mapping[int, EinsumSum | None], weights: Tensor | None, findings: Findings

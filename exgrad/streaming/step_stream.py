@@ -28,6 +28,7 @@ class StepStream(Stream):
         self.total_count = self._folds.total_count  # the examples of all ranks, under FSDP2
         self.is_sharded, self.of_all_ranks = bool(self._folds.shards), self._folds.shards.of_all_ranks
         self.gradient_divisor = self._folds.shards.gradient_divisor()
+        self.is_checkpointed = self._watcher.plan.is_checkpointed  # the oldest releases of torch do not tell
         self.close, self.cancel = self._watcher.close, self._watcher.cancel
         found = zip(self._folds.layout.names, self._watcher.plan.graph.topology.targets, strict=True)
         self.unused_parameters = [
@@ -47,7 +48,7 @@ class StepStream(Stream):
 
     @property
     def seed(self) -> Tensor | None:
-        """The gradient with which the user's pass reached the losses."""
+        """The gradient with which the user's pass reached the losses, on the CPU."""
         return self._watcher.seed
 
     @property

@@ -38,7 +38,7 @@ class Watcher:
         self._on_done: Callable[[], None] | None = None
         self.is_done = self.has_other_terms = False
         self.failure: str | None = None
-        self.seed: Tensor | None = None
+        self.seed: Tensor | None = None  # on the host, so that all who look at it share one wait
         weakref.finalize(self, _remove, self._handles).atexit = False
 
     def add(self, request: Request) -> None:
@@ -68,13 +68,13 @@ class Watcher:
             self.cancel()
             raise
 
-    def close(self) -> None:
-        """Take our own passes, if no other has come."""
+    def close(self, keep_graph: bool = True) -> None:
+        """Take our own passes, if no other has come. The last may free the graph as it goes."""
         self._on_done = None
         try:
             if not self.is_done and self._pass_id is None:
                 _remove(self._handles)
-                self._take_own_passes(self._rounds())
+                self._take_own_passes(self._rounds(), keep_graph)
                 self._end()
         finally:
             self.cancel()
@@ -118,7 +118,7 @@ class Watcher:
             and deltas[output] is not None
             and self._pass_id in self._seeds
         ):
-            self.seed = self._seeds[self._pass_id]
+            self.seed = self._seeds[self._pass_id].cpu()
             if sum([delta is not None for delta in deltas]) == 1:
                 reached = running_pass.bypassing(lambda node: node is root)
         reached = nodes if reached is None else nodes & reached
@@ -126,12 +126,13 @@ class Watcher:
         return reached
 
     def _listen(self, requests: list[Request], deltas: Grads) -> Feed | None:
-        assert self.seed is not None
+        assert self.seed is not None and self._pass_id is not None
+        seed = self._seeds[self._pass_id]
         sums = [request for request in requests if request.sum_divisor]
         if sums and not self.has_other_terms and self.plan.hands_over_sums() and is_uniform(self.seed):
-            read_totals(self.plan, sums, self.seed[0], self._attach)
+            read_totals(self.plan, sums, seed[0], self._attach)
             requests = [request for request in requests if not request.sum_divisor]
-        feed = Feed(self.plan, requests, self.seed)
+        feed = Feed(self.plan, requests, seed)
         if not requests and not feed.listener.watch:
             return None
         feed.listen(self._attach, deltas)
@@ -142,11 +143,11 @@ class Watcher:
         return self._handles[-1]
 
     @no_side_effects
-    def _take_own_passes(self, rounds: list[list[Request]]) -> None:
+    def _take_own_passes(self, rounds: list[list[Request]], keep_graph: bool = True) -> None:
         for requests in rounds:
             if self.failure is None:
                 feed = Feed(self.plan, requests, self.plan.own_seed(self.seed))
-                feed.take_own_pass()
+                feed.take_own_pass(keep_graph or requests is not rounds[-1])
                 self.failure = self.plan.shards.first_of_all_ranks(feed.failure)
 
     @no_side_effects

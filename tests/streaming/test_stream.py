@@ -313,3 +313,14 @@ def test_a_step_stream_ends_with_the_users_pass(run):
     torch.testing.assert_close(g.seed, torch.full_like(losses, 1 / 4))
     torch.testing.assert_close(kept.result().stack(), expected.stack())
     torch.testing.assert_close(squares.result(), expected.second_moment())
+
+
+def test_a_step_stream_s_last_pass_may_free_the_graph(run):
+    model, losses = run
+    expected = exgrad.gradients(losses, model).clip(0.1).sum()
+    g = StepStream(losses, model)
+    total = g.clip(0.1).sum()  # two passes
+    g.close(keep_graph=False)
+    torch.testing.assert_close(total.result(), expected)
+    with pytest.raises(exgrad.ExgradError, match="freed"):
+        exgrad.gradients(losses, model)
