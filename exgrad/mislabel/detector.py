@@ -2,31 +2,30 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from exgrad.checks import require_count
 from exgrad.data import Group, Ranks
 from exgrad.errors import ExgradError
-from exgrad.mislabel import fingerprints, spot_check
+from exgrad.mislabel import fingerprints
 from exgrad.mislabel.features.duplicates import duplicate_notes
 from exgrad.mislabel.features.examples import as_examples
+from exgrad.mislabel.findings import Findings
 from exgrad.mislabel.labels import Labels, as_labels, as_vote_table
 from exgrad.mislabel.report.writing import MAX_SUSPECTS, make_cards, write_report
-from exgrad.mislabel.reranking import Reranker
+from exgrad.mislabel.review import Reviewable
 from exgrad.mislabel.run import CHECKPOINTS, examine
 from exgrad.mislabel.tracker import MAX_SEED
 
 
-class MislabelDetector(BaseEstimator):  # type: ignore[misc]
+class MislabelDetector(Reviewable, BaseEstimator):  # type: ignore[misc]
     """Chooses and trains a small model on `(X, y)`, and judges every label as `Tracker` does.
 
     `X` is a DataFrame (numbers, categories, dates, text, missing values), an array of numbers or of
@@ -130,9 +129,8 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         self.classes_ = labels.classes
         self.scores_ = findings.scores
         self.flagged_ = findings.flagged
-        self.suggested_labels_ = (
-            labels.classes[findings.suggested] if self.task == "classification" else findings.suggested
-        )
+        is_class = self.task == "classification"
+        self.suggested_labels_ = labels.classes[findings.suggested] if is_class else findings.suggested
         self.signals_ = findings.signals
         self.noise_rate_ = findings.noise_rate
         self.duplicates_ = findings.duplicates
@@ -153,42 +151,19 @@ class MislabelDetector(BaseEstimator):  # type: ignore[misc]
         self._examples = deepcopy(examples)  # the report must show the rows that were judged
         return self
 
-    def audit_rows(self, size: int = spot_check.AUDIT_SIZE, *, seed: int | None = None) -> NDArray[Any]:
-        """Rows for a person to check, in random order: from all over the ranking, and a few more from its top.
-
-        They follow from `seed`, or else from `random_state`. A larger audit holds every smaller one.
-        """
-        check_is_fitted(self)
-        if seed is None:
-            seed = int(self.random_state) if isinstance(self.random_state, Integral) else self._findings.seed
-        return spot_check.draw_sample(self._findings.ranking, size, seed).examples
-
-    def audited_rate(self, rows: Any, wrong: Any) -> spot_check.AuditedRate:
-        """The share of wrong labels in all the data (`.value`), with its 95% interval (`.low`, `.high`).
-
-        `rows` are those of `audit_rows` that were checked, and `wrong` holds True or False for each.
-        """
-        check_is_fitted(self)
-        return spot_check.audited_rate(self._findings.ranking, rows, wrong)
-
-    def next_rows(self, rows: Any, wrong: Any, size: int = 20) -> NDArray[Any]:
-        """The `size` unchecked rows that are now most likely wrong, best first, as `Tracker.next_rows` finds them.
-
-        `rows` are all that were checked so far, and `wrong` holds True or False for each.
-        """
-        check_is_fitted(self)
-        return Reranker.of(self._findings).next_rows(rows, wrong, size)
-
     def write_report(self, folder: str | PathLike[str], *, max_suspects: int = MAX_SUSPECTS) -> Path:
         """Write report.html, summary.json and scores.csv into `folder`, and return the report's path."""
-        check_is_fitted(self)
+        findings, ranks = self._judged(), Ranks(self.group)
         require_count(max_suspects, "max_suspects")
-        ranks = Ranks(self.group)
         with ranks.together():
             if ranks.rank == 0:
-                cards = make_cards(self._findings, self._examples, max_suspects)
-                write_report(Path(folder), self._findings, cards, max_suspects)
+                cards = make_cards(findings, self._examples, max_suspects)
+                write_report(Path(folder), findings, cards, max_suspects)
         return Path(folder) / "report.html"
+
+    def _judged(self) -> Findings:
+        check_is_fitted(self)
+        return self._findings
 
     def _seed(self) -> int:
         if self.random_state is None or isinstance(self.random_state, np.random.Generator):

@@ -1,29 +1,21 @@
 """All that is known of the labels after a run."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from exgrad.mislabel.label_sets import join_labels
-from exgrad.mislabel.spot_check import AUDIT_SIZE, AuditSample, draw_sample
 from exgrad.mislabel.votes import Votes
-
-
-class Against(NamedTuple):
-    """What speaks against an example's label, the strongest first."""
-
-    columns: tuple[str, ...] = ()
-    words: tuple[str, ...] = ()
 
 
 @dataclass
 class Findings:
     """Arrays have one entry per labelled example. `neighbours` holds positions in them.
 
-    `labels` and `suggested` hold class numbers (for tokens, at `positions`), floats for regression, a
+    `labels` and `suggested` hold class numbers (for tokens, at the signal `position`), floats for regression, a
     boolean per class for multilabel, and zeros for any other loss.
     """
 
@@ -41,9 +33,9 @@ class Findings:
     model: str
     task: str = "classification"
     notes: list[str] = field(default_factory=list)
-    positions: NDArray[Any] | None = None
     duplicates: NDArray[Any] | None = None  # None if they were not looked for
-    against: dict[int, Against] = field(default_factory=dict)
+    # The "columns" and the "words" that speak against an example's label, the strongest first.
+    against: dict[int, dict[str, list[str]]] = field(default_factory=dict)
     source: str | None = None
     unlabelled_rows: list[int] = field(default_factory=list)
     paths: list[str] | None = None
@@ -87,17 +79,12 @@ class Findings:
 
     def conflicts(self) -> list[NDArray[Any]]:
         """The groups of duplicates whose labels differ."""
-        return [
-            group for group in self.duplicate_groups() if (self.labels[group] != self.labels[group[0]]).any()
-        ]
+        return [g for g in self.duplicate_groups() if (self.labels[g] != self.labels[g[0]]).any()]
 
     def across_splits(self) -> list[NDArray[Any]]:
         """The groups of duplicates that lie in more than one split."""
         splits = self.splits
         return [g for g in self.duplicate_groups() if len({splits[e] for e in g}) > 1] if splits else []
-
-    def audit_sample(self, size: int = AUDIT_SIZE) -> AuditSample:
-        return draw_sample(self.ranking, size, self.seed)
 
 
 def some(items: list[Any], limit: int = 8) -> str:

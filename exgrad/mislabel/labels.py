@@ -68,14 +68,9 @@ def as_votes(items: NDArray[Any], annotators: NDArray[Any], names: pd.Index, val
             f"{MAX_VOTES_TIMES_CLASSES:,} for their product. Check the data in parts."
         )
     votes = Votes(items, annotators, labels.values, names)
-    if (
-        len(values) == (items.max() + 1) * len(names)
-        and "-1" in labels.names
-        and np.mean(labels.values == 0) > 0.5
-    ):
-        labels.notes.append(
-            "Most votes are -1, which counts as a class. If it means no vote, leave those cells empty."
-        )
+    is_full = len(values) == (items.max() + 1) * len(names)
+    if is_full and "-1" in labels.names and np.mean(labels.values == labels.names.index("-1")) > 0.5:
+        labels.notes.append("Most votes are -1, a class here. If it means no vote, leave those cells empty.")
     return labels._replace(values=votes.tally().argmax(1), votes=votes)
 
 
@@ -89,9 +84,7 @@ def as_vote_table(votes: Any) -> Labels:
         ) from error
     given = (table.notna() & ~table.isin([""])).to_numpy()
     if not given.any(1).all():
-        raise ExgradError(
-            f"Row {given.any(1).argmin()} of votes has no vote, so there is none to judge. Leave it out."
-        )
+        raise ExgradError(f"Row {given.any(1).argmin()} of votes has no vote to judge. Leave it out.")
     values = pd.Series(table.to_numpy()[given]).infer_objects()
     if values.dtype.kind == "f" and (values % 1 == 0).all():  # gaps turn whole numbers into floats
         values = values.astype(np.int64)
@@ -132,10 +125,7 @@ def _as_numbers(values: Any) -> Labels:
         raise ExgradError(
             f"y is {str(array[row])[:60]!r} in row {row}, not a finite number as regression needs. Leave such rows out."
         )
-    if (numbers == numbers[0]).all():
-        raise ExgradError(
-            f"Every label is {numbers[0]:g}, so none can be told from another. Use another column."
-        )
+    _require_variety(numbers, f"Every label is {numbers[0]:g}")
     _require_size(len(numbers), 1)
     return Labels(numbers, np.array([]), [], "regression")
 
@@ -161,10 +151,7 @@ def _as_sets(values: Any) -> Labels:
         _require_size(len(rows), len(found))
         marks, classes = MultiLabelBinarizer(classes=found).fit_transform(sets).astype(bool), np.array(found)
     _require_size(*marks.shape)
-    if (marks == marks[0]).all():
-        raise ExgradError(
-            "All rows have the same labels, so none can be told from another. Use another column."
-        )
+    _require_variety(marks, "All rows have the same labels")
     return Labels(marks, classes, _spelling_notes([str(name) for name in classes]), "multilabel")
 
 
@@ -178,11 +165,9 @@ def _as_classes(values: Any) -> Labels:
     array = _vector(values)
     codes, classes = pd.factorize(array, sort=True)
     if (codes < 0).any():
-        raise ExgradError(
-            f"y has no label in row {int((codes < 0).argmax())}, so there is none to judge. Leave such rows "
-            "out."
-        )
+        raise ExgradError(f"y has no label in row {codes.argmin()} to judge. Leave such rows out.")
     names = [str(value) for value in classes]
+    _require_variety(codes, f"There is only one class, {names[0]!r}")
     _check_classes(len(codes), names)
     if all(isinstance(value, str) for value in classes):  # the same classes, whether 10 is a number or a word
         order = sorted(range(len(names)), key=lambda place: (_number(names[place]), names[place]))
@@ -226,19 +211,15 @@ def _require_rows(rows: int) -> None:
         )
 
 
+def _require_variety(labels: NDArray[Any], finding: str) -> None:
+    if (labels == labels[0]).all():
+        raise ExgradError(f"{finding}, so no label can be told from another. Use another column.")
+
+
 def _check_classes(rows: int, names: list[str]) -> None:
-    if len(names) == 1:
-        raise ExgradError(
-            f"There is only one class, {names[0]!r}, so no label can be told from another. "
-            "Use a label with two or more classes."
-        )
     numbers = np.array([_number(name) for name in names[: 5 * MAX_CLASSES]])
-    numeric = (
-        np.mean(
-            [np.isfinite(_number(name)) or bool(_AMOUNT.fullmatch(name)) for name in names[: len(numbers)]]
-        )
-        > 0.9
-    )
+    amounts = [bool(_AMOUNT.fullmatch(name)) for name in names[: len(numbers)]]
+    numeric = np.mean(np.isfinite(numbers) | amounts) > 0.9
     thin = len(names) > min(max(_FEW, rows / 3), 0.6 * rows)
     if numeric and (thin or len(names) > (_FEW if (numbers != numbers.round()).any() else MAX_CLASSES)):
         raise ExgradError(
@@ -258,8 +239,7 @@ def _require_size(rows: int, classes: int) -> None:
     if rows > MAX_ROWS or classes > MAX_CLASSES or rows * classes > MAX_ROWS_TIMES_CLASSES:
         raise ExgradError(
             f"{rows:,} rows in {classes:,} classes are past the size limit of {MAX_ROWS:,} rows, "
-            f"{MAX_CLASSES:,} classes and {MAX_ROWS_TIMES_CLASSES:,} for their product. Check the data in "
-            "parts."
+            f"{MAX_CLASSES:,} classes and {MAX_ROWS_TIMES_CLASSES:,} for their product. Check the data in parts."
         )
 
 

@@ -2,7 +2,6 @@
 
 import math
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +22,9 @@ from exgrad.mislabel.signals.consensus import class_beliefs
 from exgrad.mislabel.signals.held_out import VOTERS
 from exgrad.mislabel.signals.neighbours import nearest_neighbours
 from exgrad.mislabel.tracker import MAX_SEED, Tracker
+from exgrad.mislabel.training import saved_run
 from exgrad.mislabel.training.learner import Learner, robust_losses
-from exgrad.mislabel.training.pilot import Plan, make_plan, steps_per_epoch
-from exgrad.mislabel.training.saved_run import (
-    SavedRun,
-    embeddings_file,
-    fingerprint,
-    load_run,
-    restoring,
-    save_run,
-)
+from exgrad.mislabel.training.pilot import Recipe, choose_recipe, steps_per_epoch
 from exgrad.mislabel.training.targets import Targets
 
 CHECKPOINTS = 10
@@ -67,39 +59,35 @@ def examine(
         where = _usable_device(device)
         if probabilities is not None:  # a mistake shows before the long work
             Targets(labels, torch.from_numpy(labels.values)).read_predictions(probabilities)
-        cache = embeddings_file(state_file) if state_file else None
-        features = examples.features(
-            Encoder(encoder, where, ranks, progress, cache) if encoder else None, seed
-        )
+        cache = saved_run.embeddings_file(state_file) if state_file else None
+        embedder = Encoder(encoder, where, ranks, progress, cache) if encoder else None
+        plain = examples.features(embedder, seed)
         given = torch.from_numpy(labels.values)
-        if len(set(ranks.gather_objects(fingerprint(features[:, :0], given, seed, checkpoints)))) > 1:
+        if not ranks.agree(saved_run.fingerprint(plain[:, :0], given, seed, checkpoints)):
             raise ExgradError("The ranks were given different data or settings. Pass the same on every rank.")
-        if ranks.size > 1:  # machines round differently, and rank 0's version counts
-            features = ranks.gather_objects(features if ranks.rank == 0 else features[:0].clone())[0]
-        neighbours = nearest_neighbours(features, min(VOTERS, max(_COMPARED, len(features) // 20)), seed)
-        targets = ranks.gather_objects(Targets.of(labels, features, seed))[0]
+        plain = ranks.from_first(lambda: plain)
+        neighbours = nearest_neighbours(plain, min(VOTERS, max(_COMPARED, len(plain) // 20)), seed)
+        targets = ranks.from_first(lambda: Targets.of(labels, plain, seed))
         predictions = None if probabilities is None else targets.read_predictions(probabilities)
         voted = labels
-        if labels.votes:
-            beliefs = ranks.gather_objects(
-                class_beliefs(labels.votes, features, neighbours, predictions, seed)
-            )[0]
+        if votes := labels.votes:
+            beliefs = ranks.from_first(lambda: class_beliefs(votes, plain, neighbours, predictions, seed))
             labels, winners = consensus_labels(voted, beliefs)
-            targets = Targets.of(labels, features, seed)
+            targets = Targets.of(labels, plain, seed)
             predictions = None if predictions is None else predictions[:, winners]
-        codes = targets.values
-        key = fingerprint(features, codes, seed, checkpoints)
-        plain, features, codes = features, features.to(where), codes.to(where)
+        key = saved_run.fingerprint(plain, targets.values, seed, checkpoints)
+        features, codes = plain.to(where), targets.values.to(where)
         own_file = state_file if ranks.rank == 0 else None
-        saved = ranks.gather_objects(load_run(own_file, key) if own_file else None)[0]
-        plan = saved.plan if saved else None
-        plan = plan or make_plan(
-            features, codes, weigh_columns=examples.has_own_columns, seed=seed, ranks=ranks, progress=progress
+        saved = ranks.from_first(lambda: saved_run.load_run(own_file, key) if own_file else None)
+        recipe = (
+            saved.recipe
+            if saved
+            else choose_recipe(features, codes, examples.has_own_columns, seed, ranks, progress)
         )
 
-        with restoring(own_file) if saved else nullcontext():
-            features = features * plan.column_weights.to(features)
-            learner = Learner(plan.design, features, codes, len(labels.classes) or 1, seed)
+        with saved_run.restoring(own_file) if saved else nullcontext():
+            features = features * recipe.column_weights.to(features)
+            learner = Learner(recipe.design, features, codes, len(labels.classes) or 1, seed)
             tracker = Tracker(
                 learner.model,
                 (features, codes),
@@ -116,44 +104,37 @@ def examine(
                 tracker.load_state_dict(saved.tracker)
                 done = len(tracker._recorded())
         if own_file and not done:
-            save_run(own_file, key, SavedRun(plan, {}, tracker.state_dict()))
+            saved_run.save_run(own_file, key, recipe, {}, tracker.state_dict())
         del saved
 
         title = f"Training, resumed after checkpoint {done}" if done else "Training"
         with progress_bar(title, checkpoints, enabled=progress) as advance:
             advance(done)
             for checkpoint in range(done, checkpoints):
-                noise = (
-                    tracker._recorded().noise()
-                    if checkpoint >= _PLAIN_CHECKPOINTS and codes.ndim == 1
-                    else None
-                )
-                pace = _pace(checkpoint, checkpoints, plan.epochs * steps_per_epoch(len(codes)))
-                rate = learner.train(pace, noise.transitions if noise else None)
+                knows_noise = checkpoint >= _PLAIN_CHECKPOINTS and labels.task == "classification"
+                pace = _pace(checkpoint, checkpoints, recipe.epochs * steps_per_epoch(len(codes)))
+                rate = learner.train(pace, tracker._recorded().noise().transitions if knows_noise else None)
                 if ranks.size > 1:
-                    learner.load(ranks.gather_objects(learner.state())[0])
+                    learner.load(ranks.from_first(learner.state))
                 tracker.record(rate)
                 if own_file:
-                    save_run(own_file, key, SavedRun(plan, learner.state(), tracker.state_dict()))
+                    saved_run.save_run(own_file, key, recipe, learner.state(), tracker.state_dict())
                 advance()
 
-        evidence = Evidence(plain, neighbours, plan.accuracy, predictions, seed, targets.grain)
-        findings = tracker._findings(partial(blend, labels.task, evidence))
+        evidence = Evidence(plain, neighbours, recipe.accuracy, predictions, seed, targets.grain)
+        findings = tracker._judged(blend(labels.task, evidence, tracker._recorded()))
 
-    if voted.votes:
+    if votes:
         add_votes(findings, voted, beliefs)
-    findings.model = f"{plan.design}, trained for {plan.epochs} epochs"
-    findings.notes += labels.notes + examples.notes
+    findings.model = f"{recipe.design}, trained for {recipe.epochs} epochs"
+    findings.notes += voted.notes + examples.notes
     targets.restore(findings)
-    _weigh_accuracy(findings, plan, alone=predictions is None and not voted.votes)
+    _weigh_accuracy(findings, recipe, alone=predictions is None and not votes)
     nearest = neighbours[:, :_COMPARED].numpy()
-    findings.duplicates = group_duplicates(
-        examples.copies(), nearest, examples.nearly_equal(plain.numpy(), nearest)
-    )
-    slopes = tracker._recorded().loss_slope_mean * plan.column_weights
-    findings.against = find_objections(
-        findings, examples, plain.numpy(), slopes.numpy(), max(explained, _EXPLAINED)
-    )
+    nearly_equal = examples.nearly_equal(plain.numpy(), nearest)
+    findings.duplicates = group_duplicates(examples.copies(), nearest, nearly_equal)
+    slopes = tracker._recorded().loss_slope_mean * recipe.column_weights
+    find_objections(findings, examples, plain.numpy(), slopes.numpy(), max(explained, _EXPLAINED))
     return findings
 
 
@@ -164,20 +145,20 @@ def _pace(checkpoint: int, checkpoints: int, steps: int) -> list[float]:
     return [min(1.0, (step + 1) / 10, 2.02 - 2 * step / (checkpoints * each)) for step in part]
 
 
-def _weigh_accuracy(findings: Findings, plan: Plan, *, alone: bool) -> None:
-    findings.held_out_rows = plan.held_out_rows
+def _weigh_accuracy(findings: Findings, recipe: Recipe, *, alone: bool) -> None:
+    findings.held_out_rows = recipe.held_out_rows
     if findings.task == "regression":
-        findings.held_out_r2 = plan.accuracy
-        if plan.accuracy < _TOO_LITTLE_EXPLAINED:
+        findings.held_out_r2 = recipe.accuracy
+        if recipe.accuracy < _TOO_LITTLE_EXPLAINED:
             findings.notes.insert(
                 0,
-                f"On {plan.held_out_rows:,} held-out rows the model explains little of the labels (R² of "
-                f"{plan.accuracy:.2f}). The suspects may be no more than unusual values.",
+                f"On {recipe.held_out_rows:,} held-out rows the model explains little of the labels (R² of "
+                f"{recipe.accuracy:.2f}). The suspects may be no more than unusual values.",
             )
         return
-    findings.held_out_accuracy = plan.accuracy
-    error = math.sqrt(plan.majority_share * (1 - plan.majority_share) / plan.held_out_rows)
-    if plan.accuracy > plan.majority_share + 2 * error:
+    findings.held_out_accuracy = recipe.accuracy
+    error = math.sqrt(recipe.majority_share * (1 - recipe.majority_share) / recipe.held_out_rows)
+    if recipe.accuracy > recipe.majority_share + 2 * error:
         if not findings.flagged.any():
             findings.notes.append(
                 "No label stands out, but the estimated rate is only a lower bound: errors that a rule, a "
@@ -190,8 +171,8 @@ def _weigh_accuracy(findings: Findings, plan: Plan, *, alone: bool) -> None:
         advice = "The noise rate measures only that the features say little, so no row is flagged."
     findings.notes.insert(
         0,
-        f"On {plan.held_out_rows:,} held-out rows the model ({plan.accuracy:.0%} right) does not clearly "
-        f"beat always naming the commonest label ({plan.majority_share:.0%}). {advice}",
+        f"On {recipe.held_out_rows:,} held-out rows the model ({recipe.accuracy:.0%} right) does not clearly "
+        f"beat always naming the commonest label ({recipe.majority_share:.0%}). {advice}",
     )
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from exgrad.checks import require_count
 from exgrad.errors import ExgradError
 
 AUDIT_SIZE = 200
@@ -33,7 +32,6 @@ class AuditedRate(NamedTuple):
 
 def draw_sample(ranking: NDArray[Any], size: int, seed: int) -> AuditSample:
     """For one seed, a larger sample holds every smaller one."""
-    size, seed = require_count(size, "size"), require_count(seed, "seed", least=0)
     strata, rng = _strata(ranking), np.random.default_rng(seed)
     sizes, turns = np.bincount(strata), np.empty(len(strata))
     for stratum in np.flatnonzero(sizes):
@@ -44,26 +42,7 @@ def draw_sample(ranking: NDArray[Any], size: int, seed: int) -> AuditSample:
     return AuditSample(examples, strata[examples], sizes)
 
 
-def checked_verdicts(rows: Any, wrong: Any, size: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    rows, wrong = np.asarray(rows), np.asarray(wrong)
-    if rows.ndim != 1 or (
-        rows.size and (rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= size)
-    ):
-        raise ExgradError(
-            f"rows is not a list of row numbers from 0 to {size - 1}. Pass the rows that were checked."
-        )
-    if len(np.unique(rows)) < len(rows):
-        raise ExgradError("rows names a row twice, which would count it double. Pass each row once.")
-    if wrong.shape != rows.shape or not all(verdict in (0, 1) for verdict in wrong.tolist()):
-        raise ExgradError(
-            f"wrong has shape {wrong.shape} and type {wrong.dtype}, not one True or False for each of the "
-            f"{len(rows)} rows. Pass True where the label is wrong, and leave unchecked rows out of both."
-        )
-    return rows.astype(np.int64), wrong.astype(bool)
-
-
 def audited_rate(ranking: NDArray[Any], rows: Any, wrong: Any) -> AuditedRate:
-    rows, wrong = checked_verdicts(rows, wrong, len(ranking))
     if not len(rows):
         raise ExgradError("rows is empty. Pass the rows of audit_rows() that were checked.")
     strata = _strata(ranking)

@@ -1,8 +1,8 @@
 """Mislabel signals for a model that is trained in the user's own loop."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, fields
+from dataclasses import fields
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,26 +13,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from exgrad.checks import require_count, require_format_version, working_dtype
+from exgrad.checks import require_count, require_format_version, require_size, working_dtype
 from exgrad.data import Data, Group, Loss, Runner
 from exgrad.errors import ExgradError, warn
-from exgrad.mislabel import spot_check
 from exgrad.mislabel.findings import Findings
 from exgrad.mislabel.labels import require_task
 from exgrad.mislabel.report.tracked_cards import tracked_cards
 from exgrad.mislabel.report.writing import MAX_SUSPECTS, write_report
-from exgrad.mislabel.reranking import Reranker
-from exgrad.mislabel.signals.checkpoint import Resolution, measure
+from exgrad.mislabel.review import Reviewable
+from exgrad.mislabel.signals.checkpoint import measure
 from exgrad.mislabel.signals.history import History
 from exgrad.mislabel.signals.neighbours import nearest_neighbours
-from exgrad.mislabel.signals.tasks import TASKS
-from exgrad.mislabel.signals.verdicts import Revision, judge
+from exgrad.mislabel.signals.tasks import DEFAULT_LOSSES, TASKS
+from exgrad.mislabel.signals.verdicts import JUDGES, Verdict, caveats
 
 STATE_VERSION = 1
 MAX_SEED = 2**32 - 1  # scikit-learn takes no larger one
 
 
-class Tracker:
+class Tracker(Reviewable):
     """Follows every example of `data` through the training of any model.
 
     Call `record()` at five to twenty checkpoints, such as the ends of epochs. With z for the z-score, and
@@ -84,68 +83,60 @@ class Tracker:
         group: Group = None,
     ) -> None:
         require_task(task, TASKS)
-        self._task = TASKS[task]
-        self._neighbour_count = require_count(neighbours, "neighbours")
-        self._resolution = Resolution(
-            require_count(sketch_dim, "sketch_dim"),
-            None if max_features is None else require_count(max_features, "max_features"),
-            require_count(seed, "seed", least=0, most=MAX_SEED),
-        )
+        self._task = task
+        seed = require_count(seed, "seed", least=0, most=MAX_SEED)
+        loss = DEFAULT_LOSSES.get(task) if loss is None else loss
         self._runner = Runner(
-            model,
-            data,
-            loss=self._task.default_loss if loss is None else loss,
-            chunk_size=chunk_size,
-            progress=progress,
-            group=group,
-            ordered=True,
-            seed=seed,
-            description="Recording",
+            model, data, loss, chunk_size, seed, progress, group, ordered=True, description="Recording"
         )
         if self._runner.size < 2:
             raise ExgradError("data holds one example, which has no neighbours. Pass the whole data set.")
+        self._settings: dict[str, Any] = {
+            "examples": self._runner.size,
+            "task": task,
+            "neighbours": require_count(neighbours, "neighbours"),
+            "sketch_dim": require_count(sketch_dim, "sketch_dim"),
+            "max_features": None if max_features is None else require_count(max_features, "max_features"),
+            "seed": seed,
+        }
         self._class_names = None if class_names is None else [str(name) for name in class_names]
         with self._runner.ranks.together():
             self._features = None if features is None else _as_points(features, self._runner.size)
         self._history: History | None = None
 
     def record(self, lr: float = 1.0) -> None:
-        """Measure the model as it stands. `lr` weights this checkpoint in `self_influence`."""
-        if not 0 <= float(lr) < math.inf:
-            raise ExgradError(f"lr={lr!r} cannot weight a checkpoint. Pass the current learning rate.")
-        history = self._history
-        new = measure(
-            self._runner, self._task, self._resolution, with_points=history is None and self._features is None
-        )
-        classes = int(new.classes[0])
-        if self._class_names is not None and len(self._class_names) != classes:
+        """Measure the model as it stands. `lr`, the learning rate, weights this checkpoint in `self_influence`."""
+        lr = require_size(lr, "The learning rate lr", zero=True)
+        with_points = self._history is None and self._features is None
+        new = measure(self._runner, self._settings, with_points)
+        if self._class_names is not None and len(self._class_names) != new.classes[0]:
             raise ExgradError(
-                f"class_names has {len(self._class_names)} entries, but the model tells {classes} classes "
+                f"class_names has {len(self._class_names)} entries, but the model tells {new.classes[0]} classes "
                 "apart. Pass one name per output."
             )
-        if history is None:
+        if (history := self._history) is None:
             points = new.points if self._features is None else self._features
-            found = nearest_neighbours(points, self._neighbour_count, self._resolution.seed)
-            history = History.before(new, self._runner.ranks.gather_objects(found)[0])
+            search = partial(nearest_neighbours, points, self._settings["neighbours"], self._settings["seed"])
+            history = History(new.labels, self._runner.ranks.from_first(search), new.slope_counts)
         elif not history.fits(new):
             raise ExgradError(
                 "The labels, or the shapes of the inputs or outputs, differ from those of the earlier "
                 "checkpoints, so the two cannot be compared. Start a new Tracker when the data changes."
             )
-        history.add(new, self._task, float(lr))
+        history.add(new, self._task, lr)
         self._history = history
 
     def scores(self) -> NDArray[np.float64]:
         """One number per example, higher for a more suspect label."""
-        return self._findings().scores
+        return self._judged().scores
 
     def signals(self) -> pd.DataFrame:
         """One row per example and one column per signal."""
-        return self._findings().signals
+        return self._judged().signals
 
     def flagged(self) -> NDArray[np.bool_]:
         """True for the highest scores, as many as labels are estimated to be wrong, which is a lower bound."""
-        findings = self._findings()
+        findings = self._judged()
         if findings.noise_rate is None:  # few flags would reassure
             warn(findings.notes[0], UserWarning)
         return findings.flagged
@@ -155,32 +146,9 @@ class Tracker:
 
         For tokens, that is the class at the position that `signals()` names.
         """
-        if self._task.name == "loss":
+        if self._task == "loss":
             raise ExgradError("With task='loss' there are no labels to suggest. Use scores() or flagged().")
-        return self._findings().suggested
-
-    def audit_rows(self, size: int = spot_check.AUDIT_SIZE, *, seed: int | None = None) -> NDArray[Any]:
-        """Rows for a person to check, in random order. They follow from `seed`, or else from the tracker's."""
-        seed = self._resolution.seed if seed is None else seed
-        return spot_check.draw_sample(self._findings().ranking, size, seed).examples
-
-    def audited_rate(self, rows: Any, wrong: Any) -> spot_check.AuditedRate:
-        """The share of wrong labels (`.value`) and its 95% interval (`.low`, `.high`), from the checked rows.
-
-        Record no further checkpoint between `audit_rows` and this, since the strata follow the scores.
-        """
-        return spot_check.audited_rate(self._findings().ranking, rows, wrong)
-
-    def next_rows(self, rows: Any, wrong: Any, size: int = 20) -> NDArray[Any]:
-        """The `size` unchecked rows that are now most likely wrong, best first; with no verdict, the top scores.
-
-        `rows` are all that were checked so far, and `wrong` holds True or False for each. They fit
-
-            logit P(wrong) = Φ⁻¹(the score's quantile) − 1.28 + w · x,    w ~ N(0, I),
-
-        where x holds the signals' ranks, the label, the suggestion and the neighbours with the same label.
-        """
-        return Reranker.of(self._findings()).next_rows(rows, wrong, size)
+        return self._judged().suggested
 
     def write_report(
         self, folder: str | PathLike[str], *, examples: Any = None, max_suspects: int = MAX_SUSPECTS
@@ -190,22 +158,18 @@ class Tracker:
         The report shows the inputs, or else `examples`: texts, pictures or a table, one row per example.
         """
         require_count(max_suspects, "max_suspects")
-        findings, ranks = self._findings(), self._runner.ranks
-        slopes = self._recorded().loss_slope_mean
-        with ranks.together():
+        findings, slopes = self._judged(), self._recorded().loss_slope_mean
+        with self._runner.ranks.together():
             cards = tracked_cards(self._runner, findings, slopes, examples, max_suspects)
-            if ranks.rank == 0:
+            if self._runner.ranks.rank == 0:
                 write_report(Path(folder), findings, cards, max_suspects)
         return Path(folder) / "report.html"
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that was recorded, as tensors and numbers. It fits any number of ranks."""
         recorded = {} if self._history is None else vars(self._history)
-        return {
-            "format_version": STATE_VERSION,
-            "settings": self._settings(),
-            "history": {name: tensor.clone() for name, tensor in recorded.items() if tensor is not None},
-        }
+        history = {name: tensor.clone() for name, tensor in recorded.items() if tensor is not None}
+        return {"format_version": STATE_VERSION, "settings": dict(self._settings), "history": history}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state_dict()` of a tracker with the same data and settings."""
@@ -214,41 +178,50 @@ class Tracker:
         incomplete = ExgradError("The state is not a Tracker's, or is incomplete. Pass a state_dict() whole.")
         if version != STATE_VERSION:
             raise incomplete
-        for name, mine in self._settings().items():
+        for name, mine in self._settings.items():
             if (saved := {"task": "classification", **state.get("settings", {})}.get(name)) != mine:
                 raise ExgradError(
                     f"The state was recorded with {name}={saved}, but this tracker has {name}={mine}. "
                     "Build it with the same data and settings."
                 )
         names = {
-            field.name for field in fields(History) if field.default is MISSING or self._task.name == "tokens"
+            field.name for field in fields(History) if field.default is not None or self._task == "tokens"
         }
         if set(state.get("history", [None])) not in (set(), names):
             raise incomplete
         tensors = {name: torch.as_tensor(t).to("cpu", copy=True) for name, t in state["history"].items()}
         self._history = History(**tensors) if tensors else None
 
-    def _settings(self) -> dict[str, Any]:
-        return {
-            "examples": self._runner.size,
-            "task": self._task.name,
-            "neighbours": self._neighbour_count,
-            **self._resolution._asdict(),
-        }
-
     def _recorded(self) -> History:
         if self._history is None:
             raise ExgradError("Nothing has been recorded yet. Call tracker.record() after each epoch.")
         return self._history
 
-    def _findings(self, revise: Revision | None = None) -> Findings:
-        history, task = self._recorded(), self._task
-        count = {"tokens": history.classes, "regression": 0, "loss": 0}.get(
-            task.name, history.logit_sum.shape[1]
+    def _judged(self, verdict: Verdict | None = None) -> Findings:
+        """By the tracker's own verdict, or by the detector's."""
+        history = self._recorded()
+        verdict = verdict or JUDGES[self._task](history)
+        count = (
+            history.logit_sum.shape[1] if self._task in ("classification", "multilabel") else history.classes
         )
-        names = self._class_names or [str(label) for label in range(int(count or 0))]
-        model = type(self._runner.model).__name__
-        return judge(history, task, names, revise, seed=self._resolution.seed, model=model)
+        classes = self._class_names or [str(label) for label in range(count or 0)]
+        return Findings(
+            task=self._task,
+            classes=classes,
+            rows=np.arange(len(history.labels)),
+            labels=verdict.labels.numpy().copy(),
+            suggested=verdict.suggested.numpy().copy(),
+            scores=verdict.scores.numpy(),
+            flagged=verdict.flagged.numpy(),
+            signals=pd.DataFrame({name: values.numpy() for name, values in verdict.signals.items()}),
+            tags=history.labels.numpy() if self._task == "tokens" else None,
+            margins=verdict.margins.numpy(),
+            neighbours=history.neighbours.numpy(),
+            noise_rate=verdict.rate,
+            seed=self._settings["seed"],
+            model=type(self._runner.model).__name__,
+            notes=caveats(history, verdict, classes),
+        )
 
 
 def _as_points(features: Any, size: int) -> Tensor:

@@ -7,7 +7,7 @@ from torch import nn
 
 from exgrad.errors import ExgradError
 from exgrad.mislabel import Tracker
-from exgrad.mislabel.reranking import Reranker
+from exgrad.mislabel.reranking import odds_model
 from tests.mislabel import problems
 
 
@@ -36,7 +36,7 @@ def test_verdicts_find_errors_that_go_in_one_direction(lopsided):
 
 def test_the_order_is_that_of_the_posterior_mode(lopsided):
     detector, wrong = lopsided
-    prior, features = Reranker.of(detector._findings)
+    prior, features = odds_model(detector._findings)
     rows, features = np.arange(0, 600, 9), features.toarray()
     known, weights = features[rows], np.zeros(features.shape[1])
     for _ in range(20):  # Newton's method, on dense matrices

@@ -46,8 +46,8 @@ def test_a_stored_tracker_goes_on_recording():
 
 def test_a_stored_run_restores_its_model_and_its_records():
     run, (inputs, labels) = load_run(STORED / "run-v1.npz", "fingerprint"), DATA
-    assert run.plan.design == Design(0, 0.5) and run.plan.epochs == 5
-    learner = Learner(run.plan.design, inputs.float(), labels, 3, seed=1)
+    assert run.recipe.design == Design(0, 0.5) and run.recipe.epochs == 5
+    learner = Learner(run.recipe.design, inputs.float(), labels, 3, seed=1)
     learner.load(run.learner)
     assert (learner.model(inputs.float()).argmax(1) != labels).nonzero().tolist() == [[3]]
     tracker = Tracker(learner.model, (inputs.float(), labels))

@@ -103,7 +103,7 @@ def test_a_state_that_does_not_fit_is_refused(change, message):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda x, y: x[50].fill_(torch.nan), "example 50 is not finite"),
+        (lambda x, y: x[50].fill_(torch.nan), r"rows \[50\] are not finite"),
         (lambda x, y: y[0].fill_(2), "differ"),
     ],
 )

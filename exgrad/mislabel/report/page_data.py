@@ -15,12 +15,14 @@ from exgrad.mislabel.features.cards import Card
 from exgrad.mislabel.features.pictures import ENLARGED_SIDE, thumbnail
 from exgrad.mislabel.findings import Findings
 from exgrad.mislabel.report.results import annotator_records
-from exgrad.mislabel.reranking import Reranker
+from exgrad.mislabel.reranking import odds_model
+from exgrad.mislabel.spot_check import AUDIT_SIZE, AuditSample, draw_sample
 
 _NEIGHBOURS = 5
 _SHOWN_DUPLICATES = 10  # of one group
 _RESERVE = 2  # rows for each suspect
 _RESERVE_SIDE, _NEIGHBOUR_SIDE = 224, 96
+_LABEL_KINDS = {"classification": "class", "multilabel": "set"}
 
 
 class Selection(NamedTuple):
@@ -28,6 +30,7 @@ class Selection(NamedTuple):
     reserve: list[int]  # those that may take their places as the page learns
     groups: list[list[int]]  # of duplicates whose labels or splits differ, the most suspect first
     judged: list[int]  # all of these that get a card
+    audit: AuditSample
     examples: list[int]  # all that are shown, as one of these, as a neighbour or in the audit
 
     @classmethod
@@ -44,12 +47,12 @@ class Selection(NamedTuple):
             within = pd.Series(rest).groupby(findings.labels[rest]).cumcount() * len(findings.classes)
             rest = rest[np.argsort(np.minimum(np.arange(len(rest)), 2 * within.to_numpy()), kind="stable")]
         reserve = rest[: _RESERVE * limit]
-        judged = np.unique(
-            [*suspects, *reserve, *(one for group in groups for one in group[:_SHOWN_DUPLICATES])]
-        )
+        duplicates = [example for group in groups for example in group[:_SHOWN_DUPLICATES]]
+        judged = np.unique([*suspects, *reserve, *duplicates])
+        audit = draw_sample(findings.ranking, AUDIT_SIZE, findings.seed)
         neighbours = [findings.neighbours[suspects, :_NEIGHBOURS], findings.neighbours[reserve, :2]]
-        shown = np.unique(np.concatenate([judged, findings.audit_sample().examples, *neighbours], axis=None))
-        return cls(suspects.tolist(), reserve.tolist(), groups, judged.tolist(), shown.tolist())
+        shown = np.unique(np.concatenate([judged, audit.examples, *neighbours], axis=None))
+        return cls(suspects.tolist(), reserve.tolist(), groups, judged.tolist(), audit, shown.tolist())
 
 
 def _each_label_first(findings: Findings, group: list[int]) -> list[int]:
@@ -60,32 +63,15 @@ def _each_label_first(findings: Findings, group: list[int]) -> list[int]:
 
 def page_data(findings: Findings, selection: Selection, cards: Mapping[int, Card]) -> dict[str, Any]:
     assert findings.fingerprints is not None
-    kind = _label_kind(findings)
+    is_number = findings.task == "regression" and findings.labels.ndim == 1
     texts = findings.targets or [findings.label_text(example) for example in range(len(findings.rows))]
     codes, distinct = pd.factorize(np.array(texts, dtype=object))
     column_lists: dict[tuple[str, ...], int] = {}
-    sample, judged = findings.audit_sample(), selection.judged
-    sides = dict.fromkeys(judged, _RESERVE_SIDE)  # by example, for all that have a card
-    sides |= dict.fromkeys([*selection.suspects, *sample.examples], ENLARGED_SIDE)
-    details = {}
-    for example in selection.examples:
-        card = cards[example]
-        picture = card.picture and thumbnail(card.picture, sides.get(example, _NEIGHBOUR_SIDE))
-        details[example] = _content(findings, example, card._replace(picture=picture), column_lists)
-        if findings.tags is not None and example in sides:
-            details[example] |= {"words": card.words, "tags": findings.tags[example].tolist()}
-    for example, votes in findings.votes.of_items(list(details)).items() if findings.votes else ():
-        details[example]["votes"] = votes
-    for example, verdict in zip(judged, _verdicts(findings, judged), strict=True):
-        verdict["neighbours"] = [other for other in verdict["neighbours"] if other in details]
-        details[example] |= verdict
-    prior, features = Reranker.of(findings, list(sides))
-    for example, odds, row in zip(sides, prior.round(6), sparse.csr_matrix(features), strict=True):
-        details[example]["model"] = [odds, row.indices.tolist(), row.data.round(3).tolist()]
+    details = _details(findings, selection, cards, column_lists)
     lines = findings.lines  # all the same in a JSON array without line breaks
     return {
         "source": findings.source,
-        "labelKind": kind,
+        "labelKind": "number" if is_number else _LABEL_KINDS.get(findings.task, "fixed"),
         "classes": findings.classes,
         "numberStyle": findings.number_style,
         "labelTexts": distinct.tolist(),
@@ -102,23 +88,15 @@ def page_data(findings: Findings, selection: Selection, cards: Mapping[int, Card
         "reserve": selection.reserve,
         "groups": selection.groups,
         "shownDuplicates": _SHOWN_DUPLICATES,
-        "audit": {
-            name: np.asarray(getattr(sample, name)).tolist() for name in ("examples", "strata", "sizes")
-        },
+        "audit": {name: values.tolist() for name, values in selection.audit._asdict().items()},
         "details": details,
         "annotators": annotator_records(findings),
         "columnLists": list(column_lists),
-        "typicalMargins": _typical_margins(findings, judged),
+        "typicalMargins": _typical_margins(findings, selection.judged),
         "dataKey": fingerprints.of_data(findings.fingerprints),
         "reviewKey": fingerprints.of_data([*findings.fingerprints, *texts]),
         "earlierKey": _earlier_key(findings),
     }
-
-
-def _label_kind(findings: Findings) -> str:
-    if findings.task == "regression" and findings.labels.ndim == 1:
-        return "number"
-    return {"classification": "class", "multilabel": "set"}.get(findings.task, "fixed")
 
 
 def _runs(numbers: NDArray[Any]) -> list[list[int]]:
@@ -127,49 +105,66 @@ def _runs(numbers: NDArray[Any]) -> list[list[int]]:
     return [[int(start), int(numbers[start])] for start in starts]
 
 
-def _content(
-    findings: Findings, example: int, card: Card, column_lists: dict[tuple[str, ...], int]
-) -> dict[str, Any]:
-    content: dict[str, Any] = {"picture": card.picture, "text": card.text, "hidden": card.hidden_fields}
-    content["split"] = findings.splits and findings.splits[example]
-    content = {name: value for name, value in content.items() if value}
-    if card.fields:
-        names, values = zip(*card.fields, strict=True)
-        content |= {"columns": column_lists.setdefault(names, len(column_lists)), "values": values}
-    return content
-
-
-def _verdicts(findings: Findings, examples: list[int]) -> list[dict[str, Any]]:
-    """What the model makes of these examples."""
-    group_sizes = {example: len(group) for group in findings.duplicate_groups() for example in group.tolist()}
-    verdicts = []
-    for example in examples:
-        verdict = {
-            "score": round(float(findings.scores[example]), 2),
-            "flagged": bool(findings.flagged[example]),
-            "neighbours": findings.neighbours[example, :_NEIGHBOURS].tolist(),
-            "margins": _rounded(findings.margins[example]),
-            "typical": int(findings.labels[example]) if findings.task == "classification" else 0,
+def _details(
+    findings: Findings,
+    selection: Selection,
+    cards: Mapping[int, Card],
+    column_lists: dict[tuple[str, ...], int],
+) -> dict[int, dict[str, Any]]:
+    """Of each example that is shown. Its columns' names stand once, in `column_lists`."""
+    sides = dict.fromkeys(selection.judged, _RESERVE_SIDE)  # by example, for all that have a card
+    sides |= dict.fromkeys([*selection.suspects, *selection.audit.examples], ENLARGED_SIDE)
+    votes = findings.votes.of_items(selection.examples) if findings.votes else {}
+    details: dict[int, dict[str, Any]] = {}
+    for example in selection.examples:
+        card = cards[example]
+        content = {
+            "picture": card.picture and thumbnail(card.picture, sides.get(example, _NEIGHBOUR_SIDE)),
+            "text": card.text,
+            "hidden": card.hidden_fields,
+            "split": findings.splits and findings.splits[example],
+            "votes": votes.get(example),
         }
+        details[example] = {name: value for name, value in content.items() if value}
+        if card.fields:
+            names, values = zip(*card.fields, strict=True)
+            details[example] |= {
+                "columns": column_lists.setdefault(names, len(column_lists)),
+                "values": values,
+            }
+        if findings.tags is not None and example in sides:
+            details[example] |= {"words": card.words, "tags": findings.tags[example].tolist()}
+
+    # What the model makes of those that are judged.
+    group_sizes = {example: len(group) for group in findings.duplicate_groups() for example in group.tolist()}
+    for example in selection.judged:
+        shown = details[example]
+        shown["score"] = round(float(findings.scores[example]), 2)
+        shown["flagged"] = bool(findings.flagged[example])
+        shown["neighbours"] = [n for n in findings.neighbours[example, :_NEIGHBOURS].tolist() if n in details]
+        shown["margins"] = _rounded(findings.margins[example])
+        shown["typical"] = int(findings.labels[example]) if findings.task == "classification" else 0
         if example in group_sizes:
-            verdict["duplicates"] = group_sizes[example] - 1
-        if against := findings.against.get(example):
-            verdict["against"] = against._asdict()
-        suggested = findings.suggested_text(example)
-        if findings.positions is not None:
-            verdict["token"] = {"position": int(findings.positions[example]), "expected": suggested}
+            shown["duplicates"] = group_sizes[example] - 1
+        if example in findings.against:
+            shown["against"] = findings.against[example]
+        if findings.task == "tokens":
+            position = int(findings.signals["position"][example])
+            shown["token"] = {"position": position, "expected": findings.suggested_text(example)}
         else:
-            verdict["suggested"] = suggested
-        verdicts.append(verdict)
-    return verdicts
+            shown["suggested"] = findings.suggested_text(example)
+    prior, features = odds_model(findings, list(sides))
+    for example, odds, row in zip(sides, prior.round(6), sparse.csr_matrix(features), strict=True):
+        details[example]["model"] = [odds, row.indices.tolist(), row.data.round(3).tolist()]
+    return details
 
 
 def _typical_margins(findings: Findings, examples: list[int]) -> dict[int, list[float]]:
     if findings.task != "classification":
         return {0: _rounded(np.median(findings.margins, axis=0))}
+    labels = np.unique(findings.labels[examples]).tolist()
     return {
-        int(label): _rounded(np.median(findings.margins[findings.labels == label], axis=0))
-        for label in np.unique(findings.labels[examples])
+        label: _rounded(np.median(findings.margins[findings.labels == label], axis=0)) for label in labels
     }
 
 

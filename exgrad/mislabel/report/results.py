@@ -1,16 +1,13 @@
-"""The result files: summary.json and scores.csv, which are written together with the page."""
+"""The result files: what summary.json and scores.csv hold."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from exgrad.atomic import replacing
 from exgrad.mislabel.findings import Findings
 
 FORMAT_VERSION = 1
@@ -32,17 +29,6 @@ _FORMULA = re.compile(r"(?![+-]\d+([.,]\d+)?\Z|-\d(\.\d+)?e[+-]\d+\Z)'*\s*[=+\-@
 def as_cell(text: str) -> str:
     """Text that no spreadsheet takes for a formula. Plain numbers, such as the label -1, need no guard."""
     return "'" + text if _FORMULA.match(text) else text
-
-
-def write_results(folder: Path, findings: Findings, page: str) -> None:
-    contents = (
-        page,
-        json.dumps(summarise(findings), indent=2, allow_nan=False) + "\n",
-        _score_table(findings).to_csv(index=False, float_format="%.8g", lineterminator="\r\n"),
-    )
-    with replacing(*(folder / name for name in RESULT_FILES)) as drafts:
-        for draft, content in zip(drafts, contents, strict=True):
-            draft.write_bytes(content.encode(errors="replace"))
 
 
 def summarise(findings: Findings) -> dict[str, Any]:
@@ -70,19 +56,9 @@ def summarise(findings: Findings) -> dict[str, Any]:
         "checkpoints": findings.margins.shape[1],
         "signals": list(findings.signals.columns),
         "notes": findings.notes,
-        "classes": [
-            {"label": name, "rows": int(size), "flagged": int(count)}
-            for name, size, count in zip(
-                findings.classes,
-                _per_class(findings, slice(None)),
-                _per_class(findings, flagged),
-                strict=True,
-            )
-            if size or findings.task != "tokens"  # not a whole vocabulary
-        ],
+        "classes": _class_records(findings) if findings.classes else [],
         "confusions": [
-            {"label": given, "suggested_label": suggested, "rows": count}
-            for (given, suggested), count in pairs.most_common()
+            {"label": a, "suggested_label": b, "rows": rows} for (a, b), rows in pairs.most_common()
         ],
         "unlabelled_rows": findings.unlabelled_rows,
         "task": findings.task,
@@ -101,19 +77,19 @@ def annotator_records(findings: Findings) -> Any:
     return json.loads(table.reset_index(names="annotator").to_json(orient="records", double_precision=4))
 
 
-def _per_class(findings: Findings, examples: Any) -> Any:
-    labels = findings.labels[examples]
-    if not findings.classes:
-        return []
-    return (
-        labels.sum(0)
-        if labels.ndim == 2
-        else np.bincount(labels[labels >= 0], minlength=len(findings.classes))
-    )
+def _class_records(findings: Findings) -> list[dict[str, Any]]:
+    labels = findings.labels
+    rows, classes = labels.nonzero() if labels.ndim == 2 else (labels >= 0, labels[labels >= 0])
+    sizes, flagged = Counter(classes.tolist()), Counter(classes[findings.flagged[rows]].tolist())
+    return [
+        {"label": name, "rows": sizes[place], "flagged": flagged[place]}
+        for place, name in enumerate(findings.classes)
+        if sizes[place] or findings.task != "tokens"  # not a whole vocabulary
+    ]
 
 
-def _score_table(findings: Findings) -> pd.DataFrame:
-    def cells(texts: Iterable[str]) -> pd.Series:
+def score_table(findings: Findings) -> pd.DataFrame:
+    def cells(texts: Any) -> pd.Series:
         return pd.Series([as_cell(text) for text in texts], dtype=object)
 
     examples = range(len(findings.rows))
@@ -130,6 +106,5 @@ def _score_table(findings: Findings) -> pd.DataFrame:
         "split": findings.splits and cells(findings.splits),
         "line": findings.lines,
     }
-    return pd.DataFrame({name: values for name, values in columns.items() if values is not None}).iloc[
-        findings.ranking
-    ]
+    filled = {name: values for name, values in columns.items() if values is not None}
+    return pd.DataFrame(filled).iloc[findings.ranking]

@@ -17,7 +17,8 @@ from exgrad.mislabel.features.examples import Table
 from exgrad.mislabel.features.pictures import as_pictures
 from exgrad.mislabel.findings import Findings
 from exgrad.mislabel.report.objections import find_objections
-from exgrad.mislabel.report.writing import make_cards, shown_examples
+from exgrad.mislabel.report.page_data import Selection
+from exgrad.mislabel.report.writing import make_cards
 
 
 def tracked_cards(
@@ -27,12 +28,11 @@ def tracked_cards(
 
     `slopes` holds the gradient of each example's loss with respect to its input.
     """
-    wanted, width = shown_examples(findings, limit), slopes.shape[1]
+    wanted, width = Selection.of(findings, limit).examples, slopes.shape[1]
     is_table = isinstance(examples, pd.DataFrame)
+    vectors = None
     if examples is None or findings.task == "loss" or (is_table and examples.shape[1] == width):
         cards, findings.fingerprints, vectors = _read_batches(runner, findings, wanted, width)
-    else:
-        vectors = None
     if examples is not None:
         cards = cards_of(examples, runner.size, wanted)
         findings.fingerprints = fingerprints.of_inputs(examples)
@@ -51,15 +51,14 @@ def tracked_cards(
         return cards
     table = Table(shown, shown, [])
     table.feature_columns = [str(name) for name in shown.columns]
-    findings.against = find_objections(findings, table, vectors, slopes.numpy(), limit)
+    find_objections(findings, table, vectors, slopes.numpy(), limit)
     return make_cards(findings, table, limit)
 
 
 def _words(cells: Any) -> tuple[str, ...]:
     """Of the cell that has the most: a text, or a list of tokens."""
-    return tuple(
-        map(str, max((c.split() if isinstance(c, str) else np.ravel(to_array(c)) for c in cells), key=len))
-    )
+    lists = (cell.split() if isinstance(cell, str) else np.ravel(to_array(cell)) for cell in cells)
+    return tuple(map(str, max(lists, key=len)))
 
 
 def _read_batches(
@@ -93,9 +92,7 @@ def _target_texts(targets: Any, count: int) -> list[str]:
     arrays = [to_array(tensor.to_dense()).reshape(count, -1) for tensor in tensors]
     if sum(array.shape[1] for array in arrays) > MAX_FIELDS:
         return [f"…{name}" for name in fingerprints.of_batch(tensors, count)]
-    return [
-        ";".join(str(v).removesuffix(".0") for array in arrays for v in array[row]) for row in range(count)
-    ]
+    return [";".join(str(v).removesuffix(".0") for one in arrays for v in one[row]) for row in range(count)]
 
 
 def _are_the_columns(table: pd.DataFrame, vectors: NDArray[Any]) -> bool:

@@ -1,5 +1,6 @@
-"""report.html: one file with the overview, the data of the review, and the script that shows it."""
+"""Writing report.html, which holds the overview, the review's data and its script, and the files beside it."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,14 +9,16 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from exgrad.atomic import replacing
 from exgrad.mislabel.features.cards import Card
 from exgrad.mislabel.features.examples import Examples
-from exgrad.mislabel.findings import Against, Findings
+from exgrad.mislabel.findings import Findings
 from exgrad.mislabel.report.page_data import Selection, page_data
-from exgrad.mislabel.report.results import summarise, write_results
+from exgrad.mislabel.report.results import RESULT_FILES, score_table, summarise
 
 MAX_SUSPECTS = 500
 _MAX_CONFUSIONS = 50
+_COMPACT_JSON = {"separators": (",", ":"), "allow_nan": False, "ensure_ascii": False}
 
 
 def write_report(folder: Path, findings: Findings, cards: Mapping[int, Card], max_suspects: int) -> None:
@@ -27,29 +30,25 @@ def write_report(folder: Path, findings: Findings, cards: Mapping[int, Card], ma
         lstrip_blocks=True,
     )
     environment.filters |= {"count": "{:,}".format, "percent": "{:.1%}".format}
-    environment.policies["json.dumps_kwargs"] = {
-        "separators": (",", ":"),
-        "allow_nan": False,
-        "ensure_ascii": False,
-    }
+    environment.policies["json.dumps_kwargs"] = _COMPACT_JSON
+    summary = summarise(findings)
     page = environment.get_template("report.html").render(
-        summary=summarise(findings),
+        summary=summary,
         command=findings.apply_command,
         histogram=_histogram(findings),
         confusions=_confusions(findings),
         data=page_data(findings, Selection.of(findings, max_suspects), cards),
     )
-    write_results(folder, findings, page)
-
-
-def shown_examples(findings: Findings, max_suspects: int) -> list[int]:
-    """The examples that the page needs cards for."""
-    return Selection.of(findings, max_suspects).examples
+    scores = score_table(findings).to_csv(index=False, float_format="%.8g", lineterminator="\r\n")
+    contents = (page, json.dumps(summary, indent=2, allow_nan=False) + "\n", scores)
+    with replacing(*(folder / name for name in RESULT_FILES)) as drafts:
+        for draft, content in zip(drafts, contents, strict=True):
+            draft.write_bytes(content.encode(errors="replace"))
 
 
 def make_cards(findings: Findings, examples: Examples, max_suspects: int) -> dict[int, Card]:
-    wanted = shown_examples(findings, max_suspects)
-    marked = [name for example in wanted for name in findings.against.get(example, Against()).columns]
+    wanted = Selection.of(findings, max_suspects).examples
+    marked = [name for row in wanted if row in findings.against for name in findings.against[row]["columns"]]
     return examples.cards(wanted, marked)
 
 
@@ -61,20 +60,14 @@ def _histogram(findings: Findings, bins: int = 48) -> list[tuple[Any, ...]]:
     return list(zip(counts, flagged, heights, heights * flagged / np.maximum(counts, 1), strict=True))
 
 
-def _confusions(findings: Findings) -> list[dict[str, Any]]:
-    """The commonest corrections among the flagged rows, with the values of the two filters that find them."""
-    names, given, suggested = (
-        findings.classes,
-        findings.labels[findings.flagged],
-        findings.suggested[findings.flagged],
-    )
+def _confusions(findings: Findings) -> list[tuple[tuple[Any, Any, str], int]]:
+    """The commonest corrections among the flagged rows: the two filters that find each, its text, and its count."""
+    names = findings.classes
+    given, suggested = findings.labels[findings.flagged], findings.suggested[findings.flagged]
     pairs: Counter[tuple[Any, Any, str]] = Counter()
     if findings.task == "classification":
         pairs.update((a, b, f"{names[a]} → {names[b]}") for a, b in zip(given, suggested, strict=True))
     elif findings.task == "multilabel":
         pairs.update((a, f"-{a}", f"{names[a]} does not belong") for a in np.nonzero(given & ~suggested)[1])
         pairs.update((f"-{b}", b, f"{names[b]} is missing") for b in np.nonzero(suggested & ~given)[1])
-    return [
-        {"label": label, "suggested": suggestion, "text": text, "rows": rows}
-        for (label, suggestion, text), rows in pairs.most_common(_MAX_CONFUSIONS)
-    ]
+    return pairs.most_common(_MAX_CONFUSIONS)

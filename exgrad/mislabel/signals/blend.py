@@ -7,19 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from exgrad.mislabel.signals import held_out
+from exgrad.mislabel.signals import held_out, verdicts
 from exgrad.mislabel.signals.history import History, z_score
 from exgrad.mislabel.signals.noise import anchored_rate, estimate_noise, true_class_evidence
 from exgrad.mislabel.signals.tasks import split_off_label
 from exgrad.mislabel.signals.values import Grain, judge_values
-from exgrad.mislabel.signals.verdicts import (
-    SURE,
-    Verdict,
-    flag_classes,
-    mend_sets,
-    odds_against,
-    share,
-)
+from exgrad.mislabel.signals.verdicts import Verdict, highest, odds_against, odds_against_each, share
 
 _NEIGHBOURS = 0.3  # the least weight of each signal from the neighbours, beside 1 for the held-out odds
 _ABOUT_EQUAL = 0.025  # in accuracy
@@ -39,19 +32,16 @@ class Evidence(NamedTuple):
     grain: Grain | None = None  # of a regression's labels
 
 
-def blend(task: str, evidence: Evidence, history: History, verdict: Verdict) -> Verdict:
-    blended = {"classification": _classes, "regression": _values, "multilabel": _sets}[task](
-        evidence, history, verdict
-    )
-    return blended._replace(outvoted=0.0)  # the run ended before the network could memorise
+def blend(task: str, evidence: Evidence, history: History) -> Verdict:
+    """No label counts as outvoted, since the run ended before the network could memorise."""
+    weigh = {"classification": _classes, "regression": _values, "multilabel": _sets}[task]
+    return weigh(evidence, history, verdicts.JUDGES[task](history))
 
 
 def class_scores(signals: dict[str, Tensor], weights: dict[str, float], network_weight: float) -> Tensor:
     """The second opinions rank all rows, and rows that a better network rejects move to the top."""
-    opinions = z_score(
-        torch.stack([weight * z_score(signals[name]) for name, weight in weights.items()]).sum(0)
-    )
-    return opinions + network_weight * ((signals["noise_odds"] - signals["aum"]) / 4 - 2).sigmoid()
+    opinions = torch.stack([weight * z_score(signals[name]) for name, weight in weights.items()]).sum(0)
+    return z_score(opinions) + network_weight * ((signals["noise_odds"] - signals["aum"]) / 4 - 2).sigmoid()
 
 
 def _classes(evidence: Evidence, history: History, verdict: Verdict) -> Verdict:
@@ -90,64 +80,46 @@ def _classes(evidence: Evidence, history: History, verdict: Verdict) -> Verdict:
             logits, noise = theirs.to(logits), estimate_noise(theirs, labels, history.neighbours)
         else:
             logits = logits + weight * theirs.to(logits)
-    flagged, suggested = flag_classes(scores, true_class_evidence(logits, labels, noise), labels, noise)
-    unlearned = tuple(noise.unlearned.nonzero()[:, 0].tolist())
-    return verdict._replace(
-        scores=scores,
-        flagged=flagged,
-        suggested=suggested,
-        rate=noise.rate,
-        signals=signals,
-        unlearned=unlearned,
-    )
+    likeliest = true_class_evidence(logits, labels, noise)
+    flagged, suggested = verdicts.flag_classes(scores, likeliest, labels, noise)
+    return Verdict(labels, suggested, scores, flagged, signals, verdict.margins, noise=noise)
 
 
 def _values(evidence: Evidence, history: History, verdict: Verdict) -> Verdict:
-    labels, network = (values[:, 0].double().numpy() for values in (history.labels, history.trusted_logits))
+    labels, network = verdict.labels.double().numpy(), verdict.suggested.double().numpy()
     theirs = (history.labels[:, :0] if evidence.predictions is None else evidence.predictions).numpy()
     assert evidence.grain is not None
     found = judge_values(evidence.features, labels, network, theirs, evidence.grain, evidence.seed)
-    scores = torch.from_numpy(found.scores)
-    flagged = _top(scores, found.wrong)
-    return verdict._replace(
-        suggested=torch.from_numpy(found.predicted),
-        scores=z_score(scores),
-        flagged=flagged,
-        rate=share(flagged),
-        signals=verdict.signals | {"held_out_residual": torch.from_numpy(found.residuals)},
+    predicted, residuals, scores = map(torch.from_numpy, found[:3])
+    signals = verdict.signals | {"held_out_residual": residuals}
+    return Verdict(
+        verdict.labels, predicted, z_score(scores), highest(scores, found.wrong), signals, verdict.margins
     )
 
 
 def _sets(evidence: Evidence, history: History, verdict: Verdict) -> Verdict:
     labels, network, theirs = history.labels, history.trusted_logits, evidence.predictions
     moved = held_out.influence(2 * evidence.features, labels.float(), evidence.features.shape[1])
-    plain, linked = (
-        held_out.calibrated_marks(moved, labels, given_the_others=both) for both in (False, True)
-    )
-
-    def against(logits: Tensor) -> Tensor:
-        return logits.where(~labels, -logits).double()
+    plain = held_out.calibrated_marks(moved, labels, given_the_others=False)
+    linked = odds_against_each(held_out.calibrated_marks(moved, labels, given_the_others=True), labels)
+    by_shares = F.softplus(odds_against_each(labels.float().mean(0).logit(1e-4), labels))
 
     def gain(logits: Tensor) -> Tensor:
         """How much better than the classes' shares the logits explain each row's labels."""
-        return (F.softplus(against(labels.float().mean(0).logit(1e-4))) - F.softplus(against(logits))).sum(1)
+        return (by_shares - F.softplus(odds_against_each(logits, labels))).sum(1)
 
     # Either one label has slipped, which the others help to see, or the whole set belongs to another row.
-    odds = torch.logaddexp(against(linked).logsumexp(1), math.log(labels.shape[1]) - gain(plain))
+    odds = torch.logaddexp(linked.logsumexp(1), math.log(labels.shape[1]) - gain(plain))
     signals = verdict.signals | {"held_out_odds": odds}
-    scores, each = (signals["noise_odds"] + odds) / 2, (against(network) + against(linked)) / 2
+    scores, each = (signals["noise_odds"] + odds) / 2, (odds_against_each(network, labels) + linked) / 2
     if theirs is not None:
-        signals["your_odds"] = against(theirs).logsumexp(1)
+        signals["your_odds"] = odds_against_each(theirs, labels).logsumexp(1)
         weight = _between(float(gain(theirs).median() / gain(plain).median().clamp_min(0.01)), 0, 4)
         scores = (scores + weight * signals["your_odds"]) / (1 + weight)
-        each = (each + weight * against(theirs)) / (1 + weight)
-    flagged = _top(scores, int((each.amax(1) > SURE).sum()))
-    return verdict._replace(
-        suggested=mend_sets(labels, each, flagged),
-        scores=scores,
-        flagged=flagged,
-        rate=share(flagged),
-        signals=signals,
+        each = (each + weight * odds_against_each(theirs, labels)) / (1 + weight)
+    flagged = highest(scores, int((each.amax(1) > verdicts.SURE).sum()))
+    return Verdict(
+        labels, verdicts.mend_sets(labels, each, flagged), scores, flagged, signals, verdict.margins
     )
 
 
@@ -155,10 +127,6 @@ def _skill(logits: Tensor, labels: Tensor) -> float:
     """The accuracy beyond that of the same predictions in another order."""
     predicted = logits.argmax(1)
     return share(predicted == labels) - float((labels.bincount() / len(labels))[predicted].mean())
-
-
-def _top(scores: Tensor, count: int) -> Tensor:
-    return scores.argsort(descending=True, stable=True).argsort() < count
 
 
 def _between(value: float, low: float, high: float) -> float:

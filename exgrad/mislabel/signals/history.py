@@ -8,90 +8,82 @@ from torch.nn import functional as F
 
 from exgrad.mislabel.signals.checkpoint import Checkpoint
 from exgrad.mislabel.signals.noise import Noise, estimate_noise
-from exgrad.mislabel.signals.tasks import Task
 
 _MEMORISING = 0.97  # of the best agreement between predictions and the neighbours' labels
+_ZERO = torch.zeros((), dtype=torch.float64, device="cpu")  # a sum takes the type of what is added to it
+_NO_COLUMNS = torch.zeros(0, dtype=torch.float32, device="cpu")
 
 
 @dataclass
 class History:
-    """All fields are tensors, and all but the first three and the last have one row per example."""
+    """The fields' names are those of a stored state. All but the last four have one row per example."""
 
-    best_agreement: Tensor
-    trusted: Tensor  # how many checkpoints came before the model began to memorise labels
-    rates: Tensor  # the learning rate at each checkpoint
     labels: Tensor
     neighbours: Tensor
-    margins: Tensor  # these three have one column per checkpoint
-    cosines: Tensor
-    norms: Tensor
-    logit_sum: Tensor
-    trusted_logits: Tensor  # the mean over the trusted checkpoints
     slope_counts: Tensor
-    logit_slope_mean: Tensor
-    logit_slope_scatter: Tensor  # the sum of squared deviations from the mean
-    loss_slope_mean: Tensor
-    loss_slope_scatter: Tensor
-    sketch_mean: Tensor
-    sketch_scatter: Tensor  # summed over the sketch's entries
+    margins: Tensor = _NO_COLUMNS  # these three have one column per checkpoint
+    cosines: Tensor = _NO_COLUMNS
+    norms: Tensor = _NO_COLUMNS
+    logit_sum: Tensor = _ZERO
+    trusted_logits: Tensor = _ZERO  # the mean over the trusted checkpoints
+    logit_slope_mean: Tensor = _ZERO
+    logit_slope_scatter: Tensor = _ZERO  # the sum of squared deviations from the mean
+    loss_slope_mean: Tensor = _ZERO
+    loss_slope_scatter: Tensor = _ZERO
+    sketch_mean: Tensor = _ZERO
+    sketch_scatter: Tensor = _ZERO  # summed over the sketch's entries
     rivals: Tensor | None = None  # only for tokens: those of the latest checkpoint
     classes: Tensor | None = None  # likewise: how many there are
-
-    @classmethod
-    def before(cls, first: Checkpoint, neighbours: Tensor) -> "History":
-        none_yet = first.norms.new_zeros(len(first.labels), 0)
-        return cls(
-            best_agreement=torch.tensor(0.0, dtype=torch.float64),
-            trusted=torch.tensor(0),
-            rates=torch.zeros(0, dtype=torch.float64),
-            labels=first.labels,
-            neighbours=neighbours,
-            margins=none_yet,
-            cosines=none_yet,
-            norms=none_yet,
-            logit_sum=torch.zeros_like(first.logits),
-            trusted_logits=torch.zeros_like(first.logits),
-            slope_counts=first.slope_counts,
-            logit_slope_mean=torch.zeros_like(first.logit_slopes),
-            logit_slope_scatter=torch.zeros_like(first.logit_slopes),
-            loss_slope_mean=torch.zeros_like(first.loss_slopes),
-            loss_slope_scatter=torch.zeros_like(first.loss_slopes),
-            sketch_mean=torch.zeros_like(first.sketches),
-            sketch_scatter=torch.zeros_like(first.norms),
-        )
+    best_agreement: Tensor = _ZERO
+    trusted: Tensor = _ZERO  # how many checkpoints came before the model began to memorise labels
+    rates: Tensor = _NO_COLUMNS  # the learning rate at each checkpoint
 
     def __len__(self) -> int:
         return len(self.rates)
 
     def fits(self, new: Checkpoint) -> bool:
-        pairs = (
-            (new.logits, self.logit_sum),
-            (new.sketches, self.sketch_mean),
-            (new.loss_slopes, self.loss_slope_mean),
-        )
-        return torch.equal(new.labels, self.labels) and all(a.shape == b.shape for a, b in pairs)
+        earlier = (self.logit_sum.shape, self.sketch_mean.shape, self.loss_slope_mean.shape)
+        shapes = (new.logits.shape, new.sketches.shape, new.loss_slopes.shape)
+        return torch.equal(new.labels, self.labels) and shapes == earlier
 
-    def add(self, new: Checkpoint, task: Task, lr: float) -> None:
+    def add(self, new: Checkpoint, task: str, lr: float) -> None:
         """Take in a checkpoint, whose large arrays are overwritten."""
-        self.rates = torch.cat([self.rates, self.rates.new_tensor([lr])])
-        self.margins = torch.column_stack([self.margins, task.margins(new.logits, self.labels)])
-        self.cosines = torch.column_stack([self.cosines, _neighbour_cosine(new.sketches, self.neighbours)])
-        self.norms = torch.column_stack([self.norms, new.norms])
-        self.logit_slope_scatter += _update_mean(self.logit_slope_mean, new.logit_slopes, len(self))
-        self.loss_slope_scatter += _update_mean(self.loss_slope_mean, new.loss_slopes, len(self))
-        self.sketch_scatter += _update_mean(self.sketch_mean, new.sketches, len(self)).sum(1)
-
-        if new.rivals.shape[1]:
+        self.rates = torch.cat([self.rates, _ZERO.new_tensor([lr])])
+        self.margins = torch.cat([self.margins, new.margins[:, None]], 1)
+        self.cosines = torch.cat([self.cosines, _neighbour_cosine(new.sketches, self.neighbours)], 1)
+        self.norms = torch.cat([self.norms, new.norms[:, None]], 1)
+        self.logit_slope_mean, gain = _next_mean(self.logit_slope_mean, new.logit_slopes, len(self))
+        self.logit_slope_scatter = gain.add_(self.logit_slope_scatter)
+        self.loss_slope_mean, gain = _next_mean(self.loss_slope_mean, new.loss_slopes, len(self))
+        self.loss_slope_scatter = gain.add_(self.loss_slope_scatter)
+        self.sketch_mean, gain = _next_mean(self.sketch_mean, new.sketches, len(self))
+        self.sketch_scatter = gain.sum(1) + self.sketch_scatter
+        if task == "tokens":
             self.rivals, self.classes = new.rivals, new.classes[0].clone()
 
         # Learning an example's wrong label by heart moves its prediction away from its neighbours' labels.
         # So does learning a small class, but that raises the agreement beyond chance.
-        self.logit_sum += new.logits
-        agreement, beyond_chance = task.agreement(new.logits, self.labels, self.neighbours)
-        before = task.agreement(self.trusted_logits, self.labels, self.neighbours)[1]
+        agreement, beyond_chance = self._agreement(new.logits, task)
+        before = self._agreement(self.trusted_logits, task)[1] if self.trusted else -torch.inf
+        self.logit_sum = new.logits.add_(self.logit_sum)
         self.best_agreement = self.best_agreement.clamp_min(agreement)
         if agreement >= _MEMORISING * self.best_agreement or beyond_chance >= _MEMORISING * before:
             self.trusted, self.trusted_logits = torch.tensor(len(self)), self.logit_sum / len(self)
+
+    def _agreement(self, logits: Tensor, task: str) -> tuple[float, float]:
+        """How well the predictions agree with the neighbours' labels: in all, and beyond chance."""
+        if task in ("tokens", "loss"):
+            return 0.0, 0.0
+        if task == "classification":
+            predicted, around = logits.argmax(1, keepdim=True), self.labels[self.neighbours]
+            shares = around.flatten().bincount(minlength=logits.shape[1]).double() / around.numel()
+            agreement = float((around == predicted).double().mean())
+            return agreement, agreement - float(shares[predicted].mean())
+        predicted = logits.sigmoid() if task == "multilabel" else logits
+        around = F.embedding_bag(self.neighbours, self.labels.to(logits.dtype), mode="mean")
+        centred = [(values - values.mean(0)).double().flatten() for values in (predicted, around)]
+        correlation = float(F.cosine_similarity(centred[0], centred[1], dim=0, eps=1e-30))
+        return correlation, correlation
 
     def noise(self) -> Noise:
         return estimate_noise(self.trusted_logits, self.labels, self.neighbours)
@@ -130,11 +122,10 @@ def z_score(values: Tensor, resolution: float = 0.0) -> Tensor:
     return (values - values.mean()) / spread if varies else torch.zeros_like(values)
 
 
-def _update_mean(mean: Tensor, new: Tensor, count: int) -> Tensor:
-    """Welford's step, in place. Returns what the sum of squared deviations gains."""
+def _next_mean(mean: Tensor, new: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Welford's step: the new mean, and in place of `new` what the sum of squared deviations gains."""
     deviation = new.sub_(mean)
-    mean.add_(deviation, alpha=1 / count)
-    return deviation.square_().mul_((count - 1) / count)
+    return mean.add(deviation, alpha=1 / count), deviation.square_().mul_((count - 1) / count)
 
 
 def _neighbour_cosine(sketches: Tensor, neighbours: Tensor) -> Tensor:
@@ -142,4 +133,4 @@ def _neighbour_cosine(sketches: Tensor, neighbours: Tensor) -> Tensor:
     largest = sketches.abs().amax(1, keepdim=True).clamp_min(torch.finfo(sketches.dtype).tiny)
     directions = F.normalize(sketches / largest)
     around = F.embedding_bag(neighbours, directions, mode="mean")
-    return around.mul_(directions).sum(1)
+    return around.mul_(directions).sum(1, keepdim=True)

@@ -17,10 +17,10 @@ class Design(NamedTuple):
     input_noise: float  # its standard deviation; it keeps the model from learning single rows by heart
 
     def __str__(self) -> str:
-        shape = (
-            f"MLP with {self.hidden_layers} hidden layers" if self.hidden_layers else "logistic regression"
+        shape = f"MLP with {self.hidden_layers} hidden layers"
+        return (
+            f"{shape if self.hidden_layers else 'logistic regression'} and input noise {self.input_noise:g}"
         )
-        return f"{shape} and input noise {self.input_noise:g}"
 
 
 def batch_size(rows: int) -> int:

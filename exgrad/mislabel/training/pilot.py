@@ -1,6 +1,7 @@
 """Choosing the model and how long to train it, by short runs that are judged on held-out rows."""
 
 import math
+from collections import ChainMap
 from typing import NamedTuple
 
 import torch
@@ -23,19 +24,13 @@ _MAX_FOLDS = 3
 _MAX_TREE_ROWS = 5_000
 
 
-class Plan(NamedTuple):
+class Recipe(NamedTuple):
     design: Design
     epochs: int
     column_weights: Tensor
     accuracy: float  # of whole sets for multilabel, and R² for regression
     held_out_rows: int
     majority_share: float  # the accuracy of always naming the commonest label
-
-
-class _Fold(NamedTuple):
-    training: tuple[Tensor, Tensor]
-    trial: tuple[Tensor, Tensor]
-    column_weights: Tensor
 
 
 class _Result(NamedTuple):
@@ -48,9 +43,9 @@ def steps_per_epoch(rows: int) -> int:
     return math.ceil(rows / batch_size(rows))
 
 
-def make_plan(
-    features: Tensor, labels: Tensor, *, weigh_columns: bool, seed: int, ranks: Ranks, progress: bool
-) -> Plan:
+def choose_recipe(
+    features: Tensor, labels: Tensor, weigh_columns: bool, seed: int, ranks: Ranks, progress: bool
+) -> Recipe:
     """Race the designs against each other. The ranks take them in turn."""
     classes = int(labels.max()) + 1 if labels.ndim == 1 else labels.shape[1]
     designs = _REGRESSION_DESIGNS if labels.is_floating_point() else DESIGNS
@@ -58,29 +53,34 @@ def make_plan(
     rows = rows[: max(_MAX_ROWS, 100 * classes)].to(features.device)
     parts = rows.tensor_split(5)
     # Few held-out rows would choose by luck, so small data is split in more than one way.
-    folds = [
-        _fold(features, labels, rows[~torch.isin(rows, held_out)], held_out, weigh_columns, seed)
-        for held_out in parts[: min(_MAX_FOLDS, math.ceil(_ENOUGH_HELD_OUT / len(parts[0])))]
-    ]
-    learners = {
-        design: [Learner(design, *fold.training, classes, seed) for fold in folds]
-        for design in designs[ranks.rank :: ranks.size]
+    parts = parts[: min(_MAX_FOLDS, math.ceil(_ENOUGH_HELD_OUT / len(parts[0])))]
+    trials: dict[Design, list[tuple[Learner, Tensor]]] = {
+        one: [] for one in designs[ranks.rank :: ranks.size]
     }
+    all_weights = []
+    for held_out in parts:
+        seen = rows[~torch.isin(rows, held_out)]
+        weights = (
+            _column_weights(features, labels, seen, seed) if weigh_columns else torch.ones_like(features[0])
+        )
+        all_weights.append(weights)
+        training, unseen = features[seen] * weights, features[held_out] * weights
+        for design, folds in trials.items():
+            folds.append((Learner(design, training, labels[seen], classes, seed), unseen))
     best = dict.fromkeys(designs, _Result(math.inf, 0, 0.0))
     racing, steps = list(designs), steps_per_epoch(len(rows) - len(parts[0]))
     # Each epoch ends on a low rate, so that the model is judged at rest.
     pace = [min(1.0, 2 * (1 - step / steps)) for step in range(steps)]
-    given = torch.cat([fold.trial[1] for fold in folds])
+    given = labels[torch.cat(parts)]
     with progress_bar("Choosing a model", MAX_EPOCHS, enabled=progress) as advance:
         for epoch in range(1, MAX_EPOCHS + 1):
             mine = {}
-            for design in (design for design in racing if design in learners):
-                logits = []
-                for learner, fold in zip(learners[design], folds, strict=True):
+            for design in trials.keys() & racing:
+                for learner, _ in trials[design]:
                     learner.train(pace)
-                    logits.append(learner.model(fold.trial[0]).detach())
-                mine[design] = _judge(torch.cat(logits), given, epoch)
-            for design, result in (item for part in ranks.gather_objects(mine) for item in part.items()):
+                logits = torch.cat([learner.model(unseen).detach() for learner, unseen in trials[design]])
+                mine[design] = _judge(logits, given, epoch)
+            for design, result in ChainMap(*ranks.gather_objects(mine)).items():
                 best[design] = min(best[design], result)
             racing.sort(key=best.__getitem__)
             racing = [d for d in racing[: _SURVIVORS.get(epoch)] if epoch - best[d].epoch < _PATIENCE]
@@ -89,20 +89,9 @@ def make_plan(
     winner = min(designs, key=best.__getitem__)
     kinds, counts = labels.cpu().unique(dim=0, return_counts=True)
     majority = share((given.cpu() == kinds[counts.argmax()]).reshape(len(given), -1).all(1))
-    weights = torch.stack([fold.column_weights for fold in folds]).mean(0).cpu()
+    weights = torch.stack(all_weights).mean(0).cpu()
     epochs = max(_MIN_EPOCHS, best[winner].epoch)
-    return Plan(winner, epochs, weights, best[winner].accuracy, len(given), majority)
-
-
-def _fold(
-    features: Tensor, labels: Tensor, seen: Tensor, held_out: Tensor, weigh_columns: bool, seed: int
-) -> _Fold:
-    weights = features.new_ones(features.shape[1])
-    if weigh_columns:
-        weights = _column_weights(features[seen[:_MAX_TREE_ROWS]], labels[seen[:_MAX_TREE_ROWS]], seed)
-    return _Fold(
-        (features[seen] * weights, labels[seen]), (features[held_out] * weights, labels[held_out]), weights
-    )
+    return Recipe(winner, epochs, weights, best[winner].accuracy, len(given), majority)
 
 
 def _judge(logits: Tensor, labels: Tensor, epoch: int) -> _Result:
@@ -119,15 +108,11 @@ def _judge(logits: Tensor, labels: Tensor, epoch: int) -> _Result:
     return _Result(float(losses.min()), epoch, share(logits.argmax(1) == labels))
 
 
-def _column_weights(features: Tensor, labels: Tensor, seed: int) -> Tensor:
+def _column_weights(features: Tensor, labels: Tensor, rows: Tensor, seed: int) -> Tensor:
     """Shrink the columns that say little about the class: they blur distances and invite memorising."""
-    leaf = max(2, len(labels) // 500)
-    forest = (ExtraTreesClassifier if labels.ndim == 1 else ExtraTreesRegressor)(
-        60, min_samples_leaf=leaf, random_state=seed
-    )
-    forest.set_params(max_features="sqrt" if labels.ndim == 1 else 0.3)
-    importance = torch.from_numpy(
-        forest.fit(features.cpu().numpy(), labels.squeeze(-1).cpu().numpy()).feature_importances_
-    )
-    weights = (importance + 0.02 / len(importance)).sqrt().to(features)
+    features, labels = features[rows[:_MAX_TREE_ROWS]], labels[rows[:_MAX_TREE_ROWS]]
+    trees, tried = (ExtraTreesClassifier, "sqrt") if labels.ndim == 1 else (ExtraTreesRegressor, 0.3)
+    forest = trees(60, min_samples_leaf=max(2, len(labels) // 500), max_features=tried, random_state=seed)
+    importance = forest.fit(features.cpu().numpy(), labels.squeeze(-1).cpu().numpy()).feature_importances_
+    weights = torch.from_numpy(importance + 0.02 / len(importance)).sqrt().to(features)
     return weights / (features * weights).square().mean().sqrt().clamp_min(1e-6)

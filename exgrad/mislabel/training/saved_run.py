@@ -16,13 +16,13 @@ from exgrad.atomic import replacing
 from exgrad.checks import require_format_version
 from exgrad.errors import ExgradError
 from exgrad.mislabel.training.learner import Design
-from exgrad.mislabel.training.pilot import Plan
+from exgrad.mislabel.training.pilot import Recipe
 
 FORMAT_VERSION = 1
 
 
 class SavedRun(NamedTuple):
-    plan: Plan
+    recipe: Recipe
     learner: dict[str, Tensor]  # empty before the first checkpoint
     tracker: dict[str, Any]
 
@@ -34,15 +34,12 @@ def fingerprint(features: Tensor, labels: Tensor, *settings: Any) -> str:
     return digest.hexdigest()
 
 
-def save_run(path: Path, key: str, run: SavedRun) -> None:
-    about = {
-        "format_version": FORMAT_VERSION,
-        "fingerprint": key,
-        "plan": run.plan._replace(column_weights=run.plan.column_weights.tolist())._asdict(),  # type: ignore[arg-type]
-        "tracker": run.tracker | {"history": {}},
-    }
-    arrays: dict[str, Any] = {f"learner/{name}": tensor.numpy() for name, tensor in run.learner.items()}
-    arrays |= {f"history/{name}": tensor.numpy() for name, tensor in run.tracker["history"].items()}
+def save_run(path: Path, key: str, recipe: Recipe, learner: dict[str, Tensor], tracker: Any) -> None:
+    plan = recipe._asdict() | {"column_weights": recipe.column_weights.tolist()}
+    settings = tracker | {"history": {}}
+    about = {"format_version": FORMAT_VERSION, "fingerprint": key, "plan": plan, "tracker": settings}
+    arrays: dict[str, Any] = {f"learner/{name}": tensor.numpy() for name, tensor in learner.items()}
+    arrays |= {f"history/{name}": tensor.numpy() for name, tensor in tracker["history"].items()}
     with replacing(path) as (draft,), draft.open("wb") as file:
         np.savez(file, about=json.dumps(about), **arrays)
 
@@ -60,17 +57,13 @@ def load_run(path: Path, key: str) -> SavedRun | None:
     with restoring(path):
         if about["fingerprint"] != key:
             return None
-        learner, history = (
-            {
-                name.removeprefix(part): torch.from_numpy(arrays[name])
-                for name in arrays
-                if name.startswith(part)
-            }
-            for part in ("learner/", "history/")
-        )
+        parts: dict[str, dict[str, Tensor]] = {"learner": {}, "history": {}}
+        for name in arrays.keys() - {"about"}:
+            part, tensor = name.split("/")
+            parts[part][tensor] = torch.from_numpy(arrays[name])
         plan = about["plan"]
         plan |= {"design": Design(*plan["design"]), "column_weights": torch.tensor(plan["column_weights"])}
-        return SavedRun(Plan(**plan), learner, about["tracker"] | {"history": history})
+        return SavedRun(Recipe(**plan), parts["learner"], about["tracker"] | {"history": parts["history"]})
 
 
 @contextmanager
@@ -82,7 +75,7 @@ def restoring(path: Path | None) -> Iterator[None]:
     except Exception as error:  # damage surfaces in zipfile, zlib, NumPy's parser or torch
         cause = (str(error).splitlines() or [type(error).__name__])[0][:200]
         raise ExgradError(
-            f"{path} is damaged, or is not a saved run ({cause}). Delete it to start afresh."
+            f"{path} is damaged, or no saved run ({cause}). Delete it to start afresh."
         ) from error
 
 

@@ -146,11 +146,11 @@ def test_a_function_of_the_value_gives_it_away_even_in_a_sorted_file():
 def test_the_columns_and_words_of_the_true_class_speak_against_a_label():
     inputs, labels, _ = blobs()
     found = MislabelDetector(0, checkpoints=3).fit(pd.DataFrame(inputs, columns=[*"abcd"]), labels)._findings
-    assert set(found.against[3].columns) == {
+    assert set(found.against[3]["columns"]) == {
         "a",
         "b",
     }  # the row is of the first class, labelled as the second
     texts, labels = sentences()
     labels[4] = 1
-    words = MislabelDetector(0, checkpoints=3).fit(texts, labels)._findings.against[4].words
+    words = MislabelDetector(0, checkpoints=3).fit(texts, labels)._findings.against[4]["words"]
     assert words and set(words) <= {"goal", "match", "team", "coach", "league"} & set(texts[4].split())
