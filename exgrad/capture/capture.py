@@ -87,14 +87,11 @@ class Capture:
         """A capture whose root is a tensor within this one's graph."""
         return Capture([self.graph.torch_edge(edge)], [owners], self.count, targets)
 
-    def seeded(self, seeds: Sequence[Tensor]) -> Seeds:
-        return [(root, seed) for root, seed in zip(self.graph.topology.roots, seeds, strict=True) if root]
-
     def summed(
         self, seeds: Sequence[Tensor], create_graph: bool = False, columns: bool = False, copies: bool = True
     ) -> Grads:
         """The ordinary gradient by each target: the sum over the examples."""
-        targets, live = self.graph.topology.targets, self.seeded(seeds)
+        targets, live = self.graph.topology.targets, self.graph.seeded(seeds)
         run = partial(gradients_at, self.graph, edges=[edge for edge in targets if edge], copies=copies)
         with Scope():
             self._set_grad_mode(create_graph)
@@ -108,7 +105,7 @@ class Capture:
         state = self.division(at_this_point=not create_graph).owners[edge]
         if not isinstance(state, Unowned) or state is MIXED:
             return None if isinstance(state, Unowned) else state
-        owners, owned, _ = self.probe(self.seeded([seed]), Options(create_graph), [edge.node_id])
+        owners, owned, _ = self.probe(self.graph.seeded([seed]), Options(create_graph), [edge.node_id])
         return owners.get(edge, np.full([1] * len(self.graph.shape(edge)), NOBODY)) if owned else None
 
     def probe(self, seeds: Seeds, options: Options, node_ids: Collection[int]) -> Verdicts:
@@ -140,7 +137,7 @@ class Capture:
 
     def run(self, seeds: Sequence[Tensor], options: Options) -> Captured:
         """Every target's gradients, from a pass of our own."""
-        live = self.seeded(seeds)
+        live = self.graph.seeded(seeds)
         division = self.settled_division(live, options)
         try:
             return self._keep_all(live, self.reader(division, options), copy_below=0)

@@ -105,11 +105,8 @@ def _flattened(einsum: Einsum, names: Indices, kept: set[str]) -> Einsum | None:
         if set(axes) & set(names) - kept:
             if not (set(names) <= set(axes) and isinstance(operand, Tensor | OneHot)):
                 return None
-            dims, plain = (
-                tuple(map(axes.index, names)),
-                operand.plain() if isinstance(operand, Segments) else operand,
-            )
-            operand = map_operand(plain, partial(_as_rows, dims))
+            plain = operand.plain() if isinstance(operand, Segments) else operand
+            operand = map_operand(plain, partial(_as_rows, tuple(map(axes.index, names))))
             axes = (ROW, *(index for index in axes if index not in names))
         factors.append((operand, axes))
     places = dict(zip(names, np.indices(sizes).reshape(len(names), -1), strict=True))

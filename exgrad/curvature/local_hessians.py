@@ -78,7 +78,7 @@ def local_hessians(
     """By node, from one backward pass."""
     graph, found = capture.graph, {}
     for node_id, (delta, *_) in deltas_at(
-        graph, capture.seeded([seed]), Stops(graph.topology, inputs)
+        graph, capture.graph.seeded([seed]), Stops(graph.topology, inputs)
     ).items():
         node = graph.nodes[node_id]
         if delta is not None and (local_hessian := OPS[node.op_type].local_hessian):

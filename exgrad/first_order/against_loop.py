@@ -14,7 +14,6 @@ from exgrad.first_order.arguments import capture_of, check_losses
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Wrt, resolve
 from exgrad.graph.calls import no_side_effects
-from exgrad.graph.releases import may_use_tf32
 from exgrad.graph.side_effects import shield
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -40,9 +39,8 @@ class CheckResult:
         width = max(len(str(name)) for name in self.errors)
         lines = [f"{'agrees with' if self.ok else 'DIFFERS from'} the loop (tolerance {self.tolerance:g})"]
         for name, error in self.errors.items():
-            notes = "  slow path" * (name in self.slow_parameters) + "  FAILED" * (
-                not error <= self.tolerance
-            )
+            notes = "  slow path" if name in self.slow_parameters else ""
+            notes += "" if error <= self.tolerance else "  FAILED"
             lines.append(f"  {name!s:{width}}  {error:.1e}{notes}")
         return "\n".join(lines)
 
@@ -61,12 +59,11 @@ def check(losses: Tensor, wrt: Wrt) -> CheckResult:
     """
     layout, tensors = resolve(wrt)
     count, capture = check_losses(losses), capture_of(losses, tensors)
-    graph, captured = capture.graph, capture.run([torch.ones_like(losses)], Options())
-    fast = Gradients._of(layout._replace(container="tuple"), captured.gradients, count)
-    norms, used = (
-        fast.norms(per_parameter=True),
-        [at for at, edge in enumerate(graph.topology.targets) if edge],
-    )
+    graph = capture.graph
+    arrays, findings = capture.run([torch.ones_like(losses)], Options())
+    fast = Gradients._of(layout._replace(container="tuple"), arrays, count)
+    norms = fast.norms(per_parameter=True)
+    used = [at for at, edge in enumerate(graph.topology.targets) if edge]
     shield(graph, list(graph.topology.targets_at))
     # Sums of squares: of the loop's gradients, and of the errors of our gradients and our norms.
     sums = torch.zeros(3, len(tensors), dtype=torch.float64, device="cpu")
@@ -83,11 +80,6 @@ def check(losses: Tensor, wrt: Wrt) -> CheckResult:
     sizes = sums.sqrt()
     scales = sizes[0].clamp_min(_NEGLIGIBLE * sizes[0].max()).clamp_min(torch.finfo(torch.float64).tiny)
     errors = (sizes[1:].amax(0) / scales).tolist()
-    dtypes = {node.dtype() for node in graph.nodes}
-    if torch.float32 in dtypes and may_use_tf32(losses.device, graph.topology.distinct_op_types):
-        dtypes.add(torch.float16)  # which has as many digits
-    return CheckResult(
-        {leaf.name: error for leaf, error in zip(layout.leaves, errors, strict=True)},
-        max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes),
-        [layout.leaves[at].name for at in sorted(captured.findings.slow)],
-    )
+    tolerance = _TOLERANCES.get(graph.precision(losses.device), _TOLERANCES[torch.bfloat16])
+    slow = [layout.leaves[at].name for at in sorted(findings.slow)]
+    return CheckResult(dict(zip(layout.names, errors, strict=True)), tolerance, slow)

@@ -9,21 +9,18 @@ from typing import Any, Self, TypeAlias, TypeVar, cast
 import torch
 from torch import Tensor
 
-from exgrad.checks import describe_bytes
 from exgrad.eager import eager
-from exgrad.einsum.cost import DEFAULT_MAX_BYTES, Cost, full_precision
-from exgrad.einsum.explanation import Explanation, describe
+from exgrad.einsum.cost import DEFAULT_MAX_BYTES, full_precision
 from exgrad.einsum.norms import stack_on
-from exgrad.einsum.product import Product
 from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
 from exgrad.first_order.bundles import bundled, by_position, unbundled
-from exgrad.first_order.parameter import ParameterGradients
+from exgrad.first_order.explain import explained
+from exgrad.first_order.parameter import ParameterGradients, Work
 from exgrad.first_order.provenance import Provenance
 from exgrad.first_order.trees import Layout, Tree
 from exgrad.graph.freshness import CHANGED
 
-Work: TypeAlias = Product | EinsumSum  # unevaluated, and so both something to run and something to describe
 # From ParameterGradients, and optional arguments.
 Declaration: TypeAlias = Callable[..., Work | Iterable[Work]]
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -53,10 +50,6 @@ def quantity(
         return cast(Method, eager(run))
 
     return declare
-
-
-def evaluate(g: ParameterGradients, work: Work) -> Tensor:
-    return work.run() if isinstance(work, Product) else work.dense(g.leaf.working, g.max_bytes)
 
 
 class GradientsBase:
@@ -128,12 +121,9 @@ class GradientsBase:
             )
         chosen = chosen.reshape(-1)
         if not len(chosen):
-            return type(self)(self._layout, [], 0, self._max_bytes, self._provenance)
-        if (
-            isinstance(rows, slice)
-            and rows.step in (None, 1)
-            and not any(g.array.is_ragged for g in self._bundles)
-        ):
+            return self._with([], 0)
+        is_range = isinstance(rows, slice) and rows.step in (None, 1)
+        if is_range and not any(g.array.is_ragged for g in self._bundles):
             return self._derive(lambda array: array.narrow(0, int(chosen[0]), len(chosen)), len(chosen))
         return self._derive(lambda array: array.index_select(0, chosen.to(array.device)), len(chosen))
 
@@ -141,7 +131,7 @@ class GradientsBase:
     def select(self, names: Iterable[Any]) -> Self:
         """The gradients by some of the parameters, named by their keys (positions, for a tuple)."""
         self._require_unchanged()
-        known, names = {leaf.name: at for at, leaf in enumerate(self._layout.leaves)}, list(names)
+        known, names = self._layout.positions(), list(names)
         if not names or not known.keys() >= set(names):
             raise ExgradError(
                 f"names is {names}, which is not a choice among {list(known)}. Pass one or more."
@@ -159,37 +149,16 @@ class GradientsBase:
 
         Above the table it says what took more than one pass.
         """
-        known = {name: getattr(getattr(type(self), name), "declared", None) for name in dir(type(self))}
-        if (declared := known.get(quantity)) is None:
-            choices = ", ".join(name for name, declared in known.items() if declared)
-            raise ExgradError(f"There is no quantity {quantity!r} to explain. Choose among {choices}.")
-        declaration, bundles = declared
-        found: dict[int, tuple[str, list[str], Cost]] = {}  # the FLOPs are for each entry
-        for g in self._bundles if bundles else self._parameters:
-            with full_precision():
-                works = declaration(g, **arguments)
-                parts = [describe(w, g.budget) for w in (works if isinstance(works, Iterable) else [works])]
-            steps = [step for steps, _ in parts for step in steps]
-            steps += [f"all this once for a bundle of {len(g.members)} small parameters"] * bool(g.members)
-            cost = functools.reduce(Cost.then, [cost for _, cost in parts], Cost())
-            equation = " + ".join(dict.fromkeys(term.equation for term in g.array.terms))
-            found |= dict.fromkeys(
-                g.members or [g.position], (equation, steps, cost.repeated(1 / g.leaf.size))
+        methods = [getattr(type(self), name) for name in dir(type(self))]
+        known = {method.__name__: method.declared for method in methods if hasattr(method, "declared")}
+        if quantity not in known:
+            raise ExgradError(
+                f"There is no quantity {quantity!r} to explain. Choose among {', '.join(known)}."
             )
-        rows, notes = [("parameter", "rule", "FLOPs", "scratch bytes")], [""]
-        rules = self._provenance.rules()
-        for position, leaf in enumerate(self._layout.leaves):
-            equation, steps, cost = found.get(position, ("zero", ["nothing to do"], Cost()))
-            flops, scratch = f"{cost.flops * leaf.size:.3g}", describe_bytes(cost.scratch)
-            rows.append(
-                (str(leaf.name), ", ".join(dict.fromkeys(rules.get(leaf.name, ["none"]))), flops, scratch)
-            )
-            notes.append(f"\n    equation  {equation}\n    order     " + f";\n{'':14}".join(steps))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return Explanation(
-            "\n".join([*self._provenance.extra_costs(self._layout.names), *map(str.__add__, lines, notes)])
-        )
+        declaration, bundles = known[quantity]
+        with full_precision():
+            works = {g: declaration(g, **arguments) for g in (self._bundles if bundles else self._parameters)}
+            return explained(works, self._layout, self._provenance)
 
     def _require_unchanged(self) -> None:
         for tensor, version in self._versions:
@@ -197,7 +166,9 @@ class GradientsBase:
                 raise ExgradError(CHANGED)
 
     def _derive(self, change: Callable[[EinsumSum], EinsumSum], count: int) -> Self:
-        bundles = [g.with_array(change(g.array)) for g in self._bundles]
+        return self._with([g.with_array(change(g.array)) for g in self._bundles], count)
+
+    def _with(self, bundles: list[ParameterGradients], count: int) -> Self:
         return type(self)(self._layout, bundles, count, self._max_bytes, self._provenance)
 
     def _tree(self, compute: Callable[[ParameterGradients], Tensor], *leading: int) -> Tree:

@@ -39,10 +39,8 @@ def bundled(layout: Layout, arrays: Sequence[EinsumSum | None], max_bytes: int) 
             # This also turns grad mode on, for gradients that have a graph.
             with torch._C._InferenceMode(False):
                 joined = torch.cat([m if m.ndim == 2 else m.reshape(len(m), -1) for m in members.values()], 1)
-            leaf, array = (
-                Leaf(None, (joined.shape[1],), dtype, device),
-                EinsumSum.of(joined, ("example", "entry")),
-            )
+            leaf = Leaf(None, (joined.shape[1],), dtype, device)
+            array = EinsumSum.of(joined, ("example", "entry"))
             found = [g for g in found if g.position not in members]
             found.append(ParameterGradients(-1, leaf, array, max_bytes, tuple(members)))
     on_host = all(device.type == "cpu" for device in {leaf.device for leaf in layout.leaves})

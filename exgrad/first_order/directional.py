@@ -14,8 +14,8 @@ from exgrad.first_order.arguments import capture_of, check_losses
 from exgrad.first_order.entry import gradients
 from exgrad.first_order.trees import Tree, Wrt, resolve
 from exgrad.graph.calls import no_side_effects
+from exgrad.graph.columns import generic
 from exgrad.graph.passes import differentiate
-from exgrad.graph.releases import may_use_tf32
 
 
 @no_side_effects
@@ -48,8 +48,7 @@ def directional(values: Tensor, wrt: Wrt, v: Tree) -> Tensor:
 def _by_transposing(values: Tensor, tensors: Sequence[Tensor], direction: Sequence[Tensor]) -> Tensor | None:
     """A backward pass from u gives Jᵀu, which is linear in u. So a pass back through that, from v, gives Jv."""
     capture = capture_of(values, tensors)
-    generic = 1 + torch.rand(len(values), generator=torch.Generator().manual_seed(0), device="cpu")
-    seed = generic.to(values).requires_grad_()
+    seed = generic(values.shape, values).requires_grad_()
     with suppress(RuntimeError, ExgradError):  # a real error comes again on the other route
         pulled = capture.summed([seed], create_graph=True)
         pairs = [(g, v.detach().to(g)) for g, v in zip(pulled, direction, strict=True) if g is not None]
@@ -59,9 +58,6 @@ def _by_transposing(values: Tensor, tensors: Sequence[Tensor], direction: Sequen
         # A backward that leaves autograd, or is not linear, fails silently, but breaks ⟨u, Jv⟩ = ⟨Jᵀu, v⟩.
         terms = seed.to(working_dtype(seed.dtype)) * slopes
         other_side = sum((g * v).sum(dtype=terms.dtype).to(terms.device) for g, v in pairs)
-        dtypes = {node.dtype() for node in capture.graph.nodes}
-        if may_use_tf32(values.device, capture.graph.topology.distinct_op_types):
-            dtypes.add(torch.float16)  # which has as many digits
-        tolerance = max(torch.finfo(dtype).eps for dtype in dtypes if dtype is not None) ** 0.5
+        tolerance = torch.finfo(capture.graph.precision(values.device)).eps ** 0.5
         return None if (terms.sum() - other_side).abs() > tolerance * terms.abs().sum() else slopes
     return None

@@ -55,7 +55,7 @@ def gradients(
     max_bytes = check_options(mixing, max_bytes)
     layout, tensors = resolve(wrt)
     if is_empty(losses):
-        return Gradients._of(layout, [None] * len(tensors), 0, max_bytes)
+        return Gradients._of(layout, [], 0, max_bytes)
     check_losses(losses)
     capture = capture_of(losses, tensors, mixing)
     report = partial(report_slow, layout=layout, strict=strict, can_split=True)

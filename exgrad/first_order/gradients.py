@@ -22,13 +22,13 @@ from exgrad.einsum.norms import margin, safe_sqrt
 from exgrad.einsum.product import Product
 from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
-from exgrad.first_order.base import GradientsBase, evaluate, quantity
+from exgrad.first_order.base import GradientsBase, quantity
 from exgrad.first_order.change_of_basis import changed_basis, checked_bases
 from exgrad.first_order.groups import checked_groups, grouped
-from exgrad.first_order.kronecker import factor_moments, factor_scales
+from exgrad.first_order.kronecker import factor_moments, factor_scales, outer_products
 from exgrad.first_order.parameter import ParameterGradients, guard_together, squares_of, sum_and_squares
 from exgrad.first_order.sketch import KINDS, projections
-from exgrad.first_order.trees import Tree
+from exgrad.first_order.trees import Leaf, Tree
 from exgrad.flat import FlatSpace
 
 _USE_CHUNKS = "Go through chunks(), or use a reduced quantity such as norms() or gram()."
@@ -51,26 +51,11 @@ def _gram(g: ParameterGradients, other: ParameterGradients | None = None) -> Pro
     return g.inner_products(other or g)
 
 
-def _dot(g: ParameterGradients, vector: Tensor | None = None) -> Product:
-    vector = g.leaf.zeros() if vector is None else vector.to(g.leaf.device)
-    return g.times(EinsumSum.of(vector.reshape(g.array.shape[1:]), g.axes), g.axes, (g.example,))
-
-
 def _dots(g: ParameterGradients, vectors: Tensor | None = None) -> Product:
     vectors = g.leaf.zeros(1) if vectors is None else vectors.to(g.leaf.device)
     indices = ("vector", *g.axes)
     stack = EinsumSum.of(vectors.reshape(len(vectors), *g.array.shape[1:]), indices)
     return g.times(stack, indices, (g.example, "vector"))
-
-
-def _outer_moments(g: ParameterGradients, max_dim: int | None = None) -> list[Product]:
-    """Σ_i G_i G_iᵀ, with the rows of G_i along one side and then along the other."""
-    products = []
-    for side, shape in zip(g.sides, g.leaf.moment_shapes(max_dim), strict=True):
-        twins = {index: f"other {index}" for index in side if len(shape) == 2}
-        indices = tuple(twins.get(index, index) for index in g.array.indices)
-        products.append(g.times_itself(indices, (*side, *twins.values())))
-    return products
 
 
 class Gradients(GradientsBase):
@@ -93,9 +78,8 @@ class Gradients(GradientsBase):
     def norms(self, per_parameter: bool = False) -> Any:
         """The 2-norms ``(N,)``, or a tree of each parameter's."""
         if not per_parameter:
-            return safe_sqrt(
-                self._added([squares.values for squares in squares_of(self._bundles)], self._count)
-            )
+            parts = [squares.values for squares in squares_of(self._bundles)]
+            return safe_sqrt(self._added(parts, self._count))
         norms = [self._added([], self._count) for _ in self._layout.leaves]
         for g, squares in zip(self._parameters, squares_of(self._parameters), strict=True):
             norms[g.position] = safe_sqrt(squares.values)
@@ -125,7 +109,7 @@ class Gradients(GradientsBase):
             g.with_array(g.array.scaled(clipping_scales(safe_sqrt(squares.values), bounds[g.position])))
             for g, squares in zip(self._parameters, squares_of(self._parameters), strict=True)
         ]
-        return type(self)(self._layout, clipped, self._count, self._max_bytes, self._provenance)
+        return self._with(clipped, self._count)
 
     @eager
     def group(self, index: Any, size: int | None = None) -> Gradients:
@@ -142,7 +126,7 @@ class Gradients(GradientsBase):
         self._require_unchanged()
         groups, size = checked_groups(index, self._count, size)
         bundles = [g.with_array(grouped(g.array, groups, size, g.leaf.working)) for g in self._bundles]
-        return type(self)(self._layout, bundles, size, self._max_bytes, self._provenance)
+        return self._with(bundles, size)
 
     @quantity(_themselves)
     def stack(self, out: Tree = None) -> Tree:
@@ -153,7 +137,7 @@ class Gradients(GradientsBase):
         size = count * sum([leaf.size * leaf.dtype.itemsize for leaf in leaves])
         require_memory(size, leaves[0].device, "The dense result", _USE_CHUNKS)
         if self._is_differentiable:
-            return self._tree(lambda g: evaluate(g, _themselves(g)), count)
+            return self._tree(lambda g: g.evaluate(_themselves(g)), count)
         return self._layout.build(
             self._write([allocate((count, *p.shape), p.dtype, p.device) for p in leaves])
         )
@@ -162,14 +146,12 @@ class Gradients(GradientsBase):
     def flat(self) -> Tensor:
         """``(N, P)``, with the parameters in the order of ``wrt``."""
         layout, count = self._layout, self._count
-        dtype, device = (
-            reduce(torch.promote_types, [leaf.dtype for leaf in layout.leaves]),
-            layout.leaves[0].device,
-        )
+        dtype = reduce(torch.promote_types, [leaf.dtype for leaf in layout.leaves])
+        device = layout.leaves[0].device
         require_memory(count * layout.size * dtype.itemsize, device, "The dense result", _USE_CHUNKS)
         space = FlatSpace(dict(enumerate(layout.leaves)), dtype)
         if self._is_differentiable:
-            stacks = self._each(lambda g: evaluate(g, _themselves(g)), count)
+            stacks = self._each(lambda g: g.evaluate(_themselves(g)), count)
             return space.flatten(dict(enumerate(stacks)), count, keep_graph=True)
         result = allocate((count, layout.size), dtype, device)
         self._write(list(space.views(result).values()))
@@ -182,17 +164,15 @@ class Gradients(GradientsBase):
         """
         if size is None:
             size = max(1, self._max_bytes // max(1, self._layout.size * self._layout.working.itemsize))
-        step, rows = (
-            require_count(size, "size"),
-            torch.arange(self._count, device=self._layout.leaves[0].device),
-        )
+        step = require_count(size, "size")
+        rows = torch.arange(self._count, device=self._layout.leaves[0].device)
         return ((rows[at : at + step], self[at : at + step].stack()) for at in range(0, len(rows), step))
 
     @quantity(_sum, bundles=True)
     def sum(self, weights: Any = None) -> Tree:
         """The tree Σ w_i g_i, with all weights 1 by default."""
         if weights is None:
-            return self._tree(lambda g: evaluate(g, _sum(g)))
+            return self._tree(lambda g: g.evaluate(_sum(g)))
         if not isinstance(weights, Tensor):
             weights = torch.as_tensor(weights, dtype=self._layout.working, device="cpu")
         if weights.shape not in ((self._count,), (self._count, 1)):
@@ -205,7 +185,7 @@ class Gradients(GradientsBase):
     @quantity(_sum, bundles=True, averages=True)
     def mean(self) -> Tree:
         """The tree of the mean gradient."""
-        return self._tree(lambda g: self._averaged(evaluate(g, _sum(g))))
+        return self._tree(lambda g: self._averaged(g.evaluate(_sum(g))))
 
     @quantity(_squares, bundles=True, averages=True)
     def second_moment(self) -> Tree:
@@ -246,10 +226,8 @@ class Gradients(GradientsBase):
         ours, theirs = (self._bundles, other._bundles) if alike else (self._parameters, other._parameters)
         guard_together(ours)
         guard_together(theirs)
-        result, partners = (
-            self._added([], len(self), len(other)),
-            {(g.position, *g.members): g for g in theirs},
-        )
+        result = self._added([], len(self), len(other))
+        partners = {(g.position, *g.members): g for g in theirs}
         for g in ours:
             if partner := partners.get((g.position, *g.members)):
                 _add_onto(result, _gram(g, partner))
@@ -286,11 +264,12 @@ class Gradients(GradientsBase):
         arrays = [found.get(at) for at in range(len(pairs))]
         return self._of(layout, arrays, self._count, self._max_bytes, self._provenance)
 
-    @quantity(_dot)
+    @quantity(_dots)
     def dot(self, v: Tree) -> Tensor:
         """``(N,)`` inner products with the tree ``v``."""
         vectors = self._layout.parse(v, "v")
-        return self._added([_dot(g, vectors[g.position]).run() for g in self._parameters], self._count)
+        products = [_dots(g, vectors[g.position][None]).run()[:, 0] for g in self._parameters]
+        return self._added(products, self._count)
 
     @quantity(projections)
     def sketch(
@@ -311,12 +290,12 @@ class Gradients(GradientsBase):
         for g in self._parameters:
             start = 0
             for work in projections(g, dim, seed, kind):
-                block = evaluate(g, work).flatten(1)[:, : dim - start]
+                block = g.evaluate(work).flatten(1)[:, : dim - start]
                 result[:, start : start + block.shape[1]] += block.to(result.device)
                 start += block.shape[1]
         return result.div_(dim**0.5)
 
-    @quantity(_outer_moments, averages=True)
+    @quantity(outer_products, averages=True)
     def outer_moments(self, max_dim: int | None = None) -> Tree:
         """For each parameter, seen as a matrix ``(shape[0], -1)``, the pair mean G_i G_iᵀ, mean G_iᵀ G_i.
 
@@ -324,22 +303,17 @@ class Gradients(GradientsBase):
         """
         if max_dim is not None:
             require_count(max_dim, "max_dim", least=0)
-        sides = [
-            [leaf._replace(shape=s) for s in leaf.moment_shapes(max_dim)] for leaf in self._layout.leaves
-        ]
+        sides = [leaf.moments(max_dim) for leaf in self._layout.leaves]
         self._require_memory(
             sum(side.size for pair in sides for side in pair), "The result", "Pass a max_dim."
         )
         guard_together(self._parameters)
-        found = {
-            g.position: tuple(
-                side.shaped(self._averaged(product.run()))
-                for side, product in zip(sides[g.position], _outer_moments(g, max_dim), strict=True)
-            )
-            for g in self._parameters
-        }
+        found = {}
+        for g in self._parameters:
+            means = [self._averaged(product.run()) for product in outer_products(g, max_dim)]
+            found[g.position] = tuple(map(Leaf.shaped, sides[g.position], means))
         return self._layout.build(
-            [found.get(at) or tuple(s.zeros() for s in pair) for at, pair in enumerate(sides)]
+            [found.get(at) or tuple(map(Leaf.zeros, pair)) for at, pair in enumerate(sides)]
         )
 
     @quantity(factor_moments, averages=True)
@@ -352,12 +326,12 @@ class Gradients(GradientsBase):
         pairs: list[tuple[Tensor, ...] | None] = [None] * len(self._layout.leaves)
         for g in self._parameters:
             if moments := factor_moments(g, max_dim):
-                sides = [g.leaf._replace(shape=shape) for shape in g.leaf.moment_shapes(max_dim)]
+                sides = g.leaf.moments(max_dim)
                 self._require_memory(sum(side.size for side in sides), "The result", "Pass a max_dim.")
-                parts = zip(sides, moments, factor_scales(g), strict=True)
-                pairs[g.position] = tuple(
-                    side.shaped(evaluate(g, work) / scale) for side, work, scale in parts
-                )
+                means = [
+                    g.evaluate(work) / scale for work, scale in zip(moments, factor_scales(g), strict=True)
+                ]
+                pairs[g.position] = tuple(map(Leaf.shaped, sides, means))
         return self._layout.build(pairs)
 
     def _require_unmixed(self) -> None:
@@ -371,7 +345,7 @@ class Gradients(GradientsBase):
             factor = torch.as_tensor(factors.get(g.leaf.name, 1), dtype=g.leaf.working, device=g.array.device)
             array = changed_basis(g, (None, None), factor) if factor.ndim else g.array.scaled(factor)
             scaled.append(g.with_array(array) if g.leaf.name in factors else g)
-        return type(self)(self._layout, scaled, self._count, self._max_bytes, self._provenance)
+        return self._with(scaled, self._count)
 
     @property
     def _is_differentiable(self) -> bool:
@@ -392,7 +366,7 @@ class Gradients(GradientsBase):
     def _moments(self, g: ParameterGradients) -> tuple[Tensor, Tensor]:
         product = _squares(g)
         if product.route.factored or g.array.requires_grad or g.array.stored is not None:
-            total, squares = evaluate(g, _sum(g)), _not_negative(product)
+            total, squares = g.evaluate(_sum(g)), _not_negative(product)
         else:
             total, squares = sum_and_squares(product)
         return self._averaged(total), self._averaged(squares)
@@ -409,10 +383,8 @@ class Gradients(GradientsBase):
 
 
 def _add_onto(result: Tensor, product: Product) -> None:
-    if (product.budget.dtype, product.budget.device) == (
-        result.dtype,
-        result.device,
-    ) and not result.requires_grad:
+    is_alike = product.budget.dtype == result.dtype and product.budget.device == result.device
+    if is_alike and not result.requires_grad:
         product.run(onto=result)
     else:
         result += product.run().to(result.device)

@@ -28,6 +28,7 @@ from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.provenance import Provenance
 from exgrad.first_order.trees import Wrt, resolve
 from exgrad.graph.calls import no_side_effects
+from exgrad.graph.columns import generic
 from exgrad.graph.topology import positions_in
 from exgrad.ownership.structure import Mixing, data_rows
 
@@ -82,7 +83,7 @@ def jacobians(
     if not isinstance(outputs, Tensor):
         raise ExgradError(f"outputs is a {type(outputs).__name__}. Pass a tensor, such as the logits.")
     if not outputs.numel():
-        return Gradients._of(layout, [None] * len(tensors), 0, max_bytes)
+        return Gradients._of(layout, [], 0, max_bytes)
     with torch.enable_grad():
         flat = outputs.reshape(-1)
     check_losses(flat)
@@ -174,10 +175,8 @@ def _ill_served(flat: Tensor, capture: Capture, demand: Demand) -> set[int]:
     """The parameters for which each example would take its own pass through rows of data."""
     graph, division = capture.graph, capture.division(at_this_point=True)
     if demand is not Demand.PLAINLY_OWN_ROWS and division.needs_probe:
-        seed = 1 + torch.rand(len(flat), generator=torch.Generator().manual_seed(0), device="cpu").to(flat)
-        division = capture.settled_division(
-            capture.seeded([seed.view(capture.count, -1).squeeze(1)]), Options()
-        )
+        seed = generic(flat.shape, flat).view(capture.count, -1).squeeze(1)
+        division = capture.settled_division(capture.graph.seeded([seed]), Options())
     repeated = set(division.findings().slow)
     if demand is Demand.NO_LOOP:
         return repeated

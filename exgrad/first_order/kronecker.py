@@ -1,24 +1,33 @@
-"""K-FAC's two factors, for a parameter whose gradients are sums of outer products: G_i = Σ_t l_it·r_itᵀ."""
+"""Second moments of each side of a parameter's gradients G_i, seen as matrices."""
 
 from __future__ import annotations
 
 from math import prod
 
 from exgrad.einsum.expression import Einsum, Factor
+from exgrad.einsum.product import Product
 from exgrad.einsum.segments import row_index
 from exgrad.einsum.sums import EinsumSum
 from exgrad.first_order.parameter import ParameterGradients
 
 
+def outer_products(g: ParameterGradients, max_dim: int | None = None) -> list[Product]:
+    """Σ_i G_i G_iᵀ, with the rows of G_i along one side and then along the other."""
+    products = []
+    for side, moment in zip(g.sides, g.leaf.moments(max_dim), strict=True):
+        twins = {index: f"other {index}" for index in side if len(moment.shape) == 2}
+        indices = tuple(twins.get(index, index) for index in g.array.indices)
+        products.append(g.times_itself(indices, (*side, *twins.values())))
+    return products
+
+
 def factor_moments(g: ParameterGradients, max_dim: int | None = None) -> list[EinsumSum]:
-    """Σ l·lᵀ and Σ r·rᵀ over examples and positions, or nothing if the gradients are not of that kind."""
+    """K-FAC's Σ l·lᵀ and Σ r·rᵀ over examples and positions, or nothing unless G_i = Σ_t l_it·r_itᵀ."""
     moments = []
-    for (factors, _), side, shape in zip(_sides(g), g.sides, g.leaf.moment_shapes(max_dim), strict=False):
+    for (factors, _), side, moment in zip(_sides(g), g.sides, g.leaf.moments(max_dim), strict=False):
         kept = tuple(index for index in side if g.array.terms[0].size(index) > 1)
-        single, twins = (
-            Einsum.of(kept, *factors),
-            {index: f"other {index}" for index in kept if len(shape) == 2},
-        )
+        single = Einsum.of(kept, *factors)
+        twins = {index: f"other {index}" for index in kept if len(moment.shape) == 2}
         moments.append(EinsumSum([single.join(single.rename(twins), (*kept, *twins.values()))]))
     return moments
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from exgrad.einsum.product import Product
 from exgrad.einsum.reshaping import aligned
 from exgrad.einsum.sums import EinsumSum
 from exgrad.first_order.trees import Leaf
+
+Work: TypeAlias = Product | EinsumSum  # unevaluated, and so both something to run and something to describe
 
 
 class ParameterGradients:
@@ -56,6 +59,9 @@ class ParameterGradients:
 
     def with_array(self, array: EinsumSum) -> ParameterGradients:
         return ParameterGradients(self.position, self.leaf, array, self.max_bytes, self.members)
+
+    def evaluate(self, work: Work) -> Tensor:
+        return work.run() if isinstance(work, Product) else work.dense(self.leaf.working, self.max_bytes)
 
     def square(self) -> Product:
         """Each example's squared norm, not yet evaluated."""

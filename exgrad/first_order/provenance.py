@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from exgrad.capture.mixing import ACROSS_EXAMPLES
 from exgrad.capture.slow import Findings
-from exgrad.first_order.arguments import listed
 from exgrad.first_order.trees import Leaf
-from exgrad.graph.topology import Edge, Mask, positions_in
+from exgrad.graph.topology import Edge
 
 
 class Provenance(NamedTuple):
@@ -30,20 +29,3 @@ class Provenance(NamedTuple):
 
     def unused(self) -> set[Any]:
         return {leaf.name for leaf, edge in zip(self.leaves, self.targets, strict=True) if edge is None}
-
-    def rules(self) -> dict[Any, list[str]]:
-        found: dict[Any, list[str]] = {}
-        for targets, rule in dict.fromkeys(self.findings.rules):
-            for at in positions_in(targets):
-                found.setdefault(self.leaves[at].name, []).append(rule.replace("_", " "))
-        return found
-
-    def extra_costs(self, names: Sequence[Any]) -> Iterator[str]:
-        """A sentence for each thing that took more than the one backward pass, or holds more than its factors."""
-        affected: dict[str, Mask] = {}
-        for targets, cost in self.findings.costs + self.findings.costs_of_loops():
-            affected[cost] = affected.get(cost, 0) | targets
-        for cost, targets in affected.items():
-            among = {self.leaves[at].name for at in positions_in(targets)}
-            if some := [name for name in names if name in among]:
-                yield f"For {'all parameters' if len(some) == len(names) else listed(some)}: {cost}."

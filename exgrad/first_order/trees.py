@@ -40,9 +40,10 @@ class Leaf(NamedTuple):
     def working(self) -> torch.dtype:
         return working_dtype(self.dtype)
 
-    def moment_shapes(self, max_dim: int | None) -> list[Shape]:
+    def moments(self, max_dim: int | None) -> list[Leaf]:
         """For each side a square, or only its diagonal if it is longer than ``max_dim``."""
-        return [(side,) if max_dim is not None and side > max_dim else (side, side) for side in self.sides]
+        shapes = [(side,) if max_dim is not None and side > max_dim else (side, side) for side in self.sides]
+        return [self._replace(shape=shape) for shape in shapes]
 
     def zeros(self, *leading: int) -> Tensor:
         return torch.zeros((*leading, *self.shape), dtype=self.dtype, device=self.device)
@@ -71,6 +72,9 @@ class Layout(NamedTuple):
     def working(self) -> torch.dtype:
         """The dtype of results that span the parameters."""
         return torch.float64 if any(leaf.dtype == torch.float64 for leaf in self.leaves) else torch.float32
+
+    def positions(self) -> dict[Any, int]:
+        return {leaf.name: at for at, leaf in enumerate(self.leaves)}
 
     def matches(self, other: Layout) -> bool:
         return [leaf[:2] for leaf in self.leaves] == [leaf[:2] for leaf in other.leaves]  # names and shapes

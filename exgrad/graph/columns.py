@@ -42,10 +42,14 @@ def for_each_column(run: Callable[[Seeds], Grads], seeds: Seeds) -> Grads:
     return tuple(next(results) if present else None for present in defined)
 
 
+def generic(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Fixed numbers between 1 and 2, with no symmetry that could hide a difference."""
+    return (1 + torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")).to(like)
+
+
 def mixture(stack: Tensor) -> Tensor:
     """A fixed, generic combination along the leading axis."""
-    weights = 1 + torch.rand(len(stack), generator=torch.Generator().manual_seed(0), device="cpu")
-    return (weights.to(stack) @ stack.reshape(len(stack), -1)).view(stack.shape[1:])
+    return (generic(stack.shape[:1], stack) @ stack.reshape(len(stack), -1)).view(stack.shape[1:])
 
 
 def _batched(run: Callable[..., list[Tensor]], stacks: Sequence[Tensor]) -> list[Tensor] | None:

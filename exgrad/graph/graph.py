@@ -24,6 +24,7 @@ from exgrad.graph.nodes import (
     op_type_of,
     torch_edge_of,
 )
+from exgrad.graph.releases import may_use_tf32
 from exgrad.graph.topology import Edge, Found, Mask, Topology
 
 _LEAF_CLASS = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -102,6 +103,19 @@ class Graph:
         """How many numbers one backward pass handles, the targets' own gradients aside."""
         inner = [node for node, below in zip(self.nodes, self.topology.below, strict=True) if below]
         return sum(prod(shape) for node in inner for shape in node.shapes)
+
+    def precision(self, device: torch.device) -> torch.dtype:
+        """The coarsest real dtype that the graph computes in. TF32 counts as float16, which has as many digits."""
+        dtypes = {node.dtype().to_real() for node in self.nodes if node.dtype() is not None}
+        if torch.float32 in dtypes and may_use_tf32(device, self.topology.distinct_op_types):
+            dtypes.add(torch.float16)
+        return max(
+            [dtype for dtype in dtypes if dtype.is_floating_point], key=lambda dtype: torch.finfo(dtype).eps
+        )
+
+    def seeded(self, seeds: Sequence[Tensor]) -> list[tuple[Edge, Tensor]]:
+        """From a gradient for each root, those of the roots that lead to a target."""
+        return [(root, seed) for root, seed in zip(self.topology.roots, seeds, strict=True) if root]
 
     def has_complex_input(self, node_id: int) -> bool:
         return any(self.dtype(edge).is_complex for _, edge in self.topology.inputs[node_id])

@@ -40,8 +40,7 @@ def differentiate(
 ) -> Grads:
     """``torch.autograd.grad``, with None for an input that no output depends on."""
     graph = Graph(outputs, inputs)
-    roots, targets = graph.topology.roots, graph.topology.targets
-    live = [(root, seed) for root, seed in zip(roots, seeds, strict=True) if root]
+    targets, live = graph.topology.targets, graph.seeded(seeds)
     found = iter(gradients_at(graph, live, [edge for edge in targets if edge]) if live else ())
     return tuple([next(found) if edge else None for edge in targets])
 

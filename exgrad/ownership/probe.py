@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from exgrad.graph.calls import CallHook, Scope
+from exgrad.graph.columns import generic
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import Grads
 from exgrad.graph.passes import Seeds, Stops, deltas_at, differentiate
@@ -117,7 +118,5 @@ def _row_by_row(gradients: Grads, deltas: Grads) -> Grads:
     """Stands in for a batch norm's backward: it spreads a gradient over its row, and no further."""
     if gradients[0] is None or (delta := deltas[0]) is None:
         return gradients
-    generic = 1 + torch.rand(delta.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu").to(
-        delta
-    )
-    return (delta * generic).sum(tuple(range(1, delta.ndim)), keepdim=True) * generic, *gradients[1:]
+    weights = generic(delta.shape[1:], delta)
+    return (delta * weights).sum(tuple(range(1, delta.ndim)), keepdim=True) * weights, *gradients[1:]

@@ -55,7 +55,7 @@ class Ownership:
         self.obstacles: dict[int, None] = {}  # the nodes at which the owners became unknown, in order
         self.roots = roots
         for root, owners in zip(filter(None, graph.topology.roots), roots, strict=True):
-            self._add(root, 1 if count == 1 else owners, root.node_id)
+            self._join(root, 1 if count == 1 else owners, root.node_id)
         self._is_in_pass = False
         self._left = dict.fromkeys(graph.topology.downwards)
 
@@ -76,40 +76,31 @@ class Ownership:
         return self
 
     def _walk(self, edges: Iterable[Edge]) -> None:
-        nodes, inputs = self.graph.nodes, self.graph.topology.inputs
-        states, count = self.states, self.count
         for start in edges:
             if start in self._unsimplified:
                 self._simplify(start)
-            (node_id, output), state = start, states[start]
-            node = nodes[node_id]
-            op = OPS[node.op_type]
-            for slot, edge in inputs[node_id]:
-                found = state
-                if op.pools_batch and slot == 0 and count > 1 and not self.split:
-                    found = _beside_batch_statistics(op, node, state, count)
-                if type(found) is int:
-                    if not op.reshapes and count > 1:
-                        found = follow(
-                            op, node, slot, nodes[edge.node_id].shapes[edge.output], output, found, count
-                        )
-                        if type(found) is not int and edge.node_id not in self._parameters:
-                            found = self._beyond_strides(start, slot, edge, found)
-                elif isinstance(found, np.ndarray):
-                    found = self._through_node(start, slot, edge, found)
-                if states.setdefault(edge, found) is not found:
-                    self._add(edge, found, node_id)
+            for slot, edge in self.graph.topology.inputs[start.node_id]:
+                found = self._passed_on(start, slot, edge)
+                if self.states.setdefault(edge, found) is not found:
+                    self._join(edge, found, start.node_id)
 
-    def _beyond_strides(self, start: Edge, slot: int, edge: Edge, verdict: State) -> State:
-        """A stride did not get through. A table may."""
-        looks_up_rows = OPS[self.graph.nodes[start.node_id].op_type].looks_up_rows
-        if verdict is SHARED and not (looks_up_rows and data_rows(self.graph, edge)):
+    def _passed_on(self, start: Edge, slot: int, edge: Edge) -> State:
+        """The state of the input at this slot, as far as the output ``start`` tells."""
+        node, state, count = self.graph.nodes[start.node_id], self.states[start], self.count
+        op = OPS[node.op_type]
+        if op.pools_batch and slot == 0 and count > 1 and not self.split:
+            state = _beside_batch_statistics(op, node, state, count)
+        if isinstance(state, np.ndarray):
+            return self._through_node(start, slot, edge, state)
+        if type(state) is not int or op.reshapes or count == 1:
+            return state
+        found = follow(op, node, slot, self.graph.shape(edge), start.output, state, count)
+        if type(found) is int or edge.node_id in self._parameters:
+            return found
+        if found is SHARED and not (op.looks_up_rows and data_rows(self.graph, edge)):
             return SHARED
-        stride = self.states[start]
-        assert isinstance(stride, int)
-        return self._through_node(
-            start, slot, edge, as_table(stride, self.graph.shape(start), self.count), verdict
-        )
+        # The stride did not get through. A table may.
+        return self._through_node(start, slot, edge, as_table(state, self.graph.shape(start), count), found)
 
     def _through_node(
         self, start: Edge, slot: int, edge: Edge, table: Table, otherwise: State = UNKNOWN
@@ -167,7 +158,8 @@ class Ownership:
         if may_need_weights and self.graph.is_sharded and not self._is_in_pass:
             raise NotGathered
 
-    def _add(self, edge: Edge, state: State, user: int) -> None:
+    def _join(self, edge: Edge, state: State, user: int) -> None:
+        """With what its other users have passed on."""
         earlier = self.states.setdefault(edge, state)
         if earlier is not state and not (type(earlier) is type(state) is int and earlier == state):
             found = _both(earlier, state, self.graph.shape(edge), self.count)

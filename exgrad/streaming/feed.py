@@ -30,7 +30,7 @@ class Feed:
     def __init__(self, plan: StreamPlan, requests: Sequence[Request], seed: Tensor | None) -> None:
         self._plan, self._requests = plan, requests
         self._weights = None if seed is None else seed.flatten().to(plan.layout.working).reciprocal()
-        self._seeds = plan.capture.seeded([plan.ones if seed is None else seed.view_as(plan.ones)])
+        self._seeds = plan.graph.seeded([plan.ones if seed is None else seed.view_as(plan.ones)])
         self._held: dict[int, EinsumSum] = {}
         self._held_bytes = 0
         self._unfed = dict.fromkeys(range(len(plan.layout.leaves)))

@@ -65,7 +65,7 @@ class StreamPlan:
         self._has_float16 = any(node.dtype() == torch.float16 for node in self.graph.nodes)
 
     def _divide(self) -> Division:
-        seeds = self.capture.seeded([self.ones])
+        seeds = self.graph.seeded([self.ones])
         if self.shards:  # every pass makes the ranks communicate, so all must take the same
             needs_pass = True
             with self.shards.refusing_together(), suppress(NotGathered):

@@ -50,6 +50,9 @@ class Handle:
         """What the method of the same name returns on a ``Gradients``."""
         return self._result()
 
+    def __repr__(self) -> str:
+        return "<a stream's handle: call result() after the with block>"
+
 
 @dataclass(frozen=True)
 class Folds:
@@ -65,13 +68,13 @@ class Folds:
         """Gradients that are all zero. Asking them for a quantity checks its arguments before any pass."""
         layout = self.layout if leaves is None else Layout("dict", tuple(leaves))
         count = self.count if count is None else count
-        return Gradients._of(layout, [None] * len(layout.leaves), count, self.max_bytes)
+        return Gradients._of(layout, [], count, self.max_bytes)
 
     def added(self, quantity: Callable[..., Tensor], *trees: Tree) -> Request:
         """For a quantity that is a sum over the parameters. It sees each at its position in the whole layout."""
         with self.shards.refusing_together():
             zeros = quantity(self.blank(), *trees)
-        positions = {leaf.name: at for at, leaf in enumerate(self.layout.leaves)}
+        positions = self.layout.positions()
         tensors = [self.layout.values(tree, "the tree") for tree in trees]
         versions = [list(map(_version, values)) for values in tensors]
 
@@ -131,7 +134,7 @@ class Folds:
             trees = statistics(part)
         except ExgradError as error:  # the other ranks may not have refused, and would wait for this one
             refusal, trees = error, statistics(self.blank(part._layout.leaves, len(part)))
-        positions = {leaf.name: at for at, leaf in enumerate(self.layout.leaves)}
+        positions = self.layout.positions()
         trees = {
             statistic: {
                 name: self.shards.scattered_sum(positions[name], own * weight) for name, own in tree.items()

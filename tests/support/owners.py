@@ -16,7 +16,7 @@ def check_owners(losses, tensors):
     states = capture.division(at_this_point=True).owners
     unowned = {edge.node_id for edge, state in states.items() if isinstance(state, Unowned)}
     owned = {edge.node_id for edge in states} - unowned
-    verdicts = capture.probe(capture.seeded([torch.ones_like(losses)]), Options(), owned)
+    verdicts = capture.probe(capture.graph.seeded([torch.ones_like(losses)]), Options(), owned)
     assert verdicts.owned == owned
     for edge, owners in verdicts.owners.items():
         shape, node = capture.graph.shape(edge), capture.graph.nodes[edge.node_id]
