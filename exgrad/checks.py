@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -54,6 +54,17 @@ def require_format_version(
         raise ExgradError(
             f"{subject} has format version {version}, but this exgrad reads up to {newest}: "
             f"a newer release wrote it. {remedy}"
+        )
+
+
+def require_state(state: Any, version: int, keys: Iterable[str], owner: str) -> None:
+    """Refuse all but a ``state_dict()`` of the class ``owner``, which has this format version and these keys."""
+    found = state.get("format_version") if isinstance(state, Mapping) else None
+    require_format_version(found, version, f"This {owner} state")
+    if found != version or not state.keys() >= set(keys):
+        raise ExgradError(
+            f"This is not the state of a {owner}: that has the keys {sorted({'format_version', *keys})}. "
+            f"Pass what {owner}.state_dict() returned."
         )
 
 

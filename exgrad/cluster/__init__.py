@@ -3,9 +3,8 @@
 from exgrad.cluster.clustering import Clustering
 from exgrad.cluster.coresets import coreset
 from exgrad.cluster.online import OnlineSampler
-from exgrad.cluster.sampler import StratifiedSampler
+from exgrad.cluster.sampler import StratifiedSampler, undersample
 from exgrad.cluster.sketching import cluster_gradients
-from exgrad.cluster.subset import undersample
 from exgrad.cluster.variance import GradientVariance, gradient_variance
 
 __all__ = [

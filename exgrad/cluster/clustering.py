@@ -8,14 +8,15 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from exgrad.checks import require_count, require_finite_rows, working_dtype
+from exgrad.checks import require_count, require_finite_rows, require_state, working_dtype
 from exgrad.cluster import geometry
-from exgrad.cluster.states import FORMAT_VERSION, check_state
+from exgrad.cluster.plot import plot_clustering
 from exgrad.errors import ExgradError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+FORMAT_VERSION = 1  # of its state, and of the samplers'
 _MOST_CLUSTERS_TO_LINK = 2000  # linking takes their number squared
 
 
@@ -105,8 +106,6 @@ class Clustering:
 
     def plot(self) -> "Figure":
         """Each cluster's size against its spread and, given features, a map of the examples."""
-        from exgrad.cluster.plot import plot_clustering
-
         return plot_clustering(self.labels, self.sizes, self.variances, self.features)
 
     def state_dict(self) -> dict[str, Any]:
@@ -126,19 +125,16 @@ class Clustering:
         >>> Clustering.from_state_dict(Clustering([0, 1, 1]).state_dict())
         Clustering(3 examples in 2 clusters)
         """
-        check_state(state, {"labels", "variances", "order", "norms"}, "Clustering")
+        require_state(state, FORMAT_VERSION, {"labels", "variances", "order", "norms"}, "Clustering")
         clustering = cls(state["labels"], state["variances"])
         order = torch.as_tensor(state["order"]).cpu().clone()
         norms = None if state["norms"] is None else _floats(state["norms"], "norms").clone()
         is_permutation = order.sort().values.equal(torch.arange(len(clustering.labels)))
-        if (
-            not is_permutation
-            or len(clustering.labels[order].unique_consecutive()) != clustering.n_clusters
-            or (
-                norms is not None
-                and (norms.shape != order.shape or not (norms.isfinite() & (norms >= 0)).all())
-            )
-        ):
+        is_order = is_permutation and len(clustering.labels[order].unique_consecutive()) == len(
+            clustering.sizes
+        )
+        are_norms = norms is None or (norms.shape == order.shape and (norms.isfinite() & (norms >= 0)).all())
+        if not (is_order and are_norms):
             raise ExgradError(
                 "The parts of this Clustering state do not fit together: it was changed after it was saved. "
                 "Load an unchanged one, or cluster again."

@@ -1,6 +1,6 @@
 """A subset to train on from scratch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from exgrad.checks import describe, require_count
 from exgrad.cluster.geometry import directions, members
 from exgrad.cluster.herding import picks, shares
+from exgrad.cluster.sampler import require_subset_size
 from exgrad.data import Data, Group, Loss, Ranks, Runner
-from exgrad.data.layers import Layer, chosen_parameters
+from exgrad.data.layers import Layers, chosen_parameters
 from exgrad.errors import ExgradError
 from exgrad.store import GradientStore
 from exgrad.store.rows import NO_CLASS, classes_of
@@ -22,7 +23,7 @@ def coreset(
     size: int,
     *,
     sketch_dim: int = 1024,
-    layers: Layer | Iterable[Layer] | None = None,
+    layers: Layers = None,
     loss: Loss | None = None,
     chunk_size: int | None = None,
     seed: int = 0,
@@ -46,17 +47,16 @@ def coreset(
     """
     ranks = Ranks(group)
     with ranks.together():
-        size, seed = require_count(size, "size"), require_count(seed, "seed", least=0)
+        seed = require_count(seed, "seed", least=0)
         modules = _modules_among(checkpoints)
         if data is None and modules:
             raise ExgradError(
                 "data is None, but a module has to be run on it. Pass the data set, or only stores."
             )
         names = list(chosen_parameters(modules[0], layers)) if modules and layers is not None else None
-        runner = None
-        if data is not None:
-            runner = Runner(modules[0] if modules else nn.Identity(), data, group=group, ordered=True)
-            _require_room(size, runner.size)
+        model = modules[0] if modules else nn.Identity()
+        runner = None if data is None else Runner(model, data, group=group, ordered=True)
+        size = require_subset_size(size, len(checkpoints[0]) if runner is None else runner.size)  # type: ignore[arg-type]
     build = partial(
         GradientStore.build, sketch_dim=sketch_dim, layers=names, loss=loss, chunk_size=chunk_size
     )
@@ -69,11 +69,7 @@ def coreset(
     ]
     with ranks.together():
         _require_one_data_set(stores, None if modules else runner)
-        _require_room(size, len(stores[0]))
-        # One rank decides, since rounding may differ between machines.
-        rows = ranks.gather_objects(_choose(stores, size) if ranks.rank == 0 else None)[0]
-    assert rows is not None
-    return rows
+        return ranks.from_first(lambda: _choose(stores, size))
 
 
 def _choose(stores: list[GradientStore], size: int) -> Tensor:
@@ -105,13 +101,6 @@ def _modules_among(checkpoints: Sequence[object]) -> list[nn.Module]:
             "of each checkpoint."
         )
     return [one for one in checkpoints if isinstance(one, nn.Module)]
-
-
-def _require_room(size: int, available: int) -> None:
-    if size > available:
-        raise ExgradError(
-            f"size={size} is more than the {available} examples, and a subset repeats none. Pass a smaller size."
-        )
 
 
 def _require_one_data_set(stores: list[GradientStore], runner: Runner | None) -> None:

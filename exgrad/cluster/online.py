@@ -1,30 +1,35 @@
 """Undersampling from what each training step already computes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Dataset
 
-from exgrad.checks import describe, require_count, working_dtype
-from exgrad.cluster.loader import WeightedLoader
+from exgrad.checks import describe, require_count, require_state, working_dtype
+from exgrad.cluster.clustering import FORMAT_VERSION
 from exgrad.cluster.priorities import Observations, correction_behind, draw_epoch, probabilities
-from exgrad.cluster.states import FORMAT_VERSION, check_state
+from exgrad.cluster.weighted import Draw, WeightedSampler
 from exgrad.data import Group, Ranks
 from exgrad.eager import eager
 from exgrad.errors import ExgradError, warn
 
 _COUNTERS = ("seed", "epoch", "position")
-_PER_EXAMPLE = (*Observations._fields, "probabilities", "weights")
 _LEAST_TO_NORMALISE = 16  # in a smaller batch, scaling the weights to a sum of 1 would bias them
 _MOST_PENDING = 1024  # steps whose results wait on the device, so that no step has to wait for it
 
 
-class OnlineSampler:
+class _Epoch(NamedTuple):
+    order: NDArray[np.int64]  # its rows
+    probabilities: NDArray[np.float64]  # of all examples, like the weights
+    weights: NDArray[np.float32]
+
+
+class OnlineSampler(WeightedSampler):
     """Epochs that leave out most of the examples which the model has learned, with no pass of their own.
 
     The first epoch has every example, and each later one the share `keep`, without repeats. An example's chance follows
@@ -59,22 +64,15 @@ class OnlineSampler:
         correction: float = 1.0,
         group: Group = None,
     ) -> None:
-        self._ranks = Ranks(group)
-        with self._ranks.together():
-            size = self._size = require_count(n_examples, "n_examples")
-            self._batch_size = min(require_count(batch_size, "batch_size"), size)
-            self._seed = require_count(seed, "seed", least=0)
+        ranks = Ranks(group)
+        with ranks.together():
+            size = require_count(n_examples, "n_examples")
+            super().__init__(size, batch_size, seed, ranks)
             for name, share in {"keep": keep, "min_rate": min_rate, "correction": correction}.items():
-                if not (
-                    isinstance(share, Real) and 0 <= float(share) <= 1 and (share or name == "correction")
-                ):
+                is_share = isinstance(share, Real) and 0 <= float(share) <= 1
+                if not is_share or (share == 0 and name != "correction"):
                     lowest = "from 0 to" if name == "correction" else "above 0 and at most"
                     raise ExgradError(f"{name}={share!r} is not a share. Pass a number {lowest} 1.")
-            if self._batch_size < self._ranks.size:
-                raise ExgradError(
-                    f"A batch of {self._batch_size} would leave some of the {self._ranks.size} ranks without "
-                    "an example. batch_size counts all ranks together: pass a larger one."
-                )
             self._require_alike(size, self._batch_size, seed, keep, min_rate, correction)
         kept = max(1, round(keep * size / self._batch_size)) * self._batch_size
         self._kept = kept if keep < 1 and kept < 0.99 * size else size
@@ -82,39 +80,25 @@ class OnlineSampler:
         unseen = np.full(size, np.nan)
         self._seen = Observations(unseen, unseen.copy(), np.zeros(size, np.int64), np.zeros(size, np.int64))
         self._pending: list[tuple[Tensor, Tensor, Tensor]] = []  # rows, (losses, norms) and clusters
-        self._epoch = 0  # how many have begun
-        self._order = np.empty(0, np.int64)  # this epoch's rows
-        self._position = 0  # how many of them were handed out
-        self._probabilities, self._weights = np.ones(size), np.ones(size, np.float32)
-        self._resuming = False
-
-    @property
-    def batch_size(self) -> int:
-        """That of all ranks together, and at most the number of examples."""
-        return self._batch_size
+        self._epochs = 0  # how many have begun
+        self._epoch = _Epoch(np.empty(0, np.int64), np.ones(size), np.ones(size, np.float32))
 
     @property
     def probabilities(self) -> Tensor:
         """(N,): each example's chance to be in the epoch that began last."""
-        return torch.tensor(self._probabilities)
+        return torch.tensor(self._epoch.probabilities)
 
     def __len__(self) -> int:
         """The batches of the epoch that is under way, or else of the next."""
-        if self._position < len(self._order):
-            return math.ceil(len(self._order) / self._batch_size)
-        return math.ceil((self._kept if self._epoch else self._size) / self._batch_size)
+        size = len(self._epoch.order)
+        if self._position >= size:
+            size = self._kept if self._epochs else self._size
+        return math.ceil(size / self._batch_size)
 
     def total_steps(self, epochs: int) -> int:
         """The batches of the first `epochs` epochs, for a learning rate schedule."""
         later = (require_count(epochs, "epochs") - 1) * math.ceil(self._kept / self._batch_size)
         return math.ceil(self._size / self._batch_size) + later
-
-    def loader(self, dataset: Dataset[Any] | tuple[Any, Any], **options: Any) -> WeightedLoader:
-        """An iterable of `(batch, rows, weights)`, one epoch each time. `options` go to the DataLoader.
-
-        `dataset` may also be a pair (inputs, targets).
-        """
-        return WeightedLoader(self, dataset, options)
 
     @eager
     def observe(self, rows: Any, losses: Tensor, outputs: Tensor) -> None:
@@ -135,12 +119,12 @@ class OnlineSampler:
     def state_dict(self) -> dict[str, Any]:
         """The observations and the place in the epoch, for `torch.save`; alike on all ranks."""
         self._record()
-        arrays = zip(_PER_EXAMPLE, (*self._seen, self._probabilities, self._weights), strict=True)
+        arrays = self._seen._asdict() | self._epoch._asdict()
         return {
             "format_version": FORMAT_VERSION,
             "correction": self._correction,
-            **dict(zip(_COUNTERS, (self._seed, self._epoch, self._position), strict=True)),
-            **{name: torch.tensor(array) for name, array in (*arrays, ("order", self._order))},
+            **dict(zip(_COUNTERS, (self._seed, self._epochs, self._position), strict=True)),
+            **{name: torch.tensor(array) for name, array in arrays.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -148,33 +132,31 @@ class OnlineSampler:
 
         The constructor's arguments other than `seed` and `correction` are not saved.
         """
+
+        def arrays(names: tuple[str, ...]) -> Iterator[NDArray[Any]]:
+            return (torch.as_tensor(state[name]).cpu().numpy().copy() for name in names)
+
         with self._ranks.together():
-            check_state(state, {*_COUNTERS, *_PER_EXAMPLE, "order"}, "OnlineSampler")
-            seed, epoch, position = (require_count(state[name], name, least=0) for name in _COUNTERS)
-            *arrays, order = (
-                torch.as_tensor(state[name]).cpu().numpy().copy() for name in (*_PER_EXAMPLE, "order")
+            require_state(
+                state, FORMAT_VERSION, _COUNTERS + Observations._fields + _Epoch._fields, "OnlineSampler"
             )
+            seed, epochs, position = (require_count(state[name], name, least=0) for name in _COUNTERS)
+            seen = Observations(*arrays(Observations._fields))
+            order, *of_all = epoch = _Epoch(*arrays(_Epoch._fields))
             fits = order.ndim == 1 and position <= len(order) and ((order >= 0) & (order < self._size)).all()
-            if not fits or any(array.shape != (self._size,) for array in arrays):
+            if not fits or any(array.shape != (self._size,) for array in (*seen, *of_all)):
                 raise ExgradError(
-                    f"The state covers {arrays[0].size} examples and this sampler {self._size}, or its parts do not "
-                    "fit together. Load an unchanged state of the same data."
+                    f"The state covers {seen.losses.size} examples and this sampler {self._size}, or its parts do "
+                    "not fit together. Load an unchanged state of the same data."
                 )
-            self._require_alike(seed, epoch, position)
-        self._seed, self._epoch, self._position, self._order = seed, epoch, position, order
-        self._seen, self._probabilities, self._weights = Observations(*arrays[:-2]), arrays[-2], arrays[-1]
+            self._require_alike(seed, epochs, position)
+        self._seed, self._epochs, self._position = seed, epochs, position
+        self._seen, self._epoch = seen, epoch
         self._pending, self._resuming = [], True
         if "correction" in state:
             self._correction = float(state["correction"])
-        elif self._probabilities.min() < 0.999:
-            self._correction = correction_behind(*arrays[-2:])
-
-    def _require_alike(self, *settings: object) -> None:
-        if len(set(self._ranks.gather_objects(settings))) > 1:
-            raise ExgradError(
-                "The ranks differ in the sampler's arguments or state, so their parts would not make up one batch. "
-                "Pass the same on every rank."
-            )
+        elif epoch.probabilities.min() < 0.999:
+            self._correction = correction_behind(epoch.probabilities, epoch.weights)
 
     def _checked_rows(self, rows: Any) -> Tensor:
         array = rows.cpu().numpy() if isinstance(rows, Tensor) else np.asarray(rows)
@@ -195,67 +177,61 @@ class OnlineSampler:
             )
         table = clusters.new_zeros(4, self._ranks.size, room)
         mine = table[:, self._ranks.rank, : len(rows)]
-        mine[0], mine[1:3], mine[3] = (
-            (rows + 1).to(table.device, non_blocking=True),
-            numbers.view(torch.int32),
-            clusters,
-        )
+        mine[0] = (rows + 1).to(table.device, non_blocking=True)
+        mine[1:3] = numbers.view(torch.int32)
+        mine[3] = clusters
         self._ranks.sum_([table])
         table = table.flatten(1)
         return table[0] - 1, table[1:3].int().view(torch.float32), table[3]
 
     def _record(self) -> None:
-        if self._pending:
-            rows, (losses, norms), clusters = (
-                torch.cat(parts, -1).cpu().numpy() for parts in zip(*self._pending, strict=True)
-            )
-            filled = rows >= 0
-            for known, values in zip(
-                self._seen, (losses, norms, clusters, np.full(len(rows), self._epoch)), strict=True
-            ):
-                known[rows[filled]] = values[filled]
-            self._pending = []
+        if not self._pending:
+            return
+        rows, numbers, clusters = (
+            torch.cat(parts, -1).cpu().numpy() for parts in zip(*self._pending, strict=True)
+        )
+        new = Observations(numbers[0], numbers[1], clusters, np.full(len(rows), self._epochs))
+        for known, values in zip(self._seen, new, strict=True):
+            known[rows[rows >= 0]] = values[rows >= 0]
+        self._pending = []
 
-    def _begin_epoch(self) -> range:
-        """The places in `_order` at which this epoch's remaining batches start."""
-        if not self._resuming or self._position >= len(self._order):
+    def _draws(self) -> Iterator[Draw]:
+        if not self._resuming or self._position >= len(self._epoch.order):
             self._record()
-            # One rank decides, since rounding may differ between machines.
-            plan = self._ranks.gather_objects(self._plan() if self._ranks.rank == 0 else None)[0]
-            assert plan is not None
-            self._order, self._probabilities, self._weights = plan
-            self._epoch, self._position = self._epoch + 1, 0
+            self._epoch = self._ranks.from_first(self._next_epoch)
+            self._epochs += 1
+            self._position = 0
         self._resuming = False
-        return range(self._position, len(self._order), self._batch_size)
+        order, rank, ranks = self._epoch.order, self._ranks.rank, self._ranks.size
+        for start in range(self._position, len(order), self._batch_size):
+            stop = min(start + self._batch_size, len(order))
+            rows = np.resize(order[start:stop], max(stop - start, ranks))  # every rank has to take every step
+            weights = self._epoch.weights[rows]
+            if self._correction == 1 and len(rows) < _LEAST_TO_NORMALISE:
+                weights *= ranks * len(order) / (len(rows) * self._size)
+            else:
+                weights *= ranks / weights.sum()
+            yield Draw(
+                torch.from_numpy(rows[rank::ranks].copy()),
+                torch.from_numpy(weights[rank::ranks].copy()),
+                stop,
+            )
 
-    def _plan(self) -> tuple[Any, Any, Any]:
-        """The next epoch's rows, and all examples' chances and weights."""
-        size, generator = self._size, np.random.default_rng([self._seed, self._epoch])
-        if self._epoch == 0 or self._kept == size:
-            return generator.permutation(size), np.ones(size), np.ones(size, np.float32)
-        if self._position >= len(self._order) > self._batch_size:
+    def _hand_out(self, draw: Draw) -> None:
+        self._position = draw.place
+
+    def _next_epoch(self) -> _Epoch:
+        size, generator = self._size, np.random.default_rng([self._seed, self._epochs])
+        if self._epochs == 0 or self._kept == size:
+            return _Epoch(generator.permutation(size), np.ones(size), np.ones(size, np.float32))
+        if self._position >= len(self._epoch.order) > self._batch_size:
             _warn_if_blind(self._seen.norms)
         least = self._min_rate * self._kept / size
-        chances, trust = probabilities(self._seen, self._epoch + 1, self._kept, least, self._correction < 1)
+        chances, trust = probabilities(self._seen, self._epochs + 1, self._kept, least, self._correction < 1)
         # A label that looks wrong is rare on purpose, which its weight must not undo.
         weights = np.minimum(1, chances / np.maximum(trust, chances)) ** -self._correction
         order = draw_epoch(self._seen, chances, self._kept // self._batch_size, self._batch_size, generator)
-        return order, chances, weights.astype(np.float32)
-
-    def _draw(self, step: int) -> tuple[Tensor, Tensor]:
-        """This rank's rows of a batch, and their weights."""
-        rank, ranks = self._ranks.rank, self._ranks.size
-        rows = self._order[step : step + self._batch_size]
-        rows = np.resize(rows, ranks) if len(rows) < ranks else rows  # every rank has to take every step
-        weights = self._weights[rows]
-        if self._correction == 1 and len(rows) < _LEAST_TO_NORMALISE:
-            weights *= ranks * len(self._order) / (len(rows) * self._size)
-        else:
-            weights *= ranks / weights.sum()
-        return torch.from_numpy(rows[rank::ranks].copy()), torch.from_numpy(weights[rank::ranks].copy())
-
-    def _hand_out(self, step: int) -> None:
-        self._position = min(step + self._batch_size, len(self._order))
+        return _Epoch(order, chances, weights.astype(np.float32))
 
 
 def _slopes(losses: Any, outputs: Any, count: int) -> Tensor:

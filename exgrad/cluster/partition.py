@@ -10,8 +10,8 @@ import warnings
 import torch
 from torch import Tensor
 
-from exgrad.cluster.apportion import apportion
 from exgrad.cluster.geometry import Moments, directions, members, moments, principal_positions, unit_scale
+from exgrad.cluster.strata import apportion
 
 _KMEANS_STEPS = 10
 _MAX_STEPS = 30
@@ -20,7 +20,7 @@ _SCORES_AT_ONCE = 2**20
 
 
 def partition(
-    points: Tensor, count: int, *, classes: Tensor | None, start: Tensor | None, polar: bool, seed: int
+    points: Tensor, count: int, classes: Tensor | None, start: Tensor | None, *, polar: bool, seed: int
 ) -> Tensor:
     """Labels for `count` clusters, none empty and none across `classes`. `start` holds earlier labels."""
     points, _ = unit_scale(points)

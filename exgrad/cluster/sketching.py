@@ -1,8 +1,8 @@
 """From a model and a data set to a clustering."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from numpy.typing import ArrayLike
@@ -14,13 +14,14 @@ from exgrad.cluster.geometry import directions
 from exgrad.cluster.partition import partition
 from exgrad.data import Batch, Data, Group, Loss, Ranks, Runner
 from exgrad.data.batch import leaves
-from exgrad.data.layers import Layer, chosen_parameters
+from exgrad.data.layers import Layers, chosen_parameters
 from exgrad.errors import ExgradError
 from exgrad.store import GradientStore
 from exgrad.store.rows import NO_CLASS
-from exgrad.store.sketches import sketches_and_norms
+from exgrad.store.sketches import require_same_map, sketches_and_norms
 
 _DEFAULT_CLUSTERS = 64
+_NO_CLASSES = "within_class=True needs targets that are one whole-numbered class per example. Leave it out."
 
 
 def cluster_gradients(
@@ -29,7 +30,7 @@ def cluster_gradients(
     *,
     n_clusters: int | None = None,
     loss: Loss | None = None,
-    layers: Layer | Iterable[Layer] | None = None,
+    layers: Layers = None,
     within_class: bool = False,
     warm_start: Clustering | None = None,
     labels: ArrayLike | None = None,
@@ -62,72 +63,54 @@ def cluster_gradients(
     """
     ranks = Ranks(group)
     with ranks.together():
-        source = (
-            data
-            if isinstance(data, GradientStore)
-            else Runner(
-                model,
-                data,
-                loss=loss,
-                chunk_size=chunk_size,
-                progress=progress,
-                group=group,
-                ordered=True,
-                seed=seed,
-                description="Sketching",
-            )
-        )
-        size = source.size if isinstance(source, Runner) else len(source)
         if on not in ("gradients", "inputs"):
             raise ExgradError(f"on={on!r} is not something to cluster. Pass 'gradients' or 'inputs'.")
         if on == "inputs" and layers is not None:
             raise ExgradError("layers= chooses among gradients, which on='inputs' ignores. Leave one out.")
+        if on == "inputs" and isinstance(data, GradientStore):
+            raise ExgradError("A store holds no inputs to cluster. Leave on= out, or pass the data set.")
         if labels is not None and (n_clusters is not None or within_class or warm_start is not None):
             raise ExgradError(
                 "labels= fixes the partition, so n_clusters, within_class and warm_start would have no "
                 "effect. Leave them out."
             )
+        sketch_dim, seed = require_count(sketch_dim, "sketch_dim"), require_count(seed, "seed", least=0)
+        if isinstance(data, GradientStore):
+            size = len(data)
+        else:
+            runner = Runner(model, data, loss, chunk_size, seed, progress, group, ordered=True)
+            runner.description = "Sketching"
+            size = runner.size
         fixed = None if labels is None else _covering(numbered(labels, "labels"), size, "labels")
+        start = None
         if warm_start is not None:
             check_clustering(warm_start, "warm_start")
-        start = None if warm_start is None else _covering(warm_start.labels, size, "warm_start")
-        if n_clusters is not None and require_count(n_clusters, "n_clusters") > size:
-            raise ExgradError(
-                f"n_clusters={n_clusters} is more than the {size} examples, so some clusters would be "
-                "empty. Ask for fewer."
-            )
-        sketch_dim, seed = require_count(sketch_dim, "sketch_dim"), require_count(seed, "seed", least=0)
-        if isinstance(source, GradientStore):
-            if on == "inputs":
-                raise ExgradError("A store holds no inputs to cluster. Leave on= out, or pass the data set.")
+            start = _covering(warm_start.labels, size, "warm_start")
+        if n_clusters is not None:
+            why = f": no cluster is empty, so there are at least 1 and no more than the {size} examples"
+            require_count(n_clusters, "n_clusters", most=size, why=why)
+
+        if isinstance(data, GradientStore):
             if ranks.rank == 0:  # whose buffers the store was built with
-                source._origin.require(model, layers, "The store")
-                if source._probe is not None:
-                    source._probe.require(model, {}, loss, loss is not None, "The store")
-            features, classes = _from_store(source, sketch_dim, seed, within_class)
+                data._origin.require(model, layers, "The store")
+                if data._probe is not None:
+                    data._probe.require(model, {}, loss, loss is not None, "The store")
+            features, classes = _from_store(data, sketch_dim, seed, within_class)
         else:
-            parameters = chosen_parameters(source.model, layers) if on == "gradients" else None
-            if len(set(ranks.gather_objects((seed, sketch_dim, on, tuple(parameters or ()))))) > 1:
-                raise ExgradError(
-                    "The ranks would sketch their shares in different ways, which cannot be compared. "
-                    "Pass the same seed, sketch_dim, layers and on= on every rank."
-                )
-            features, classes = _sketch(source, parameters, sketch_dim, seed, within_class)
+            parameters = chosen_parameters(runner.model, layers) if on == "gradients" else None
+            features, classes = _sketch(runner, parameters, sketch_dim, seed, within_class)
         require_finite_rows(features.abs().amax(1).isfinite(), on)
 
-        # One rank decides, since rounding may differ between machines.
-        clustering = None
-        if ranks.rank == 0:
-            if fixed is None:
+        def cluster() -> dict[str, Any]:
+            found = fixed
+            if found is None:
                 count = _cluster_count(n_clusters, warm_start, classes, size)
-                polar = on == "gradients"
-                fixed = partition(features, count, classes=classes, start=start, polar=polar, seed=seed)
-            clustering = Clustering(fixed, features=features)
-            clustering._norms = features.norm(dim=1) if on == "gradients" else None
-        state = ranks.gather_objects(clustering.state_dict() if clustering else {})[0]
-    if clustering is None:
-        clustering = Clustering.from_state_dict(state)
-        clustering.features = features
+                found = partition(features, count, classes, start, polar=on == "gradients", seed=seed)
+            norms = features.norm(dim=1) if on == "gradients" else None
+            return Clustering(found, features=features).state_dict() | {"norms": norms}
+
+        clustering = Clustering.from_state_dict(ranks.from_first(cluster))
+    clustering.features = features
     return clustering
 
 
@@ -158,15 +141,12 @@ def _from_store(
     store: GradientStore, dim: int, seed: int, with_classes: bool
 ) -> tuple[Tensor, Tensor | None]:
     if with_classes and (store._classes == NO_CLASS).any():
-        raise _no_classes()
+        raise ExgradError(_NO_CLASSES)
     width = min(store._about.sketch_dim, store._about.entries)  # the rest is padding
     features = store.norms.new_empty(len(store), min(width, dim))
+    shortened = _shortener(dim, seed)
     for rows, block in store.chunks():
-        block = (
-            block[:, :width] if width <= dim else block[:, :width] @ _projection(width, dim, seed).to(block)
-        )
-        features[rows] = directions(block) * store.norms[rows, None]
-    _projection.cache_clear()
+        features[rows] = directions(shortened(block[:, :width])) * store.norms[rows, None]
     return features, numbered(store._classes, "targets") if with_classes else None
 
 
@@ -174,13 +154,14 @@ def _sketch(
     runner: Runner, parameters: dict[str, Tensor] | None, dim: int, seed: int, with_classes: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Every example's features, of its gradient or else its inputs, and its class if asked for."""
-    widths = set()
+    require_same_map(runner.ranks, dim, seed, parameters or ())
+    shortened, widths = _shortener(dim, seed), set()
 
     def measure(batch: Batch) -> list[Tensor]:
         if parameters is None:
             flat = _flat_inputs(batch)
             widths.add(flat.shape[1])
-            sketch = flat if flat.shape[1] <= dim else flat @ _projection(flat.shape[1], dim, seed).to(flat)
+            sketch = shortened(flat)
         else:
             sketch, norms = sketches_and_norms(runner.forward(batch)[0], parameters, dim, seed)
             # Exact norms are cheap, and much of the gain comes from them: let the sketch give only the direction.
@@ -190,7 +171,6 @@ def _sketch(
 
     with runner.measuring():
         features, *classes = runner.collect(measure)
-    _projection.cache_clear()
     if len(widths := set().union(*runner.ranks.gather_objects(widths))) > 1:
         raise ExgradError(
             f"The inputs hold {min(widths)} numbers per example in one batch and {max(widths)} in another, "
@@ -211,20 +191,18 @@ def _flat_inputs(batch: Batch) -> Tensor:
     return flat.to(working_dtype(flat.dtype))
 
 
-@lru_cache(maxsize=1)
-def _projection(width: int, dim: int, seed: int) -> Tensor:
-    return torch.randn(width, dim, generator=torch.Generator().manual_seed(seed)).div_(dim**0.5)
+def _shortener(dim: int, seed: int) -> Callable[[Tensor], Tensor]:
+    """A random projection of rows that have more than `dim` entries."""
+
+    @lru_cache(maxsize=1)
+    def projection(width: int) -> Tensor:
+        return torch.randn(width, dim, generator=torch.Generator().manual_seed(seed)).div_(dim**0.5)
+
+    return lambda rows: rows if rows.shape[1] <= dim else rows @ projection(rows.shape[1]).to(rows)
 
 
 def _classes(batch: Batch) -> Tensor:
     targets, count = batch.targets, len(batch.rows)
     if isinstance(targets, Tensor) and targets.numel() == count and (targets == targets.long()).all():
         return targets.reshape(count).long().cpu()
-    raise _no_classes()
-
-
-def _no_classes() -> ExgradError:
-    return ExgradError(
-        "within_class=True needs one whole-numbered class per example, and the targets are something else. "
-        "Leave it out."
-    )
+    raise ExgradError(_NO_CLASSES)

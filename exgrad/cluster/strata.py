@@ -4,13 +4,15 @@ Example i is drawn from its stratum with probability p_i and has the weight 1 / 
 is unbiased whatever the cuts and probabilities are; they only decide its variance.
 """
 
+import heapq
+import math
+from collections.abc import Sequence
 from numbers import Real
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from exgrad.cluster.apportion import apportion
 from exgrad.cluster.clustering import Clustering
 from exgrad.errors import ExgradError
 
@@ -54,12 +56,7 @@ class Strata:
         self.labels: Integers = np.empty(total, dtype=np.int64)
         self.probabilities: Floats = np.empty(total)
         self.labels[self.order], self.probabilities[self.order] = strata, probabilities
-        self.weights: torch.Tensor = torch.from_numpy(1 / (total * self.probabilities)).to(
-            clustering.variances.dtype
-        )
-
-    def __len__(self) -> int:
-        return len(self.starts) - 1
+        self.weights = torch.from_numpy(1 / (total * self.probabilities)).to(clustering.variances.dtype)
 
     def draw(self, generator: np.random.Generator, turn: int = 0) -> Integers:
         """One row from each stratum, with the stated probabilities whatever `turn` is.
@@ -67,8 +64,9 @@ class Strata:
         Generators in the same state and turns 0, 1, ... go through each stratum evenly, as an epoch goes
         through a shuffled data set. Independent draws would converge more slowly than such an epoch.
         """
-        shares = (generator.random(len(self)) + turn * self._strides) % 1
-        places = self._cumulative.searchsorted(np.arange(len(self)) + shares)
+        count = len(self._strides)
+        shares = (generator.random(count) + turn * self._strides) % 1
+        places = self._cumulative.searchsorted(np.arange(count) + shares)
         rows: Integers = self.order[places.clip(self.starts[:-1], self.starts[1:] - 1)]
         return rows
 
@@ -90,6 +88,30 @@ def _cut_each_cluster(sizes: Integers, variances: Floats, least_draws: Integers,
         for first, size, runs in zip(sizes.cumsum() - sizes, sizes, draws, strict=True)
     ]
     return np.concatenate([*starts, [sizes.sum()]])
+
+
+def apportion(total: int, costs: Sequence[float], least: Sequence[int], most: Sequence[int]) -> list[int]:
+    """The integers least ≤ b ≤ most that add up to `total` and minimise Σ costs² / b.
+
+    Without rounding and bounds, b is proportional to `costs`. The objective is convex, so greed is optimal.
+
+    >>> apportion(10, [6.0, 3.0, 0.0], least=[1, 1, 1], most=[9, 9, 9])
+    [6, 3, 1]
+    """
+    counts = list(least)
+
+    def claim(k: int) -> tuple[float, float, int]:
+        divisor = math.sqrt(counts[k] * (counts[k] + 1))
+        return -costs[k] / divisor, -most[k] / divisor, k  # ties, as at zero cost, go by size
+
+    claims = [claim(k) for k in range(len(counts)) if counts[k] < most[k]]
+    heapq.heapify(claims)
+    for _ in range(total - sum(counts)):
+        k = heapq.heappop(claims)[-1]
+        counts[k] += 1
+        if counts[k] < most[k]:
+            heapq.heappush(claims, claim(k))
+    return counts
 
 
 def _within_strata(importance: Floats, strata: Integers, least_rate: float) -> Floats:

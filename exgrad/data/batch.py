@@ -78,7 +78,7 @@ def count_rows(nest: Any) -> int:
     return lengths[0]
 
 
-def take_rows(nest: Any, rows: slice | int | NDArray[np.int64]) -> Any:
+def take_rows(nest: Any, rows: NDArray[np.int64]) -> Any:
     return map_leaves(lambda leaf: leaf[rows] if _has_rows(leaf) else leaf, nest)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from exgrad.errors import ExgradError
 
 Layer: TypeAlias = str | nn.Module | Tensor | type[nn.Module]
+Layers: TypeAlias = Layer | Iterable[Layer] | None
 _COMPILED = "_orig_mod"  # the name under which torch.compile's wrapper holds a model
 
 
@@ -19,7 +20,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if compiled is None else unwrapped(compiled)
 
 
-def chosen_parameters(model: nn.Module, layers: Layer | Iterable[Layer] | None) -> dict[str, Tensor]:
+def chosen_parameters(model: nn.Module, layers: Layers) -> dict[str, Tensor]:
     if layers is None:
         layers = model
     is_one = isinstance(layers, str | nn.Module | Tensor) or not isinstance(layers, Iterable)

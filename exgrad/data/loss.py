@@ -29,11 +29,8 @@ def cross_entropy(outputs: Any, targets: Any) -> Tensor:
             f"shape (N, classes) for two or more classes. {_PASS_A_LOSS}"
         )
     if isinstance(targets, Tensor) and targets.is_floating_point():
-        if (
-            targets.shape == outputs.shape
-            and (targets >= 0).all()
-            and (targets.sum(1) - 1).abs().max() < 0.02
-        ):
+        is_distribution = targets.shape == outputs.shape and (targets >= 0).all()
+        if is_distribution and (targets.sum(1) - 1).abs().max() < 0.02:
             return F.cross_entropy(outputs, targets.to(outputs.dtype), reduction="none")
     elif isinstance(targets, Tensor) and targets.shape in ((len(outputs),), (len(outputs), 1)):
         classes = targets.reshape(-1).long()

@@ -1,6 +1,7 @@
 """Making sure that all ranks measure one and the same model."""
 
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,34 +23,27 @@ def require_same_weights(parameters: Mapping[Any, Tensor], ranks: Ranks, *, exac
     """
     if ranks.size == 1:
         return
-    first, *others = ranks.gather_objects(
-        {
-            name: fingerprint([weight])
-            if exact
-            else weight.detach().flatten()[:_ENTRIES_COMPARED].cpu().double()
-            for name, weight in parameters.items()
-        }
-    )
-    for rank, theirs in enumerate(others, start=1):
+    mine = {
+        name: fingerprint([weight]) if exact else weight.detach().flatten()[:_ENTRIES_COMPARED].cpu().double()
+        for name, weight in parameters.items()
+    }
+    _require_alike(ranks.gather_objects(mine), operator.eq if exact else _are_close)
+
+
+def _are_close(mine: Tensor, theirs: Tensor) -> bool:
+    return mine.shape == theirs.shape and torch.allclose(mine, theirs, rtol=1e-3, atol=1e-6, equal_nan=True)
+
+
+def _require_alike(by_rank: list[dict[Any, Any]], are_alike: Callable[[Any, Any], bool]) -> None:
+    first = by_rank[0]
+    for rank, theirs in enumerate(by_rank[1:], start=1):
         for name in first | theirs:
-            if not _agree(first.get(name), theirs.get(name)):
-                raise _different_models(name, rank)
-
-
-def _agree(mine: Tensor | bytes | None, theirs: Tensor | bytes | None) -> bool:
-    if isinstance(mine, Tensor) and isinstance(theirs, Tensor):
-        return mine.shape == theirs.shape and torch.allclose(
-            mine, theirs, rtol=1e-3, atol=1e-6, equal_nan=True
-        )
-    return mine == theirs
-
-
-def _different_models(name: Any, rank: int) -> ExgradError:
-    return ExgradError(
-        f"{name} differs between ranks 0 and {rank}: they hold different weights or different models, so their "
-        "shares cannot be combined. Load the same weights on every rank, or wrap the model in "
-        "DistributedDataParallel, which copies rank 0's."
-    )
+            if name not in first or name not in theirs or not are_alike(first[name], theirs[name]):
+                raise ExgradError(
+                    f"{name} differs between ranks 0 and {rank}: they hold different weights or different models, so "
+                    "their shares cannot be combined. Load the same weights on every rank, or wrap the model in "
+                    "DistributedDataParallel, which copies rank 0's."
+                )
 
 
 @contextmanager
@@ -65,13 +59,9 @@ def one_model(model: nn.Module, ranks: Ranks, *, is_sharded: bool = False) -> It
     own = dict(model.named_buffers(remove_duplicate=False))
     require_same_weights({} if is_sharded else dict(model.named_parameters()), ranks, exact=False)
     hashes_by_rank = ranks.gather_objects({name: fingerprint([buffer]) for name, buffer in own.items()})
-    for rank, hashes in enumerate(hashes_by_rank):
-        if unmatched := hashes.keys() ^ hashes_by_rank[0].keys():
-            raise _different_models(min(unmatched), rank)
+    _require_alike(hashes_by_rank, lambda *_: True)  # in their names
     differing = [name for name in own if len({hashes[name] for hashes in hashes_by_rank}) > 1]
-    lent = {}
-    if differing:
-        lent = ranks.gather_objects({name: own[name].cpu() for name in differing if ranks.rank == 0})[0]
+    lent = ranks.from_first(lambda: {name: own[name].cpu() for name in differing})
 
     def put(name: str, buffer: torch.Tensor) -> None:
         owner, _, attribute = name.rpartition(".")

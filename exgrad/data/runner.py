@@ -17,7 +17,7 @@ from exgrad.data.loss import IGNORED_CLASS, Loss, cross_entropy, one_per_example
 from exgrad.data.randomness import preserved_random_state
 from exgrad.data.ranks import Group, Ranks
 from exgrad.data.replicas import one_model
-from exgrad.data.shares import check_all_shares_present, find_share
+from exgrad.data.shares import find_share
 from exgrad.data.sources import Data, open_source
 from exgrad.eager import uncompiled
 from exgrad.errors import ExgradError
@@ -74,7 +74,6 @@ class Runner:
                     "Pass its dataset (loader.dataset), or a loader with shuffle=False."
                 )
             self._share = find_share(self._source, self.ranks)
-            check_all_shares_present(self._source, self.ranks)
         if self._share.total == 0:
             raise ExgradError("data is empty, so there is nothing to measure. Pass at least one example.")
         self.model = unwrapped(model)
@@ -119,10 +118,10 @@ class Runner:
 
         An encoder-decoder gets its decoder's inputs from `targets`.
         """
-        keywords = dict(inputs) if isinstance(inputs, Mapping) else {}
-        arguments = (
-            () if isinstance(inputs, Mapping) else inputs if type(inputs) in (tuple, list) else (inputs,)
-        )
+        if isinstance(inputs, Mapping):
+            arguments, keywords = (), dict(inputs)
+        else:
+            arguments, keywords = inputs if type(inputs) in (tuple, list) else (inputs,), {}
         if len(arguments) < 3:  # or the third is the decoder's input
             keywords |= decoder_keywords(self.model, keywords, targets)
         outputs = self.model(*arguments, **keywords)

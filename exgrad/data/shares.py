@@ -18,27 +18,32 @@ class Share(NamedTuple):
 
 
 def find_share(source: Source, ranks: Ranks) -> Share:
-    sizes, sampled = zip(*ranks.gather_objects((source.size, source.sampler is not None)), strict=True)
-    if all(sampled):
-        return _without_repeats(source, ranks)
-    if any(sampled):
+    size, sampler = sum(map(len, source.chunks)), source.sampler
+    sizes, parts = zip(*ranks.gather_objects((size, None if sampler is None else sampler.rank)), strict=True)
+    if None in parts and set(parts) != {None}:
         raise ExgradError(
             "Only some ranks read through a DistributedSampler, so their rows cannot be matched. "
             "Pass the same kind of data on every rank."
         )
+    if sampler is not None:
+        if len(set(parts)) < sampler.num_replicas:
+            raise ExgradError(
+                f"The DistributedSampler cuts the data into {sampler.num_replicas} shares, but only "
+                f"{len(set(parts))} would be measured. Pass group=torch.distributed.group.WORLD with each rank's "
+                "own sampler, or pass the dataset itself."
+            )
+        return _without_repeats(source, ranks)
     if ranks.size > 1 and len(set(sizes)) == 1 and _identical(source, ranks):
         mine = source.chunks[ranks.rank :: ranks.size]
-        return Share(mine, mine, source.size)
+        return Share(mine, mine, size)
     start = sum(sizes[: ranks.rank])
     return Share(source.chunks, [chunk + start for chunk in source.chunks], sum(sizes))
 
 
 def _identical(source: Source, ranks: Ranks) -> bool:
     # Different shares nearly always differ in their first chunk, which saves reading the rest.
-    return all(
-        len(set(ranks.gather_objects(fingerprint(source.read(chunks))))) == 1
-        for chunks in (source.chunks[:1], source.chunks[1:])
-    )
+    first, rest = source.chunks[:1], source.chunks[1:]
+    return ranks.agree(fingerprint(source.read(first))) and ranks.agree(fingerprint(source.read(rest)))
 
 
 def _without_repeats(source: Source, ranks: Ranks) -> Share:
@@ -52,16 +57,3 @@ def _without_repeats(source: Source, ranks: Ranks) -> Share:
     chunks = [chunk[mask] for chunk, mask in zip(source.chunks, masks, strict=True) if mask.any()]
     known = torch.from_numpy(indices)
     return Share(chunks, [torch.searchsorted(known, chunk) for chunk in chunks], len(indices))
-
-
-def check_all_shares_present(source: Source, ranks: Ranks) -> None:
-    """Raise unless the ranks between them hold every share of a DistributedSampler."""
-    if source.sampler is None:
-        return
-    present = set(ranks.gather_objects(source.sampler.rank))
-    if len(present) < source.sampler.num_replicas:
-        raise ExgradError(
-            f"The DistributedSampler cuts the data into {source.sampler.num_replicas} shares, but only "
-            f"{len(present)} would be measured. Pass group=torch.distributed.group.WORLD with each rank's "
-            "own sampler, or pass the dataset itself."
-        )

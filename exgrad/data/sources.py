@@ -3,16 +3,16 @@
 import copy
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import sampler as samplers
 
 from exgrad.data.batch import Pair, as_arrays, count_rows, leaves, map_leaves, split_collated, take_rows
 from exgrad.data.randomness import repeatably
@@ -22,15 +22,10 @@ from exgrad.errors import ExgradError
 Data: TypeAlias = DataLoader[Any] | Dataset[Any] | tuple[Any, Any] | Mapping[str, Any]
 
 DEFAULT_CHUNK_SIZE = 256
-_RANDOM_SAMPLERS = (
-    torch_data.RandomSampler,
-    torch_data.SubsetRandomSampler,
-    torch_data.WeightedRandomSampler,
-)
+_RANDOM_SAMPLERS = samplers.RandomSampler | samplers.SubsetRandomSampler | samplers.WeightedRandomSampler
 
 
-@dataclass
-class Source:
+class Source(NamedTuple):
     """One process's data. `read(chunks)` yields inputs and targets for some of `chunks`, in their order."""
 
     chunks: list[Tensor]  # of row numbers
@@ -40,10 +35,6 @@ class Source:
     sampler: DistributedSampler[Any] | None = None
     any_rows: bool = False  # whether `read` also takes other choices of rows than `chunks`
 
-    @property
-    def size(self) -> int:
-        return sum(len(chunk) for chunk in self.chunks)
-
 
 def fingerprint(nests: Iterable[Any]) -> bytes:
     """A hash of the values in `nests`."""
@@ -52,9 +43,13 @@ def fingerprint(nests: Iterable[Any]) -> bytes:
         if isinstance(leaf, PackedSequence):
             leaf = leaf.data
         if isinstance(leaf, Tensor):
-            leaf = leaf.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
+            leaf = as_bytes(leaf)
         digest.update(leaf.tobytes() if hasattr(leaf, "tobytes") else repr(leaf).encode())
     return digest.digest()
+
+
+def as_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    return tensor.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
 
 
 def open_source(data: Any, chunk_size: int | None, seed: int) -> Source:
@@ -99,22 +94,16 @@ def _cut(rows: Tensor, size: int) -> list[Tensor]:
     return list(rows.split(size)) if len(rows) else []
 
 
-def _span(chunk: Tensor) -> slice:
-    return slice(int(chunk[0]), int(chunk[-1]) + 1)
-
-
 def _from_pair(inputs: Any, targets: Any, chunk_size: int) -> Source:
     pair = as_arrays(inputs, targets)
     chunks = _cut(torch.arange(count_rows(pair)), chunk_size)
-    return Source(
-        chunks, lambda wanted: (_copy_of_rows(pair, rows.numpy()) for rows in wanted), any_rows=True
-    )
+    return Source(chunks, lambda wanted: (_copy_of_rows(pair, rows) for rows in wanted), any_rows=True)
 
 
-def _copy_of_rows(pair: Pair, rows: Any) -> Any:
+def _copy_of_rows(pair: Pair, rows: Tensor) -> Any:
     """Not a view, since a model may change its inputs in place."""
-    views = take_rows(pair, rows)
-    return map_leaves(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, views)
+    taken = take_rows(pair, rows.numpy())
+    return map_leaves(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, taken)
 
 
 def _from_indices(loader: DataLoader[Any], chunk_size: int | None, seed: int) -> Source:
@@ -178,7 +167,7 @@ def _from_batches(loader: DataLoader[Any], chunk_size: int | None, seed: int) ->
         for pair in map(split_collated, repeatably(loader, seed)):
             count = count_rows(pair)
             for chunk in _cut(torch.arange(count), chunk_size or count):
-                yield _copy_of_rows(pair, _span(chunk))
+                yield _copy_of_rows(pair, chunk)
 
     sizes = [count_rows(pair) for pair in pieces(seed)]
     chunks = list(torch.arange(sum(sizes)).split(sizes))

@@ -1,12 +1,11 @@
 """What the exact and the sketched scores have in common."""
 
-from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from exgrad.data import Group, Loss
-from exgrad.data.layers import Layer
+from exgrad.data.layers import Layers
 from exgrad.influence.ekfac import EKFAC
 
 Curvature = Literal["ekfac"] | EKFAC | None
@@ -16,7 +15,7 @@ class Options(NamedTuple):
     curvature: Curvature
     damping: float | None
     normalize: bool
-    layers: Layer | Iterable[Layer] | None
+    layers: Layers
     loss: Loss | None
     query_loss: Loss | None
     max_bytes: int
@@ -26,7 +25,7 @@ class Options(NamedTuple):
     group: Group
 
 
-class Block(NamedTuple):
+class ScoreBlock(NamedTuple):
     """The scores (queries, rows), on the CPU."""
 
     queries: Tensor

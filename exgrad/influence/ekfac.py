@@ -1,9 +1,9 @@
 """The Fisher of a data set, approximated by eigenvalue-corrected K-FAC (George et al., 2018)."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -12,13 +12,13 @@ from torch import Tensor, nn
 import exgrad
 from exgrad.checks import describe, require_count, require_finite_rows, working_dtype
 from exgrad.data import Batch, Data, Group, Loss, Runner
-from exgrad.data.layers import Layer, chosen_parameters
+from exgrad.data.layers import Layers, chosen_parameters
 from exgrad.data.logits import with_logits
 from exgrad.errors import ExgradError
 from exgrad.factors import eigenbasis, fisher_factors
 from exgrad.store.origin import Origin
 from exgrad.store.probe import Probe
-from exgrad.store.sketches import for_each_part
+from exgrad.store.sketches import Parameters, for_each_part
 
 Fisher = Literal["auto", "exact", "sampled", "empirical"]
 Bases = dict[str, tuple[Tensor | None, ...] | None]
@@ -55,7 +55,7 @@ class EKFAC:
         fisher: Fisher = "auto",
         samples: int = 1,
         max_dim: int | None = 4096,
-        layers: Layer | Iterable[Layer] | None = None,
+        layers: Layers = None,
         loss: Loss | None = None,
         chunk_size: int | None = None,
         seed: int = 0,
@@ -64,10 +64,8 @@ class EKFAC:
     ) -> None:
         runner = Runner(model, train, loss, chunk_size, seed, progress, group)
         with runner.measuring():
-            if fisher not in ("auto", "exact", "sampled", "empirical"):
-                raise ExgradError(
-                    f"fisher={fisher!r} is not known. Pass 'auto', 'exact', 'sampled' or 'empirical'."
-                )
+            if fisher not in get_args(Fisher):
+                raise ExgradError(f"fisher={fisher!r} is not known. Pass one of {get_args(Fisher)}.")
             if max_dim is not None:
                 require_count(max_dim, "max_dim", least=0)
             parameters = chosen_parameters(runner.model, layers)
@@ -89,7 +87,7 @@ class EKFAC:
 
 
 def _terms(
-    runner: Runner, parameters: Mapping[str, Tensor], fisher: Fisher, samples: int, seed: int, batch: Batch
+    runner: Runner, parameters: Parameters, fisher: Fisher, samples: int, seed: int, batch: Batch
 ) -> Iterator[tuple[Tensor, Tensor]]:
     losses, outputs = runner.forward(batch)
     require_finite_rows(losses.isfinite(), "losses", batch.rows)
@@ -115,9 +113,7 @@ def _terms(
         ) from error
 
 
-def _bases(
-    runner: Runner, parameters: Mapping[str, Tensor], terms: FisherTerms, max_dim: int | None
-) -> Bases:
+def _bases(runner: Runner, parameters: Parameters, terms: FisherTerms, max_dim: int | None) -> Bases:
     """Of the parameters that have factors. Any basis is valid, so batches in which one has none do no harm."""
     totals: dict[str, list[Tensor]] = {}
 
@@ -146,9 +142,7 @@ def _bases(
     return {name: tuple(side if side.ndim == 2 else None for side in pair) for name, pair in totals.items()}
 
 
-def _diagonal(
-    runner: Runner, parameters: Mapping[str, Tensor], terms: FisherTerms, bases: Bases
-) -> dict[str, Tensor]:
+def _diagonal(runner: Runner, parameters: Parameters, terms: FisherTerms, bases: Bases) -> dict[str, Tensor]:
     totals = {name: torch.zeros_like(p, dtype=working_dtype(p.dtype)) for name, p in parameters.items()}
 
     def add(signs: Tensor, part: exgrad.Gradients, names: list[str]) -> None:

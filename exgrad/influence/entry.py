@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from exgrad.checks import describe, require_count, require_memory
 from exgrad.data import Data, Group, Loss, Ranks, Runner
-from exgrad.data.layers import Layer, chosen_parameters
+from exgrad.data.layers import Layers, chosen_parameters
 from exgrad.data.replicas import one_model
 from exgrad.data.sources import fingerprint
 from exgrad.errors import ExgradError
-from exgrad.influence.blocks import Block, Curvature, Options
+from exgrad.flat import FlatSpace
+from exgrad.influence.blocks import Curvature, Options, ScoreBlock
 from exgrad.influence.ekfac import EKFAC
 from exgrad.influence.exact import exact_blocks
 from exgrad.influence.sketched import sketched_blocks
@@ -30,7 +31,7 @@ def scores(
     curvature: Curvature = "ekfac",
     damping: float | None = None,
     normalize: bool = False,
-    layers: Layer | Iterable[Layer] | None = None,
+    layers: Layers = None,
     loss: Loss | None = None,
     query_loss: Loss | None = None,
     max_bytes: int = 2**30,
@@ -80,7 +81,7 @@ def top(
     curvature: Curvature = "ekfac",
     damping: float | None = None,
     normalize: bool = False,
-    layers: Layer | Iterable[Layer] | None = None,
+    layers: Layers = None,
     loss: Loss | None = None,
     query_loss: Loss | None = None,
     max_bytes: int = 2**30,
@@ -121,7 +122,7 @@ class _Search(NamedTuple):
     shape: tuple[int, int]
     dtype: torch.dtype
     ranks: Ranks
-    blocks: Iterator[Block]  # this rank's share
+    blocks: Iterator[ScoreBlock]  # this rank's share
 
 
 @contextmanager
@@ -147,9 +148,8 @@ def _searching(
         runner = Runner(model, train, ordered=True, description="Scoring", **reading)
         if isinstance(curvature, str):
             curvature = EKFAC(model, train, layers=list(parameters), **reading)
-        dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters.values()) else torch.float32
         blocks = exact_blocks(runner, asked, parameters, curvature, options)
-        yield _Search((asked.size, runner.size), dtype, ranks, blocks)
+        yield _Search((asked.size, runner.size), FlatSpace(parameters).dtype, ranks, blocks)
 
 
 def _parameters(model: nn.Module, train: Data | GradientStore, options: Options) -> dict[str, Tensor]:
@@ -167,11 +167,8 @@ def _parameters(model: nn.Module, train: Data | GradientStore, options: Options)
 
 def _check(options: Options, train: object, queries: object) -> None:
     curvature, damping = options.curvature, options.damping
-    if not (
-        curvature is None
-        or isinstance(curvature, EKFAC)
-        or (isinstance(curvature, str) and curvature == "ekfac")
-    ):
+    is_known = curvature == "ekfac" if isinstance(curvature, str) else isinstance(curvature, EKFAC | None)
+    if not is_known:
         shown = repr(curvature) if isinstance(curvature, str) else describe(curvature)
         raise ExgradError(f"curvature is {shown}. Pass 'ekfac', an EKFAC, or None for plain inner products.")
     if isinstance(curvature, EKFAC) and isinstance(train, GradientStore):
@@ -199,7 +196,7 @@ def _require_same_question(
     asked = fingerprint((batch.inputs, batch.targets) for batch in queries)
     store = repr(train._about) if isinstance(train, GradientStore) else None
     settings = type(options.curvature), options.damping, bool(options.normalize)
-    if len(set(ranks.gather_objects((asked, store, *settings, *names)))) > 1:
+    if not ranks.agree(asked, store, *settings, *names):
         raise ExgradError(
             "The ranks differ in their queries, store, curvature, damping, normalize or layers, so their scores "
             "cannot be put together. Only a data set as train is shared out: pass all else the same on every rank."

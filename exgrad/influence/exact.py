@@ -1,46 +1,41 @@
 """Scores from the exact gradients. Those of the queries are formed, and those of the training set stay factored."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import reduce
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import exgrad
+from exgrad import Gradients
 from exgrad.checks import require_finite_rows, require_memory, working_dtype
 from exgrad.data import Batch, Runner
-from exgrad.influence.blocks import Block, Options, default_damping, over_norms
-from exgrad.influence.ekfac import EKFAC, Bases
-from exgrad.streaming import StepStream
+from exgrad.flat import FlatSpace
+from exgrad.influence.blocks import Options, ScoreBlock, default_damping, over_norms
+from exgrad.influence.ekfac import EKFAC
+from exgrad.store.sketches import Parameters, for_each_part
 
 Tree = dict[str, Tensor]
 
 
 def exact_blocks(
-    train: Runner,
-    queries: Runner,
-    parameters: Mapping[str, Tensor],
-    curvature: EKFAC | None,
-    options: Options,
-) -> Iterator[Block]:
+    train: Runner, queries: Runner, parameters: Parameters, curvature: EKFAC | None, options: Options
+) -> Iterator[ScoreBlock]:
     """One pass over this rank's share of `train` for each `max_bytes` of queries."""
     metric = _Metric(parameters, curvature, options)
     for places, vectors in _query_stacks(queries, metric, options.max_bytes):
         for batch in train:
             scores = metric.scores(_losses(train, batch, "losses"), vectors)
             require_finite_rows(scores.isfinite().all(1), "gradients", batch.rows)
-            yield Block(places, batch.rows, scores.T)
+            yield ScoreBlock(places, batch.rows, scores.T)
 
 
 class _Metric:
     """The inner product aᵀ (F + damping·I)⁻¹ b. In F's eigenbasis, it weights each entry."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], curvature: EKFAC | None, options: Options) -> None:
+    def __init__(self, parameters: Parameters, curvature: EKFAC | None, options: Options) -> None:
         self.parameters, self._normalize = parameters, options.normalize
-        self._bases: Bases = dict.fromkeys(parameters)
-        self.dtype = reduce(torch.promote_types, (p.dtype for p in parameters.values()), torch.float32)
-        self._roots: Tree | None = None  # of the weights
+        self._bases: dict[str, Any] = dict.fromkeys(parameters)
+        self._roots: Tree = {}  # of the weights
         if curvature is not None:
             values = curvature.eigenvalues
             if (damping := options.damping) is None:
@@ -53,7 +48,11 @@ class _Metric:
 
     def write(self, losses: Tensor, rows: slice, out: Tree) -> Tensor:
         """Write the vectors that give the queries' scores as plain inner products. Returns the queries' norms."""
-        self._by_parts(losses, lambda part, of: part[rows].stack(out=of(out)))
+
+        def stack(part: Gradients, names: list[str]) -> None:
+            part.in_basis(_only(names, self._bases))[rows].stack(out=_only(names, out))
+
+        for_each_part(losses, self.parameters, stack)
         self._weigh(out)
         parts = [torch.linalg.vector_norm(part.reshape(len(part), -1), dim=1).cpu() for part in out.values()]
         norms: Tensor = torch.stack(parts).norm(dim=0)
@@ -63,35 +62,27 @@ class _Metric:
         return norms
 
     def scores(self, losses: Tensor, vectors: Tree) -> Tensor:
-        products = torch.zeros(len(losses), len(next(iter(vectors.values()))), dtype=self.dtype, device="cpu")
+        dtype, count = FlatSpace(self.parameters).dtype, len(next(iter(vectors.values())))
+        products = torch.zeros(len(losses), count, dtype=dtype, device="cpu")
         squares = products.new_zeros(len(losses))
 
-        def add(part: exgrad.Gradients, of: Callable[[Any], Any]) -> None:
-            products.add_(part.dots(of(vectors)).cpu())
+        def add(part: Gradients, names: list[str]) -> None:
+            rotated = part.in_basis(_only(names, self._bases))
+            products.add_(rotated.dots(_only(names, vectors)).cpu())
             if self._normalize:
-                weighted = part.in_basis(of(dict.fromkeys(vectors)), self._roots and of(self._roots))
-                squares.add_(weighted.norms().square().cpu())
+                scales = _only(names, self._roots) if self._roots else None
+                squares.add_(rotated.in_basis(dict.fromkeys(names), scales).norms().square().cpu())
 
-        self._by_parts(losses, add)
+        for_each_part(losses, self.parameters, add)
         return over_norms(products, squares.sqrt()[:, None]) if self._normalize else products
 
-    def _by_parts(self, losses: Tensor, use: Callable[[exgrad.Gradients, Callable[[Any], Any]], Any]) -> None:
-        """One pass. ``use`` gets some parameters' gradients in F's basis, and a function that cuts a tree to those."""
-
-        def turn(part: exgrad.Gradients) -> None:
-            def of(tree: Any) -> Any:
-                return {leaf.name: tree[leaf.name] for leaf in part._layout.leaves}
-
-            use(part.in_basis(of(self._bases)), of)
-
-        stream = StepStream(losses, self.parameters)
-        handle = stream.each(turn)
-        stream.close()
-        handle.result()
-
     def _weigh(self, stacks: Tree) -> None:
-        for name, root in (self._roots or {}).items():
+        for name, root in self._roots.items():
             stacks[name].mul_(root)
+
+
+def _only(names: list[str], tree: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tree[name] for name in names}
 
 
 def _losses(runner: Runner, batch: Batch, what: str) -> Tensor:

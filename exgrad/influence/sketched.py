@@ -1,6 +1,6 @@
 """Scores from a store: s_qᵀ (SᵀS / N + damping·I)⁻¹ s_i, with the queries sketched by the store's map."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -9,16 +9,17 @@ from torch import Tensor
 from exgrad.checks import require_finite_rows
 from exgrad.data import Batch, Ranks, Runner, progress_bar
 from exgrad.errors import ExgradError
-from exgrad.influence.blocks import Block, Options, default_damping, over_norms
+from exgrad.influence.blocks import Options, ScoreBlock, default_damping, over_norms
 from exgrad.store import GradientStore
-from exgrad.store.rows import Columns, losses_differ, measure, rounding_of
+from exgrad.store.rows import Records, losses_differ, measure, rounding_of
+from exgrad.store.sketches import Parameters
 
 _SCORES_AT_ONCE = 2**22
 
 
 def sketched_blocks(
-    store: GradientStore, queries: Runner, parameters: Mapping[str, Tensor], options: Options
-) -> Iterator[Block]:
+    store: GradientStore, queries: Runner, parameters: Parameters, options: Options
+) -> Iterator[ScoreBlock]:
     """One pass over the store, whose blocks the ranks take in turn."""
     ranks, dtype = Ranks(options.group), store.norms.dtype
     vectors = _sketches(queries, parameters, store, has_its_loss=options.query_loss is None).double()
@@ -37,13 +38,11 @@ def sketched_blocks(
                 scores = (block @ vectors.T).T
                 if options.normalize:
                     scores = over_norms(scores, _whitened(block, factor).norm(dim=1))
-                yield Block(places, rows, scores)
+                yield ScoreBlock(places, rows, scores)
             advance(len(rows))
 
 
-def _sketches(
-    queries: Runner, parameters: Mapping[str, Tensor], store: GradientStore, has_its_loss: bool
-) -> Tensor:
+def _sketches(queries: Runner, parameters: Parameters, store: GradientStore, has_its_loss: bool) -> Tensor:
     def sketch(batch: Batch) -> list[Tensor]:
         losses, outputs = queries.forward(batch)
         rounding = rounding_of([losses, outputs])
@@ -58,7 +57,7 @@ def _sketches(
     return sketches
 
 
-def _require_stored_losses(queries: Columns, store: GradientStore, rounding: float) -> None:
+def _require_stored_losses(queries: Records, store: GradientStore, rounding: float) -> None:
     """A store without a probe can only be checked by the queries that are among its examples."""
     _, ours, theirs = np.intersect1d(queries["digests"], store._digests, return_indices=True)
     by_chance = len(queries["digests"]) * len(store) / 2**32

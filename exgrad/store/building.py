@@ -4,7 +4,7 @@ The ranks take one batch each and then exchange their rows. Rank 0 alone writes,
 several writers of one file apart.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,15 +16,14 @@ from exgrad.checks import require_finite_rows, require_memory
 from exgrad.data import Batch, Runner
 from exgrad.data.batch import leaves
 from exgrad.errors import ExgradError
-from exgrad.store.folder import Folder, read_index
+from exgrad.store.folder import Folder
 from exgrad.store.origin import difference
 from exgrad.store.probe import Probe
-from exgrad.store.rows import Columns, Description, gradients_differ, losses_differ, measure, rounding_of
+from exgrad.store.rows import Description, Records, gradients_differ, losses_differ, measure, rounding_of
+from exgrad.store.sketches import Parameters
 
-Parameters = Mapping[str, Tensor]
 
-
-def build_in_memory(runner: Runner, parameters: Parameters, about: Description) -> Columns:
+def build_in_memory(runner: Runner, parameters: Parameters, about: Description) -> Records:
     size = about.size * about.sketch_dim * np.dtype(about.dtype).itemsize
     require_memory(size, torch.device("cpu"), "The store", "Pass a folder, or a smaller sketch_dim.")
     store = {name: np.empty(*layout) for name, layout in about.columns().items()}
@@ -37,20 +36,18 @@ def build_in_memory(runner: Runner, parameters: Parameters, about: Description) 
 def build_in_folder(runner: Runner, parameters: Parameters, about: Description, path: Path) -> Description:
     """Returns the description as it is stored."""
     writes = runner.ranks.rank == 0
-    prepared = _prepare(path, about) if writes else (about, {}, False)
-    about, earlier, is_finished = runner.ranks.gather_objects(prepared)[0]
-    folder, whole = Folder(path, about), earlier["whole"]
+    folder, whole, earlier = runner.ranks.from_first(lambda: _prepare(path, about))
     if whole.any():  # first of all, so that nothing is written into another store
-        _require_same_rows(runner, parameters, folder, earlier)
-    for rows, columns in () if whole.all() else _rows(runner, parameters, about, ~whole):
+        _require_same_rows(runner, parameters, folder, whole, earlier)
+    for rows, columns in () if whole.all() else _rows(runner, parameters, folder.about, ~whole):
         if writes:
             folder.write(rows, columns)
-    if not (is_finished and whole.all()):
+    if not (folder.is_complete and whole.all()):
         probe = Probe.of(runner, parameters)
         if writes:
             folder.finish(probe)
     runner.ranks.gather_objects(None)  # the others wait until the files are whole
-    return about
+    return folder.about
 
 
 def _rounds(runner: Runner, wanted: NDArray[np.bool_]) -> Iterator[tuple[Batch, Tensor, float] | None]:
@@ -75,53 +72,52 @@ def _rounds(runner: Runner, wanted: NDArray[np.bool_]) -> Iterator[tuple[Batch, 
 
 def _rows(
     runner: Runner, parameters: Parameters, about: Description, wanted: NDArray[np.bool_]
-) -> Iterator[tuple[NDArray[np.int64], Columns]]:
+) -> Iterator[tuple[NDArray[np.int64], Records]]:
     """Those of all ranks."""
     for turn in _rounds(runner, wanted):
         mine = None if turn is None else (turn[0].rows.numpy(), measure(*turn[:2], parameters, about))
         del turn
         for rows, columns in filter(None, runner.ranks.gather_objects(mine)):
             if len(rows):
-                finite = np.isfinite(columns["sketches"]).all(1) & np.isfinite(
-                    columns["norms"] + columns["losses"]
-                )
+                finite = np.isfinite(columns["norms"] + columns["losses"])
+                finite &= np.isfinite(columns["sketches"]).all(1)
                 require_finite_rows(torch.from_numpy(finite), "losses or gradients", torch.from_numpy(rows))
                 yield rows, columns
 
 
-def _prepare(path: Path, about: Description) -> tuple[Description, Columns, bool]:
-    """What an earlier build left: its description, which rows are whole and what they hold, and whether it ended."""
-    index = read_index(path)
-    if index is not None and (found := _first_difference(index.about, about)):
-        raise _another_store(path, found)
-    folder = Folder(path, about if index is None else index.about)
-    if index is None:
+def _prepare(path: Path, about: Description) -> tuple[Folder, NDArray[np.bool_], Records]:
+    """What an earlier build left: its folder, which rows are whole, and all that they hold but the sketches."""
+    folder = Folder.open(path)
+    if folder is None:
+        folder = Folder(path, about)
         folder.create()
-    folder.replace_broken_files()
-    whole = np.zeros(about.size, bool) if index is None else folder.whole_rows()
-    earlier = {name: folder.read(name) for name in ("norms", "losses", "classes")}
-    is_finished = index is not None and index.is_complete and not folder.broken_file(index)
-    return folder.about, earlier | {"whole": whole}, is_finished
+        return folder, np.zeros(about.size, bool), {}
+    if found := _first_difference(folder.about, about):
+        raise _another_store(path, found)
+    folder.make_missing_files()
+    folder.is_complete &= folder.broken_file() is None
+    earlier = folder.records()
+    del earlier["sketches"]
+    return folder, folder.whole_rows(), earlier
 
 
-def _require_same_rows(runner: Runner, parameters: Parameters, folder: Folder, earlier: Columns) -> None:
+def _require_same_rows(
+    runner: Runner, parameters: Parameters, folder: Folder, whole: NDArray[np.bool_], earlier: Records
+) -> None:
     """By every row's loss, since another loss or model may differ in only a few, and by one batch's gradients."""
-    for number, turn in enumerate(_rounds(runner, earlier["whole"])):
-        if turn is None:
+    is_first = True
+    for batch, losses, rounding in filter(None, _rounds(runner, whole)):
+        found = measure(batch, losses, parameters if is_first else None, folder.about)
+        is_first = False
+        del losses
+        is_stored = whole[batch.rows.numpy()]
+        if not is_stored.any():
             continue
-        batch, losses, rounding = turn
-        found = measure(batch, losses, parameters if number == 0 else None, folder.about)
-        del turn, losses
-        whole = earlier["whole"][batch.rows.numpy()]
-        if not whole.any():
-            continue
-        rows = batch.rows.numpy()[whole]
-        new, old = (
-            {name: torch.from_numpy(columns[name][at]) for name in found.keys() & earlier.keys()}
-            for columns, at in ((found, whole), (earlier, rows))
-        )
+        rows, names = batch.rows.numpy()[is_stored], found.keys() & earlier.keys()
+        new = {name: torch.from_numpy(found[name][is_stored]) for name in names}
+        old = {name: torch.from_numpy(earlier[name][rows]) for name in names}
         differs = losses_differ(new["losses"], old["losses"], rounding) | (new["classes"] != old["classes"])
-        if differs.any() or (number == 0 and gradients_differ(new["norms"], old["norms"], rounding)):
+        if differs.any() or ("norms" in new and gradients_differ(new["norms"], old["norms"], rounding)):
             raise _another_store(
                 folder.path,
                 f"other data, another loss or another forward pass: row {rows[differs.int().argmax()]} does not give "

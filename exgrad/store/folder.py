@@ -10,9 +10,9 @@ import os
 import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,18 +22,14 @@ from exgrad.checks import describe, describe_bytes, require_format_version
 from exgrad.errors import ExgradError
 from exgrad.store.origin import Origin
 from exgrad.store.probe import Probe
-from exgrad.store.rows import Columns, Description, hash_rows
+from exgrad.store.rows import Description, Records, hash_rows
 
 FORMAT_VERSION = 1
 BLOCK_BYTES = 2**24
 _INDEX, _PROBE = "store.json", "probe.pt"
+_BUILD_AGAIN = "Call GradientStore.build again with the same arguments, which computes only what is missing."
+_SMALL_COLUMNS = "norms", "losses", "classes", "digests"
 _WRITTEN = 2**32  # added to each checksum, so that the zeros of a new file never pass for one
-
-
-class Index(NamedTuple):
-    about: Description
-    is_complete: bool
-    probe: int | None  # the checksum of that file, if the store has one
 
 
 def folder_path(folder: Any) -> Path:
@@ -45,46 +41,54 @@ def folder_path(folder: Any) -> Path:
     return Path(folder).expanduser().absolute()
 
 
-def read_index(path: Path) -> Index | None:
-    """None if the folder holds no store."""
-    with _reporting(path):
-        if not (path / _INDEX).exists():
-            return None
-        text = (path / _INDEX).read_bytes()
-    damaged = ExgradError(
-        f"{path / _INDEX} is damaged, or is not the file of a gradient store. Restore it, or build the store "
-        "again in an empty folder."
-    )
-    try:
-        index = json.loads(text)
-    except ValueError as error:
-        raise damaged from error
-    if not isinstance(index, dict):
-        raise damaged
-    require_format_version(index.get("format_version"), FORMAT_VERSION, f"The store in {path}")
-    try:
-        origin = Origin(index["weights"], index["parameters"])
-        about = Description._make([*(index[name] for name in Description._fields[:-1]), origin])
-        if index["format_version"] == FORMAT_VERSION and index["checksum"] == _checksum(about):
-            return Index(about, index["complete"] is True, index.get("probe"))
-    except KeyError as error:
-        raise damaged from error
-    raise damaged
-
-
 class Folder:
-    """Rows are read and written as plain files, which unlike a map keeps them out of this process's memory."""
+    """Checks map a file for one block at a time, which keeps the rows out of this process's memory."""
 
     def __init__(self, path: Path, about: Description) -> None:
         self.path, self.about = path, about
+        self.is_complete = False
+        self._probe_checksum: int | None = None  # if the store has that file
         self._columns = about.columns() | {"checksums": ((about.size,), np.dtype("<i8"))}
+
+    @classmethod
+    def open(cls, path: Path) -> Self | None:
+        """None if the folder holds no store."""
+        with _reporting(path):
+            if not (path / _INDEX).exists():
+                return None
+            text = (path / _INDEX).read_bytes()
+        version = None
+        with suppress(ValueError, KeyError, TypeError):
+            index = json.loads(text)
+            version = index["format_version"]
+            origin = Origin(index["weights"], index["parameters"])
+            about = Description._make([*(index[name] for name in Description._fields[:-1]), origin])
+            if version == FORMAT_VERSION and index["checksum"] == _checksum(about):
+                folder = cls(path, about)
+                folder.is_complete, folder._probe_checksum = index["complete"] is True, index.get("probe")
+                return folder
+        require_format_version(version, FORMAT_VERSION, f"The store in {path}")
+        raise ExgradError(
+            f"{path / _INDEX} is damaged, or is not the file of a gradient store. Restore it, or build the store "
+            "again in an empty folder."
+        )
+
+    def require_whole(self, verify: bool) -> None:
+        if not self.is_complete:
+            fault = "incomplete: its build stopped or is still running"
+        elif broken := self.broken_file():
+            fault = f"damaged: {broken} is missing, unreadable, cut short or replaced"
+        elif verify and len(rows := np.flatnonzero(~self.whole_rows())):
+            fault = f"damaged: {len(rows)} of its rows, first row {rows[0]}, changed after they were written"
+        else:
+            return
+        raise ExgradError(f"The store in {self.path} is {fault}. {_BUILD_AGAIN}")
 
     def create(self) -> None:
         """Begin a store. The index comes first, so that a later build knows the other files as its own."""
         with _reporting(self.path):
-            if taken := [
-                file.name for file in (*map(self._file, self._columns), self.path / _PROBE) if file.exists()
-            ]:
+            files = [*map(self._file, self._columns), self.path / _PROBE]
+            if taken := [file.name for file in files if file.exists()]:
                 raise ExgradError(
                     f"{self.path} holds {taken[0]} but no {_INDEX}, so that file belongs to something else or "
                     "to a damaged store, and building would overwrite it. Choose an empty folder."
@@ -92,50 +96,46 @@ class Folder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._require_room(list(self._columns))
             self._write_index(complete=False, probe=None)
+            self.make_missing_files()
 
-    def replace_broken_files(self) -> None:
+    def make_missing_files(self) -> None:
+        """Empty ones, also in place of those that are broken."""
         with _reporting(self.path):
-            broken = [name for name in self._columns if self.mapped(name) is None]
+            broken = [name for name in self._columns if not self._is_intact(name)]
             self._require_room(broken)
             for name in broken:
                 self._file(name).unlink(missing_ok=True)  # an open store may still map it
                 shape, dtype = self._columns[name]
                 np.lib.format.open_memmap(self._file(name), "w+", dtype, shape)
 
-    def mapped(self, name: str) -> np.memmap[Any, Any] | None:
-        """A column, read-only, or None if its file is missing, cut short or something else."""
-        try:
-            array = np.lib.format.open_memmap(self._file(name), "r")
-        except Exception:  # NumPy parses the header as Python, and so can fail in any way
-            return None
-        fits = (array.shape, array.dtype) == self._columns[name] and array.flags.c_contiguous
-        return array if fits and array.offset == self._offset(name) else None
-
-    def broken_file(self, index: Index) -> str | None:
-        if index.probe is not None and zlib.crc32(self._probe_file()) != index.probe:
+    def broken_file(self) -> str | None:
+        if self._probe_checksum not in (None, zlib.crc32(self._probe_file())):
             return _PROBE
-        return next((self._file(name).name for name in self._columns if self.mapped(name) is None), None)
+        return next((self._file(name).name for name in self._columns if not self._is_intact(name)), None)
 
-    def probe(self) -> Probe:
-        return Probe.loaded(self._probe_file())
+    def probe(self) -> Probe | None:
+        return None if self._probe_checksum is None else Probe.loaded(self._probe_file())
 
-    def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        (size, *row), dtype = self._columns[name]
-        count, width = (size if stop is None else stop) - start, math.prod(row)
+    def records(self) -> Records:
+        """The sketches are mapped, and the other columns are in memory."""
+        small = {name: np.array(self.mapped(name)) for name in _SMALL_COLUMNS}
+        return small | {"sketches": self.mapped("sketches")}
+
+    def mapped(self, name: str) -> np.memmap[Any, Any]:
         with _reporting(self.path):
-            offset = self._offset(name) + start * width * dtype.itemsize
-            return np.fromfile(self._file(name), dtype, count * width, offset=offset).reshape(count, *row)
+            return np.lib.format.open_memmap(self._file(name), "r")
 
     def whole_rows(self) -> NDArray[np.bool_]:
-        size, whole = self.about.size, []
+        whole = np.zeros(self.about.size, bool)
         step = max(1, min(2**16, BLOCK_BYTES // (4 * self.about.sketch_dim)))
-        for start in range(0, size, step):
-            stop = min(size, start + step)
-            columns = {name: self.read(name, start, stop) for name in self._columns}
-            whole.append(columns["checksums"] == self._checksums(np.arange(start, stop), columns))
-        return np.concatenate(whole)
+        for start in range(0, len(whole), step):
+            records = {name: self.mapped(name)[start : start + step] for name in self._columns}
+            rows = start + np.arange(len(records["checksums"]))
+            whole[rows] = records["checksums"] == self._checksums(rows, records)
+        return whole
 
-    def write(self, rows: NDArray[np.int64], columns: Columns) -> None:
+    def write(self, rows: NDArray[np.int64], columns: Records) -> None:
+        """Not through a map, where a full disk would kill the process."""
         columns = columns | {"checksums": self._checksums(rows, columns)}
         starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)  # of runs of adjacent rows
         with _reporting(self.path):
@@ -156,25 +156,30 @@ class Folder:
                     draft.write_bytes(saved)
             self._write_index(complete=True, probe=zlib.crc32(saved) if saved else None)
 
+    def _is_intact(self, name: str) -> bool:
+        """False if a column's file is missing, cut short or something else."""
+        try:
+            array = self.mapped(name)
+        except Exception:  # NumPy parses the header as Python, and so can fail in any way
+            return False
+        fits = (array.shape, array.dtype) == self._columns[name] and array.flags.c_contiguous
+        return fits and array.offset == self._offset(name)
+
     def _probe_file(self) -> bytes:
         with _reporting(self.path):
             return (self.path / _PROBE).read_bytes() if (self.path / _PROBE).exists() else b""
 
-    def _checksums(self, rows: NDArray[np.int64], columns: Columns) -> NDArray[np.int64]:
-        small = [rows, *(columns[name] for name in ("norms", "losses", "classes", "digests"))]
+    def _checksums(self, rows: NDArray[np.int64], columns: Records) -> NDArray[np.int64]:
+        small = [rows, *(columns[name] for name in _SMALL_COLUMNS)]
         joined = np.concatenate([np.ascontiguousarray(values[:, None]).view(np.uint8) for values in small], 1)
         return hash_rows([joined, columns["sketches"]], len(rows), _checksum(self.about)) + _WRITTEN
 
     def _write_index(self, complete: bool, probe: int | None) -> None:
-        fields = {name: value for name, value in self.about._asdict().items() if name != "origin"}
-        index = {
-            "format_version": FORMAT_VERSION,
-            "complete": complete,
-            "checksum": _checksum(self.about),
-            "probe": probe,
-        }
+        index = {"format_version": FORMAT_VERSION, "complete": complete, "checksum": _checksum(self.about)}
+        index |= {"probe": probe, **self.about._asdict(), **self.about.origin._asdict()}
+        del index["origin"]
         with replacing(self.path / _INDEX) as (draft,):
-            draft.write_text(json.dumps(index | fields | self.about.origin._asdict(), indent=1), "utf-8")
+            draft.write_text(json.dumps(index, indent=1), "utf-8")
 
     def _require_room(self, names: list[str]) -> None:
         if (needed := sum(map(self._bytes, names))) > (free := shutil.disk_usage(self.path).free):

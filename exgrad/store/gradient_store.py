@@ -1,7 +1,7 @@
 """`GradientStore`: how one is built, opened and read."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,16 +13,15 @@ from torch import Tensor, nn
 
 from exgrad.checks import require_count, require_memory
 from exgrad.data import Data, Group, Loss, Runner
-from exgrad.data.layers import Layer, chosen_parameters
+from exgrad.data.layers import Layers, chosen_parameters
 from exgrad.errors import ExgradError
 from exgrad.store.building import build_in_folder, build_in_memory
-from exgrad.store.folder import BLOCK_BYTES, Folder, folder_path, read_index
+from exgrad.store.folder import BLOCK_BYTES, Folder, folder_path
 from exgrad.store.origin import Origin
 from exgrad.store.probe import Probe
-from exgrad.store.rows import Columns, Description
+from exgrad.store.rows import Description, Records
+from exgrad.store.sketches import require_same_map
 from exgrad.streaming import Shards
-
-_BUILD_AGAIN = "Call GradientStore.build again with the same arguments, which computes only what is missing."
 
 
 class GradientStore:
@@ -42,29 +41,13 @@ class GradientStore:
 
     def __init__(self, folder: str | os.PathLike[str], *, verify: bool = True) -> None:
         path = folder_path(folder)
-        if (index := read_index(path)) is None:
+        if (files := Folder.open(path)) is None:
             raise ExgradError(
                 f"{path} holds no gradient store: it has no store.json. Check the path, which all ranks must share, "
                 "or make one with GradientStore.build(model, data, folder)."
             )
-        if not index.is_complete:
-            raise ExgradError(
-                f"The store in {path} is incomplete: its build stopped or is still running. {_BUILD_AGAIN}"
-            )
-        files = Folder(path, index.about)
-        if broken := files.broken_file(index):
-            raise ExgradError(
-                f"The store in {path} is damaged: {broken} is missing, unreadable, cut short or "
-                f"replaced. {_BUILD_AGAIN}"
-            )
-        if verify and len(rows := np.flatnonzero(~files.whole_rows())):
-            raise ExgradError(
-                f"The store in {path} is damaged: {len(rows)} of its rows, first row {rows[0]}, changed after they "
-                f"were written. {_BUILD_AGAIN}"
-            )
-        columns = {name: files.read(name) for name in ("norms", "losses", "classes", "digests")}
-        columns["sketches"] = np.load(path / "sketches.npy", "r")
-        self._adopt(index.about, columns, None if index.probe is None else files.probe(), path)
+        files.require_whole(verify)
+        self._adopt(files.about, files.records(), files.probe(), path)
 
     @classmethod
     def build(
@@ -74,7 +57,7 @@ class GradientStore:
         folder: str | os.PathLike[str] | None = None,
         *,
         sketch_dim: int = 4096,
-        layers: Layer | Iterable[Layer] | None = None,
+        layers: Layers = None,
         loss: Loss | None = None,
         chunk_size: int | None = None,
         seed: int = 0,
@@ -92,46 +75,27 @@ class GradientStore:
             seed: with `sketch_dim` it fixes the map.
             group: the ranks that share out `data`. Under FSDP2 they are those that the model is sharded over.
         """
-        shards = (
-            Shards([p for p in model.parameters() if p.requires_grad])
-            if isinstance(model, nn.Module)
-            else None
-        )
+        if isinstance(model, nn.Module) and (
+            shards := Shards([p for p in model.parameters() if p.requires_grad])
+        ):
+            group = shards.group
         runner = Runner(
-            model,
-            data,
-            loss=loss,
-            chunk_size=chunk_size,
-            progress=progress,
-            group=shards.group if shards else group,
-            ordered=True,
-            seed=seed,
-            description="Sketching",
-            takes_sharded=True,
+            model, data, loss, chunk_size, seed, progress, group, ordered=True, takes_sharded=True
         )
+        runner.description = "Sketching"
         with runner.measuring():
             path = None if folder is None else folder_path(folder)
             parameters = chosen_parameters(runner.model, layers)
             dtype = "float64" if any(p.dtype == torch.float64 for p in parameters.values()) else "float32"
-            entries, origin = sum(map(torch.numel, parameters.values())), Origin.of(runner.model, parameters)
-            mine = Description(
-                runner.size, require_count(sketch_dim, "sketch_dim"), int(seed), dtype, entries, origin
-            )
-            everyone = runner.ranks.gather_objects((mine, path is None))
-            if (
-                len({(d.sketch_dim, d.seed, *d.origin.parameters, in_memory) for d, in_memory in everyone})
-                > 1
-            ):
-                raise ExgradError(
-                    "The ranks would sketch their shares in different ways, which cannot be compared. "
-                    "Pass the same folder, sketch_dim, layers and seed on every rank."
-                )
-            about = everyone[0][0]
+            entries = sum(map(torch.numel, parameters.values()))
+            sketch_dim = require_count(sketch_dim, "sketch_dim")
+            require_same_map(runner.ranks, sketch_dim, seed, parameters, path is None)
+            origin = Origin.of(runner.model, parameters)
+            mine = Description(runner.size, sketch_dim, int(seed), dtype, entries, origin)
+            about = runner.ranks.gather_objects(mine)[0]
             if path is None:
-                store = cls.__new__(cls)
-                store._adopt(
-                    about, build_in_memory(runner, parameters, about), Probe.of(runner, parameters), None
-                )
+                store, records = cls.__new__(cls), build_in_memory(runner, parameters, about)
+                store._adopt(about, records, Probe.of(runner, parameters), None)
                 return store
             about = build_in_folder(runner, parameters, about, path)
             store = cls(path, verify=False)
@@ -141,13 +105,13 @@ class GradientStore:
                 )
             return store
 
-    def _adopt(self, about: Description, columns: Columns, probe: Probe | None, folder: Path | None) -> None:
+    def _adopt(self, about: Description, records: Records, probe: Probe | None, folder: Path | None) -> None:
         self.folder = folder
-        self.sketches: NDArray[Any] = columns["sketches"]
+        self.sketches: NDArray[Any] = records["sketches"]
         self.sketches.setflags(write=False)
-        self.norms, self.losses = torch.from_numpy(columns["norms"]), torch.from_numpy(columns["losses"])
+        self.norms, self.losses = torch.from_numpy(records["norms"]), torch.from_numpy(records["losses"])
         self._about, self._origin, self._probe = about, about.origin, probe
-        self._classes, self._digests = torch.from_numpy(columns["classes"]), columns["digests"]
+        self._classes, self._digests = torch.from_numpy(records["classes"]), records["digests"]
 
     def __len__(self) -> int:
         return self._about.size
@@ -167,15 +131,10 @@ class GradientStore:
     def _second_moment(self) -> Tensor:
         """The mean of s_i s_iᵀ, in float64. It costs far more than a search, so it is kept."""
         dim = self._about.sketch_dim
-        subject, remedy = (
-            "The sketches' curvature",
-            "Pass curvature=None, or build a store with a smaller sketch_dim.",
-        )
-        require_memory(4 * 8 * dim**2, torch.device("cpu"), subject, remedy)
+        remedy = "Pass curvature=None, or build a store with a smaller sketch_dim."
+        require_memory(4 * 8 * dim**2, torch.device("cpu"), "The sketches' curvature", remedy)
         total = torch.zeros(dim, dim, dtype=torch.float64)
         for _, block in self.chunks():
-            wide = block.double().numpy()
-            total += torch.from_numpy(
-                wide.T @ wide
-            )  # NumPy knows that this is symmetric, and does half the work
+            wide = block.double().numpy()  # NumPy knows that the product is symmetric, and does half the work
+            total += torch.from_numpy(wide.T @ wide)
         return total.div_(len(self))

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from torch import Tensor, nn
 
 from exgrad.checks import describe
-from exgrad.data.layers import Layer, chosen_parameters, unwrapped
+from exgrad.data.layers import Layers, chosen_parameters, unwrapped
 from exgrad.data.sources import fingerprint
 from exgrad.errors import ExgradError
 
@@ -19,7 +19,7 @@ class Origin(NamedTuple):
     def of(cls, model: nn.Module, parameters: Mapping[str, Tensor]) -> Self:
         return cls(_hash(model), list(parameters))
 
-    def require(self, model: nn.Module, layers: Layer | Iterable[Layer] | None, subject: str) -> None:
+    def require(self, model: nn.Module, layers: Layers, subject: str) -> None:
         """Raise unless `model` has these weights, and `layers`, if given, means these parameters."""
         if not isinstance(model, nn.Module):
             raise ExgradError(f"model is {describe(model)}. Pass the torch.nn.Module that was measured.")

@@ -1,7 +1,6 @@
 """A made-up batch, and what a model and its loss gave for it. Weights alone do not tell a forward pass."""
 
 import io
-from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -13,7 +12,7 @@ from exgrad.data import Loss, Runner
 from exgrad.data.batch import Pair, count_rows, leaves, map_leaves
 from exgrad.errors import ExgradError
 from exgrad.store.rows import gradients_differ, losses_differ, rounding_of
-from exgrad.store.sketches import sketches_and_norms
+from exgrad.store.sketches import Parameters, sketches_and_norms
 
 _EXAMPLES, _SOURCES = 8, 32  # so many are made, from the entries of so many real ones
 _OUTPUTS_KEPT, _SKETCH_DIM = 1021, 16
@@ -28,7 +27,7 @@ class Probe(NamedTuple):
     rounding: float
 
     @classmethod
-    def of(cls, runner: Runner, parameters: Mapping[str, Tensor]) -> Self | None:
+    def of(cls, runner: Runner, parameters: Parameters) -> Self | None:
         """None if the data is not tensors with a row per example, or the model refuses them mixed, or is random."""
         inputs, targets, rows = runner.any_batch(_SOURCES)
         count = min(_EXAMPLES, len(rows), max(runner.ranks.gather_objects(runner.largest_batch)))
@@ -42,12 +41,7 @@ class Probe(NamedTuple):
         return None if first._difference(again) else first
 
     def require(
-        self,
-        model: nn.Module,
-        parameters: Mapping[str, Tensor],
-        loss: Loss | None,
-        with_loss: bool,
-        subject: str,
+        self, model: nn.Module, parameters: Parameters, loss: Loss | None, with_loss: bool, subject: str
     ) -> None:
         """Raise unless `model` gives the same. Gradients are compared if there are `parameters`."""
         runner = Runner(model, self[:2], loss=loss)
@@ -64,7 +58,7 @@ class Probe(NamedTuple):
         return cls(**torch.load(io.BytesIO(saved), weights_only=True))
 
     @classmethod
-    def _run(cls, runner: Runner, pair: Pair, parameters: Mapping[str, Tensor], with_loss: bool) -> Self:
+    def _run(cls, runner: Runner, pair: Pair, parameters: Parameters, with_loss: bool) -> Self:
         batch = runner.as_batch(deepcopy(pair), torch.arange(count_rows(pair)))  # a model may write into it
         outputs = runner.outputs(batch.inputs, batch.targets)
         losses = runner.losses(outputs, batch).detach().cpu() if with_loss else torch.empty(0)
@@ -73,9 +67,9 @@ class Probe(NamedTuple):
         places = torch.arange(_OUTPUTS_KEPT, device="cpu")
         entries = entries[places * len(entries) // _OUTPUTS_KEPT].nan_to_num(neginf=0)
         mixture = (entries * places.double().square().cos().to(entries)).sum(0, keepdim=True)
-        gradient = (
-            sketches_and_norms(mixture, parameters, _SKETCH_DIM, 0)[0].cpu() if parameters else torch.empty(0)
-        )
+        gradient = torch.empty(0)
+        if parameters:
+            gradient = sketches_and_norms(mixture, parameters, _SKETCH_DIM, 0)[0].cpu()
         return cls(*pair, losses, entries.detach().cpu().double(), gradient, rounding_of(found))
 
     def _difference(self, new: "Probe") -> str | None:

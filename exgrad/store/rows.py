@@ -1,7 +1,7 @@
 """What a store holds of each example, and how that is computed."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from exgrad.data import Batch
 from exgrad.data.batch import leaves
-from exgrad.data.sources import fingerprint
+from exgrad.data.sources import as_bytes, fingerprint
 from exgrad.store.origin import Origin
-from exgrad.store.sketches import sketches_and_norms
+from exgrad.store.sketches import Parameters, sketches_and_norms
 
-Columns: TypeAlias = dict[str, NDArray[Any]]  # each with one row per example
+Records: TypeAlias = dict[str, NDArray[Any]]  # by column, each with one row per example
 NO_CLASS = -1
 
 
@@ -40,23 +40,18 @@ class Description(NamedTuple):
         }
 
 
-def measure(
-    batch: Batch, losses: Tensor, parameters: Mapping[str, Tensor] | None, about: Description
-) -> Columns:
+def measure(batch: Batch, losses: Tensor, parameters: Parameters | None, about: Description) -> Records:
     """Without `parameters`, only the columns that need no gradients."""
     found = {"losses": losses}
     if parameters is not None:
-        sketches, found["norms"] = sketches_and_norms(
-            losses, parameters, about.sketch_dim, about.seed, "kronecker"
-        )
-        found["sketches"] = F.pad(sketches, (0, about.sketch_dim - sketches.shape[1]))
+        dim = about.sketch_dim
+        sketches, found["norms"] = sketches_and_norms(losses, parameters, dim, about.seed, "kronecker")
+        found["sketches"] = F.pad(sketches, (0, dim - sketches.shape[1]))
+    if not len(batch.rows):  # it only kept this rank in step with the others
+        return {}
     dtype = getattr(torch, about.dtype)
-    columns = {name: values.detach().cpu().to(dtype).numpy() for name, values in found.items()}
-    return (
-        columns | {"classes": classes_of(batch).numpy(), "digests": digests_of(batch)}
-        if len(batch.rows)
-        else {}
-    )
+    records = {name: values.detach().cpu().to(dtype).numpy() for name, values in found.items()}
+    return records | {"classes": classes_of(batch).numpy(), "digests": digests_of(batch)}
 
 
 def rounding_of(results: Iterable[Any]) -> float:
@@ -66,9 +61,8 @@ def rounding_of(results: Iterable[Any]) -> float:
     dtypes = {tensor.dtype for tensor in tensors}
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         dtypes.add(torch.get_autocast_dtype(device))
-    return max(
-        2**-10 if dtype == torch.float32 and device == "cuda" else torch.finfo(dtype).eps for dtype in dtypes
-    )
+    is_tf32 = torch.float32 in dtypes and device == "cuda"
+    return max(2**-10 if is_tf32 else 0, *(torch.finfo(dtype).eps for dtype in dtypes))
 
 
 def losses_differ(new: Tensor, stored: Tensor, rounding: float) -> Tensor:
@@ -80,9 +74,8 @@ def losses_differ(new: Tensor, stored: Tensor, rounding: float) -> Tensor:
 
 def gradients_differ(new: Tensor, stored: Tensor, rounding: float) -> bool:
     """Rounding moves them by more than it does losses, since it can switch a ReLU."""
-    return (
-        not (new.double() - stored.double()).norm() <= max(0.02, 3 * rounding**0.5) * stored.double().norm()
-    )
+    allowed = max(0.02, 3 * rounding**0.5) * stored.double().norm()
+    return not (new.double() - stored.double()).norm() <= allowed
 
 
 def classes_of(batch: Batch) -> Tensor:
@@ -102,17 +95,13 @@ def classes_of(batch: Batch) -> Tensor:
 
 def digests_of(batch: Batch) -> NDArray[np.int64]:
     """A hash of each example's inputs and targets, as this batch pads them."""
-    count, found = len(batch.rows), list(leaves((batch.inputs, batch.targets)))
-    by_row = [
-        isinstance(leaf, Tensor) and leaf.shape[:1] == (count,) and not leaf.is_nested for leaf in found
-    ]
-    shared = fingerprint(leaf for leaf, has_rows in zip(found, by_row, strict=True) if not has_rows)
-    arrays = [
-        leaf.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy().reshape(count, -1)
-        for leaf, has_rows in zip(found, by_row, strict=True)
-        if has_rows and leaf.numel()
-    ]
-    return hash_rows(arrays, count, zlib.crc32(shared))
+    count, arrays, shared = len(batch.rows), [], []
+    for leaf in leaves((batch.inputs, batch.targets)):
+        if not isinstance(leaf, Tensor) or leaf.is_nested or leaf.shape[:1] != (count,):
+            shared.append(leaf)
+        elif leaf.numel():
+            arrays.append(as_bytes(leaf))
+    return hash_rows(arrays, count, zlib.crc32(fingerprint(shared)))
 
 
 def hash_rows(arrays: list[NDArray[Any]], count: int, start: int) -> NDArray[np.int64]:

@@ -7,14 +7,14 @@ the rate is lr times a known factor for momentum.
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from exgrad.errors import ExgradError, warn
 from exgrad.sharpness.flat import FlatWeights
-from exgrad.sharpness.monitor.hessian import Product, Tree
+from exgrad.sharpness.monitor.hessian import LastingProducts, passing_product
 from exgrad.sharpness.preconditioner import Options, preconditioner
 from exgrad.solvers import Limits, Operators, largest_eigenpairs
 
@@ -22,24 +22,20 @@ from exgrad.solvers import Limits, Operators, largest_eigenpairs
 _LIMITS = Limits(rtol=0.02, max_steps=100)
 
 
-class BatchHessian(NamedTuple):
+class BatchHessian:
     """Σ H_i of this rank's examples of one batch, and the optimizer as it stood then."""
 
-    weights: FlatWeights
-    examples: int
-    product: Product | None
-    step_size: "StepSize | None"
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         losses: Tensor,
         weights: FlatWeights,
-        make_product: Callable[[Tensor, Tree], Product],
+        lasting: LastingProducts | None,
         optimizer: Optimizer | None,
-    ) -> "BatchHessian":
-        product = make_product(losses, weights.parameters) if len(losses) else None
-        return cls(weights, len(losses), product, None if optimizer is None else StepSize(optimizer, weights))
+    ) -> None:
+        make_product = passing_product if lasting is None else lasting.of
+        self.weights, self.examples = weights, len(losses)
+        self.product = make_product(losses, weights.parameters) if len(losses) else None
+        self.step_size = None if optimizer is None else StepSize(optimizer, weights)
 
 
 class StepSize:
@@ -51,13 +47,14 @@ class StepSize:
         self.scale = self._gain = None
         with suppress(ExgradError):
             self.scale = preconditioner(optimizer, weights)
-            self._gain = next(
-                filter(None, (_GAINS.get(kind.__name__) for kind in type(optimizer).__mro__)), None
-            )
+            known = [kind.__name__ for kind in type(optimizer).__mro__ if kind.__name__ in _GAINS]
+            self._gain = _GAINS[known[0]] if known else None
         if self._gain is None:
+            unknown = "preconditioned_sharpness, " if self.scale is None else ""
             warn(
-                f"stability_bound is NaN, since none is known for {type(optimizer).__name__}. There is one for "
-                f"{', '.join(_GAINS)} and their subclasses, if they hold the model's own parameters.",
+                f"{unknown}stability_ratio and stability_bound are NaN, since none is known for "
+                f"{type(optimizer).__name__}. They are for {', '.join(_GAINS)} and their subclasses, if these hold "
+                "the model's own parameters.",
                 UserWarning,
             )
         options = {
@@ -65,13 +62,15 @@ class StepSize:
             for group in (optimizer.param_groups if self._gain else ())
             for p in group["params"]
         }
-        self._options = [options.get(p) for p in weights.parameters.values()]
+        self._options = {name: options.get(p) for name, p in weights.parameters.items()}
 
-    def rates(self, batch_size: int) -> list[float] | None:
+    def rates(self, batch_size: int) -> dict[str, float] | None:
         """For each parameter."""
-        if self._gain is None:
+        if (gain := self._gain) is None:
             return None
-        return [float(own["lr"] * self._gain(own, batch_size)) if own else 0.0 for own in self._options]
+        return {
+            name: own["lr"] * gain(own, batch_size) if own else 0.0 for name, own in self._options.items()
+        }
 
 
 def edge_readings(batches: list[BatchHessian], starts: dict[str, Any]) -> dict[str, float]:
@@ -101,13 +100,11 @@ def edge_readings(batches: list[BatchHessian], starts: dict[str, Any]) -> dict[s
     if step.scale is not None and math.isfinite(sharpness):
         preconditioned = sharpness if (step.scale == 1).all() else top("preconditioned", step.scale)
         if (rates := step.rates(count)) is not None:
-            roots = (
-                weights.spread(dict(zip(weights.parameters, rates, strict=True))).sqrt() * step.scale
-            )  # R^½
+            roots = weights.spread(rates).sqrt() * step.scale  # R^½
             # If H has no negative curvature and v is its top eigenvector, λmax(R·H) ≥ λ·vᵀRv.
             bound = float(2 / (roots * starts["sharpness"]).square().sum())
-            is_one_rate = len(set(rates)) == 1
-            ratio = (preconditioned * rates[0] if is_one_rate else top("by rate", roots)) / 2
+            rate, *others = set(rates.values())
+            ratio = float(top("by rate", roots) if others else preconditioned * rate) / 2
     return {
         "sharpness": sharpness,
         "stability_bound": bound,

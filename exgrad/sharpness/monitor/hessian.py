@@ -41,21 +41,18 @@ class LastingProducts:
             if slopes:
                 slope = torch.stack([slope.to(losses.device) for slope in slopes]).sum(0, keepdim=True)
                 product = gradients(slope, parameters, create_graph=True).sum()
-        size = sum(
-            self._copies.pop(key)[1].nbytes for key in list(self._copies) if key[0] not in self._shared
-        )
+        own = [key for key in self._copies if key[0] not in self._shared]
+        size = sum(self._copies.pop(key)[1].nbytes for key in own)
         self._batches -= 1
         remedy = "Leave out sharpness_every, and call top_eigenvalue on the step's examples."
         require_memory(self._batches * size, torch.device("cpu"), "The Hessian of the whole step", remedy)
-        return partial(
-            _transposed, {name: part for name, part in product.items() if part.requires_grad}, zeros
-        )
+        varying = {name: part for name, part in product.items() if part.requires_grad}
+        return partial(_transposed, varying, zeros)
 
     def _pack(self, tensor: Tensor) -> tuple[Tensor, torch.device]:
         tensor = tensor.detach()
-        if (
-            tensor.layout != torch.strided or self._shared.get(_address(tensor)) is False
-        ):  # frozen weights stay
+        # Frozen weights stay where they are.
+        if tensor.layout != torch.strided or self._shared.get(_address(tensor)) is False:
             return tensor, tensor.device
         if not tensor.any():  # as is all that depends on v
             return tensor.new_zeros(()).expand_as(tensor), tensor.device
@@ -63,9 +60,8 @@ class LastingProducts:
         if key not in self._copies:  # the whole storage, which its other views then share
             whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
             self._copies[key] = tensor, whole.to("cpu", copy=True)
-        return self._copies[key][1].as_strided(
-            tensor.shape, tensor.stride(), tensor.storage_offset()
-        ), tensor.device
+        view = self._copies[key][1].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return view, tensor.device
 
 
 def _transposed(product: Tree, by: Tree, vector: Tree) -> Tree:

@@ -15,22 +15,22 @@ if TYPE_CHECKING:
 
 class History:
     def __init__(self, state: Mapping[str, Tensor] | None = None) -> None:
-        self._columns = {
-            key: array("d", column.tolist()) for key, column in (state or {"step": torch.ones(0)}).items()
-        }
+        columns = state or {"step": torch.ones(0)}
+        self._columns = {key: array("d", column.tolist()) for key, column in columns.items()}
 
     def append(self, readings: Mapping[str, float]) -> None:
-        length, values = len(self._columns["step"]), dict(readings)
-        self._columns |= {key: array("d", [math.nan]) * length for key in values if key not in self._columns}
+        length = len(self._columns["step"])
+        self._columns |= {
+            key: array("d", [math.nan]) * length for key in readings if key not in self._columns
+        }
         for key, column in self._columns.items():
-            column.append(values.get(key, math.nan))
+            column.append(readings.get(key, math.nan))
 
     def frame(self) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.DataFrame({key: np.array(column) for key, column in self._columns.items()}).astype(
-            {"step": int}
-        )
+        columns = {key: np.array(column) for key, column in self._columns.items()}
+        return pd.DataFrame(columns).astype({"step": int})
 
     def state_dict(self) -> dict[str, Tensor]:
         return {key: torch.from_numpy(np.array(column)) for key, column in self._columns.items()}

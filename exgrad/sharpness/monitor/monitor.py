@@ -1,7 +1,7 @@
 """The monitor itself: which steps it measures, and what it keeps of them."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from exgrad.checks import describe, require_count, require_format_version
+from exgrad.checks import describe, require_count, require_state
 from exgrad.data import Group, Ranks, require_same_weights
-from exgrad.data.layers import Layer, chosen_parameters
+from exgrad.data.layers import Layers, chosen_parameters
 from exgrad.eager import eager
 from exgrad.errors import ExgradError, warn
 from exgrad.sharpness.flat import FlatWeights, require_measurable
 from exgrad.sharpness.monitor.edge import BatchHessian, edge_readings
-from exgrad.sharpness.monitor.hessian import LastingProducts, passing_product
+from exgrad.sharpness.monitor.hessian import LastingProducts
 from exgrad.sharpness.monitor.history import History
-from exgrad.sharpness.monitor.noise import RunningNoise
 from exgrad.sharpness.monitor.panel import draw
 from exgrad.sharpness.monitor.readings import Readings
+from exgrad.sharpness.monitor.statistics import RunningNoise
 from exgrad.sharpness.monitor.step import Call, Step
 from exgrad.sharpness.monitor.step_ends import GradientLife, fingerprint, follow_optimizers
 from exgrad.streaming import Shards
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
+_STATE_KEYS = "calls", "history", "noise", "eigenvector", "shapes"
 _EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
 
 
@@ -64,7 +65,7 @@ class Monitor:
         model: nn.Module,
         *,
         every: int = 1,
-        layers: Layer | Iterable[Layer] | None = None,
+        layers: Layers = None,
         accumulation: int = 1,
         horizon: int = 10_000,
         sharpness_every: int | None = None,
@@ -153,11 +154,7 @@ class Monitor:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from where ``state_dict()`` was called."""
-        if not isinstance(state_dict, Mapping):
-            state_dict = {}
-        require_format_version(state_dict.get("format_version"), FORMAT_VERSION, "This state")
-        if not state_dict.keys() >= {"format_version", "calls", "history", "noise", "eigenvector", "shapes"}:
-            raise ExgradError("This is not the state of a monitor. Load the result of Monitor.state_dict().")
+        require_state(state_dict, FORMAT_VERSION, _STATE_KEYS, "Monitor")
         if state_dict["shapes"] != self._shapes():
             raise ExgradError(
                 "This state is that of a monitor of other parameters. Build the model, and pass layers=, as they "
@@ -166,17 +163,14 @@ class Monitor:
         self._catch_up_alone()
         self._step = self._call = self._gradient = None
         self._calls = state_dict["calls"]
-        self._eigenvectors = {
-            "sharpness": state_dict["eigenvector"],
-            **state_dict.get("other_eigenvectors", {}),
-        }
+        self._eigenvectors = dict(
+            state_dict.get("other_eigenvectors", {}), sharpness=state_dict["eigenvector"]
+        )
         self._history = History(state_dict["history"])
         self._noise.load_state_dict(state_dict["noise"])
 
     @eager
-    def _observe(
-        self, losses: Tensor, rows: Tensor | Sequence[int] | None, may_wait: bool
-    ) -> dict[str, float]:
+    def _observe(self, losses: Tensor, rows: Any, may_wait: bool) -> dict[str, float]:
         if not torch.is_grad_enabled():
             return {}
         is_measured = self.will_measure
@@ -206,9 +200,7 @@ class Monitor:
             return Readings(readings, lambda: self._fill(readings))
         return readings
 
-    def _measure(
-        self, step: Step, trainable: dict[str, Tensor], losses: Tensor, rows: Tensor | Sequence[int] | None
-    ) -> Call:
+    def _measure(self, step: Step, trainable: dict[str, Tensor], losses: Tensor, rows: Any) -> Call:
         ranks = self._ranks
         with ranks.together():
             call = Call(losses, rows, self._watched(trainable), self._mixing)
@@ -217,13 +209,14 @@ class Monitor:
                 self._weights_compared = True
             step.readings = {}
             if self._wants_sharpness(step.number):
-                weights = FlatWeights(trainable, ranks)
-                if self._accumulation == 1:
-                    hessian = BatchHessian.of(losses, weights, passing_product, self._optimizer)
-                    step.readings |= edge_readings([hessian], self._eigenvectors)
-                else:
+                if self._accumulation > 1:
                     step.lasting = step.lasting or LastingProducts(self._model, self._accumulation)
-                    call.hessian = BatchHessian.of(losses, weights, step.lasting.of, self._optimizer)
+                call.hessian = BatchHessian(
+                    losses, FlatWeights(trainable, ranks), step.lasting, self._optimizer
+                )
+                if self._accumulation == 1:  # now, since the backward pass frees the graph
+                    step.readings |= edge_readings([call.hessian], self._eigenvectors)
+                    call.hessian = None
         self._noise.move_to(ranks.gather_objects(self._weights)[0])
         return call
 
@@ -262,7 +255,10 @@ class Monitor:
             self._step = Step(number) if self._measures(number) else None
         if call is not None and self._step is not None:
             try:
-                self._step.add(call, is_stale=not call.stream.is_done and self._has_moved())
+                if not call.stream.is_done and self._has_moved():
+                    call.stream.cancel()
+                    raise ExgradError("The weights moved before a backward pass came through its losses.")
+                self._step.add(call)
             except ExgradError as error:
                 self._may_wait = False
                 warn(f"The monitor has left out one batch, and now takes its own pass. {error}", UserWarning)
@@ -277,11 +273,14 @@ class Monitor:
             return
         readings = step.readings
         readings["step"] = float(step.number)
-        if step.sample is not None and (sample := step.sample.joined(self._ranks)).count:
+        sample = step.sample(self._ranks) if step.tables else None
+        if sample is not None and len(sample.losses):
             self._noise.add(sample)
             if self._wants_sharpness(step.number) and None not in step.hessians:
                 readings |= edge_readings([*filter(None, step.hessians)], self._eigenvectors)
-            readings |= sample.readings() | self._noise.readings(sample.count)
+            readings |= sample.readings() | self._noise.readings(len(sample.losses))
+        elif sample is not None:  # as a Poisson draw may be
+            readings["examples"] = 0.0
         self._history.append(readings)
 
     def _measures(self, step: int) -> bool:

@@ -18,9 +18,7 @@ _LAYER = "noise_scale/"
 
 def draw(history: "pd.DataFrame") -> "Figure":
     if "noise_scale" not in history:
-        raise ExgradError(
-            "No step has been measured, so there is nothing to plot. Call observe(losses) first."
-        )
+        raise ExgradError("No step has been measured, so there is nothing to plot. Call observe first.")
     pyplot = require("matplotlib.pyplot", extra="plot")
     table = history.set_index("step").replace([np.inf, -np.inf], np.nan)
     figure: Figure = pyplot.figure(figsize=(12, 6.4), layout="constrained")
@@ -58,7 +56,7 @@ def _lines(
 
 
 def _layers(ax: "Axes", table: "pd.DataFrame") -> None:
-    latest = table[table["examples"].notna()].iloc[-1]
+    latest = table[table["examples"] > 0].iloc[-1]
     scales = latest[[key for key in table if key.startswith(_LAYER)]]
     names = [key.removeprefix(_LAYER) for key in scales.index]
     ax.plot(scales.to_numpy(), range(len(names)), "o", markersize=4)

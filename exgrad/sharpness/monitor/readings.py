@@ -7,7 +7,11 @@ from typing import Any
 
 
 class Readings(UserDict[str, float], dict[str, float]):  # type: ignore[misc]
-    """``found``, once ``fill()`` has completed it. It is a dict too, as ``json`` and loggers take nothing else."""
+    """``found``, once ``fill()`` has completed it.
+
+    A plain dict would not do, since it cannot tell that it is read before the pass. Nor would a plain mapping, which
+    ``json`` and loggers refuse. ``UserDict`` leads every read through ``data``.
+    """
 
     def __init__(self, found: dict[str, float], fill: Callable[[], None]) -> None:
         dict.__init__(self, found)

@@ -316,7 +316,7 @@ def test_a_bad_example_is_named_and_kept_out_of_the_averages():
         found.append(monitor.observe(losses := losses_of(model, batch)))
         losses.sum().backward()
     assert found[1]["largest_row/1"] == 5 and math.isnan(found[1]["norm/max"])
-    assert found[1]["noise"] == found[0]["noise"] and found[2] == {"step": 2}
+    assert found[1]["noise"] == found[0]["noise"] and found[2] == {"step": 2, "examples": 0}
     assert found[3]["noise"] > 0 and found[3]["sharpness"] > 0
 
 
@@ -403,7 +403,7 @@ def test_bad_calls_are_refused_and_do_not_count():
         (partial(monitor.observe, losses_of(network(), DATA[0])), "another model"),
         (partial(monitor.observe, losses, range(7)), "rows"),
         (partial(monitor.observe, losses, torch.rand(8)), "rows"),
-        (partial(monitor.load_state_dict, model.state_dict()), "not the state of a monitor"),
+        (partial(monitor.load_state_dict, model.state_dict()), "not the state of a Monitor"),
         (partial(monitor.load_state_dict, state | {"format_version": 2}), "newer release"),
         (partial(Monitor(model, layers="1").load_state_dict, state), "other parameters"),
     ]:
