@@ -1,7 +1,10 @@
 """A progress bar on standard error."""
 
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+PATIENCE_SECONDS = 3.0
 
 
 @contextmanager
@@ -26,3 +29,23 @@ def progress_bar(
     with Progress(console=console, transient=console.is_terminal, redirect_stdout=False) as bar:
         task = bar.add_task(escape(description), total=total)
         yield lambda amount=1: bar.advance(task, amount)
+
+
+@contextmanager
+def patient_bar(description: str, total: float | None = None) -> Iterator[Callable[..., None]]:
+    """A `progress_bar` that appears only once it is clear that the work takes long."""
+    start, done, shown = time.monotonic(), 0, None
+
+    def advance(amount: int = 1) -> None:
+        nonlocal done, shown
+        done += amount
+        elapsed = time.monotonic() - start
+        remaining = elapsed * (1 if total is None else total / max(1, done) - 1)
+        if shown:
+            shown(amount)
+        elif elapsed > PATIENCE_SECONDS / 3 and remaining > PATIENCE_SECONDS:
+            shown = stack.enter_context(progress_bar(description, total))
+            shown(done)
+
+    with ExitStack() as stack:
+        yield advance

@@ -6,128 +6,110 @@ that is diagonal at that activation, and so one signed column per unit for the l
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from math import prod
 from typing import NamedTuple
 
 from torch import Tensor
 
 from exgrad.capture import Capture
-from exgrad.curvature.hessian_sqrt import exact_columns, sqrt_of
-from exgrad.curvature.local_hessians import (
-    CurvedInput,
-    closed_form_input,
-    curved_nodes,
-    has_saved_jacobian,
-    local_hessians,
-)
-from exgrad.curvature.matrices import DiagonalPart, Matrices, columns_per_pass, diagonal_of_columns
-from exgrad.curvature.plan import Stage
-from exgrad.curvature.progress import Progress
+from exgrad.curvature.cost import Advance, Stage, chunks, columns_per_pass
+from exgrad.curvature.local_hessians import CurvedInput, closed_form_input, curved_nodes, local_hessians
+from exgrad.curvature.matrices import Matrices
+from exgrad.curvature.summands import Summand, signed_squares
 from exgrad.einsum.operands import map_operand
 from exgrad.einsum.sums import EinsumSum
-from exgrad.graph.topology import positions_in
-from exgrad.ops.base import LocalHessian
+from exgrad.graph.nodes import LEAF
+from exgrad.graph.passes import is_hooked
+from exgrad.graph.topology import Edge, positions_in
+from exgrad.ops.base import OPS, SHARED, LocalHessian
 
 
-class _Summand(NamedTuple):
-    """One curved node's Jᵀ·Z·J."""
+def closed_form_stages(matrices: Matrices, capture: Capture, ones: Tensor) -> tuple[list[Stage], list[int]]:
+    """With the positions of the parameters that they leave out."""
+    curved, everything = curved_nodes(capture.graph), (1 << len(matrices.leaves)) - 1
+    inputs, covered, uncurved = {}, everything, everything
+    for node_id, targets in curved.items():
+        uncurved &= ~targets
+        if given := closed_form_input(capture, node_id, targets):
+            inputs[node_id] = given
+        else:
+            covered &= ~targets
+    inputs = {node_id: given for node_id, given in inputs.items() if curved[node_id] & covered}
+    # A column for each entry of the parameters may be less work.
+    entries = sum(matrices.leaves[at].size for at in positions_in(covered))
+    if sum(given.size for given in inputs.values()) > matrices.count * entries:
+        covered, inputs = uncurved, {}
+    stages = []
+    for node_id, local in local_hessians(capture, ones, inputs).items():
+        node = ClosedNode(matrices, capture, inputs[node_id], local)
+        stages += node.stages(capture.graph.nodes[node_id].name, positions_in(curved[node_id] & covered))
+    return stages, positions_in(everything & ~covered)
 
-    name: str
+
+class ClosedNode(NamedTuple):
+    """The diagonal of one curved node's Jᵀ·Z·J."""
+
+    matrices: Matrices
+    capture: Capture
     given: CurvedInput
     local: LocalHessian
-    direct: dict[int, Capture]  # the parameters of the layer just before it
-    further: list[int]
 
+    def stages(self, name: str, positions: Sequence[int]) -> Iterator[Stage]:
+        below = {at: self._below([at]) for at in positions if self.local.diagonal is not None}
+        if direct := {at: capture for at, capture in below.items() if _has_saved_jacobian(capture)}:
+            work = f"{name}: one for each parameter of the layer before it"
+            yield Stage(work, len(direct), partial(self._directly, direct))
+        if further := [at for at in positions if at not in direct]:
+            work = f"{name}: one for each entry of an example's input"
+            yield Stage(
+                work, self.local.signs.numel() // self.matrices.count, partial(self.by_columns, further)
+            )
 
-class ClosedFormDiagonal:
-    """It covers the parameters at ``positions``."""
+    def by_columns(self, positions: Sequence[int], advance: Advance = lambda _: None) -> Iterator[Summand]:
+        """From a pass for each column of Z's square root."""
+        matrices, below = self.matrices, self._below(positions)
+        sqrt = self.given.sqrt(self.local, matrices.count, matrices.dtype)
+        for chunk in chunks(len(sqrt.signs), columns_per_pass(below, matrices.dtype.itemsize), advance):
+            arrays = matrices.run(below, [sqrt.take(chunk)], positions, columns=True)
+            yield from signed_squares(arrays, sqrt.signs[chunk])
+            del arrays  # or they would lie beside the next ones
 
-    def __init__(self, matrices: Matrices, capture: Capture, ones: Tensor) -> None:
-        self._matrices, self._capture = matrices, capture
-        curved, leaves = curved_nodes(capture.graph), matrices.layout.leaves
-        inputs = {
-            node_id: found
-            for node_id in curved
-            if (found := closed_form_input(capture, node_id, curved[node_id]))
-        }
-        covered = flat = (1 << len(leaves)) - 1
-        for node_id, targets in curved.items():
-            flat &= ~targets
-            covered &= covered if node_id in inputs else ~targets
-        inputs = {node_id: found for node_id, found in inputs.items() if curved[node_id] & covered}
-        # A column for each entry of the parameters may be less work.
-        if sum(given.size for given in inputs.values()) > matrices.count * sum(
-            leaves[at].size for at in positions_in(covered)
-        ):
-            covered, inputs = flat, {}
-        self.positions = set(positions_in(covered))
-        self._summands = []
-        for node_id, local in (local_hessians(capture, ones, inputs) if inputs else {}).items():
-            given, positions = inputs[node_id], positions_in(curved[node_id] & covered)
-            below = {at: self._below(given, [at]) for at in positions if local.diagonal is not None}
-            direct = {at: part for at, part in below.items() if has_saved_jacobian(part)}
-            further = [at for at in positions if at not in direct]
-            self._summands.append(_Summand(capture.graph.nodes[node_id].name, given, local, direct, further))
-
-    def stages(self) -> list[Stage]:
-        stages = []
-        for name, _, local, direct, further in self._summands:
-            if direct:
-                stages.append(Stage(f"{name}: one for each parameter of the layer before it", len(direct)))
-            if further:
-                stages.append(
-                    Stage(
-                        f"{name}: one for each entry of an example's input",
-                        local.signs.numel() // self._matrices.count,
-                    )
-                )
-        return stages
-
-    def parts(self, progress: Progress) -> Iterator[DiagonalPart]:
-        for _, given, local, direct, further in self._summands:
-            for position, below in direct.items():
-                if (part := self._directly(below, local.diagonal, position)) is None:
-                    further = [*further, position]
-                else:
-                    yield part
-                progress.skip(1)
-            if further:
-                yield from diagonal_by_columns(self._matrices, self._capture, given, local, further, progress)
-
-    def _below(self, given: CurvedInput, positions: Sequence[int]) -> Capture:
-        return self._capture.below(given.edge, given.stride, [self._matrices.tensors[at] for at in positions])
-
-    def _directly(self, below: Capture, diagonal: Tensor | None, position: int) -> DiagonalPart | None:
+    def _directly(self, captures: Mapping[int, Capture], advance: Advance) -> Iterator[Summand]:
         """Σ_k Z_kk·J_k² in one pass, for the layer just before an activation: its gradient, with J squared."""
-        assert diagonal is not None
-        gradient = self._matrices.capture(below, [diagonal], [position], columns=False)[position]
-        if (
-            gradient is None
-            or len(gradient.terms) > 1
-            or not isinstance(gradient.terms[0].operands[0], Tensor)
-        ):
-            return None
-        delta, *jacobian = gradient.terms[0].operands
-        squared = [
-            map_operand(part, lambda t: t.square() if t.is_floating_point() else t) for part in jacobian
-        ]
-        return DiagonalPart(
-            position, None, EinsumSum([gradient.terms[0]._replace(operands=(delta, *squared))])
-        )
+        assert self.local.diagonal is not None
+        for position, below in captures.items():
+            gradient = self.matrices.run(below, [self.local.diagonal], [position]).get(position)
+            if gradient and len(gradient.terms) == 1 and isinstance(gradient.terms[0].operands[0], Tensor):
+                delta, *jacobian = gradient.terms[0].operands
+                squared = [
+                    map_operand(j, lambda t: t.square() if t.is_floating_point() else t) for j in jacobian
+                ]
+                yield Summand(
+                    position, None, EinsumSum([gradient.terms[0]._replace(operands=(delta, *squared))])
+                )
+            else:
+                yield from self.by_columns([position])
+            advance(1)
+
+    def _below(self, positions: Sequence[int]) -> Capture:
+        targets = [self.matrices.tensors[at] for at in positions]
+        return self.capture.below(self.given.edge, self.given.stride, targets)
 
 
-def diagonal_by_columns(
-    matrices: Matrices,
-    capture: Capture,
-    given: CurvedInput,
-    local: LocalHessian,
-    positions: Sequence[int],
-    progress: Progress,
-) -> Iterator[DiagonalPart]:
-    """That of one node's Jᵀ·Z·J, from a pass for each column of Z's square root."""
-    dtype = matrices.layout.working
-    columns = exact_columns(sqrt_of(local, given, matrices.count, dtype))
-    below = capture.below(given.edge, given.stride, [matrices.tensors[at] for at in positions])
-    for chunk in progress.over(columns.width, columns_per_pass(below, dtype.itemsize)):
-        seeds, signs = columns.take(chunk)
-        yield from diagonal_of_columns(matrices.capture(below, [seeds], positions, columns=True), signs)
+def _has_saved_jacobian(capture: Capture) -> bool:
+    """Whether each entry of the Jacobian from the graph's one target is a single saved number, or zero or one."""
+    graph, topology = capture.graph, capture.graph.topology
+    if topology.op_types[0] != LEAF or (capture.count > 1 and capture.states[Edge(0, 0)] is not SHARED):
+        return False
+    products = 0
+    for node_id, node in list(enumerate(graph.nodes))[1:]:
+        (slot, edge), *others = topology.inputs[node_id]
+        op = OPS[node.op_type]
+        only_moves = op.view is not None and prod(graph.shape(edge)) == prod(node.shapes[0])
+        if others or not (only_moves or (op.saves_jacobian and op.saves_jacobian(node, slot))):
+            return False
+        products += not only_moves
+    hooked = (is_hooked(graph, edge, capture.targets[0].device) for edge in topology.downwards)
+    return products == 1 and not any(hooked)

@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from exgrad import solvers
 from exgrad.checks import require_count, require_memory
+from exgrad.curvature.cost import CostTable, cost_table
 from exgrad.curvature.estimate import Estimate, estimate_diagonal, estimate_traces
 from exgrad.curvature.frobenius import deflated_estimate, plain_estimate
 from exgrad.curvature.gauss_newton import GaussNewton
 from exgrad.curvature.hessian import Hessians
-from exgrad.curvature.matrices import BOTH, Matrices, Vectors
+from exgrad.curvature.matrices import Matrices
 from exgrad.curvature.mean import MeanCurvature
-from exgrad.curvature.plan import PLANNED, Plan, plan_of
+from exgrad.curvature.summands import BOTH
 from exgrad.eager import eager
 from exgrad.einsum.memory import allocate
-from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
 from exgrad.first_order.gradients import Gradients
-from exgrad.first_order.trees import Leaf, Tree
-from exgrad.flat import FlatSpace
+from exgrad.first_order.trees import Tree
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.freshness import Freshness
+from exgrad.solvers import MAX_BYTES
 
 _FEWEST_VECTORS, _USUAL_VECTORS = 11, 24  # that an iteration holds for each example
-_ESTIMATED = "diagonal", "trace", "fro"
 
 
 class Curvature:
@@ -43,10 +41,11 @@ class Curvature:
     """
 
     def __init__(self, matrices: Matrices, freshness: Freshness) -> None:
-        self._matrices, self._layout, self._freshness = matrices, matrices.layout, freshness
+        self._unchecked, self._layout, self._freshness = matrices, matrices.layout, freshness
+        self._dense_bytes = matrices.count * matrices.layout.size * matrices.dtype.itemsize
 
     def __len__(self) -> int:
-        return self._matrices.count
+        return self._unchecked.count
 
     def __repr__(self) -> str:
         return f"Curvature({len(self)} examples, {self._layout.size} parameter entries)"
@@ -56,9 +55,9 @@ class Curvature:
         """A tree of ``(N, *shape)``: each H_i's diagonal."""
         self._require_room(self._bytes("diagonal"), "The dense result")
         results = self._zeros()
-        for rows, matrices in self._groups():
-            for part in matrices.diagonal():
-                part.add_to(results[part.position][rows], BOTH)
+        for rows, group in self._matrices.groups():
+            for summand in group.diagonal():
+                summand.add_to(results[summand.position][rows], BOTH)
         return self._diagonals(results)
 
     @no_side_effects
@@ -71,7 +70,7 @@ class Curvature:
         {'weight': tensor([25.]), 'bias': tensor([1.])}
         """
         self._require_room(self._bytes("trace"), "The exact trace")
-        traces = torch.cat([group.traces() for _, group in self._groups()])
+        traces = torch.cat([group.traces() for _, group in self._matrices.groups()])
         return self._layout.build(traces.unbind(1)) if per_parameter else traces.sum(1)
 
     @no_side_effects
@@ -84,36 +83,41 @@ class Curvature:
         if kind not in ("fro", "spectral"):
             raise ExgradError(f"kind is {kind!r}. Pass 'fro' or 'spectral'.")
         self._require_room(self._bytes(kind), "The exact norm")
-        norm = _frobenius if kind == "fro" else _spectral
-        results = [
-            torch.cat([norm(group, position) for _, group in self._groups()])
-            for position in (range(len(self._layout.leaves)) if per_parameter else [None])
-        ]
-        return self._layout.build(results) if per_parameter else results[0]
+        groups, everything = [group for _, group in self._matrices.groups()], self._matrices.everything
+
+        def of_block(positions: Sequence[int]) -> Tensor:
+            if kind == "spectral":
+                return torch.cat([group.spectral_norms(positions) for group in groups])
+            return torch.cat([group.squared_frobenius(positions) for group in groups]).clamp_min(0).sqrt()
+
+        return (
+            self._layout.build([of_block([at]) for at in everything])
+            if per_parameter
+            else of_block(everything)
+        )
 
     @no_side_effects
     def matvec(self, v: Tree) -> Tree:
         """A tree of ``(N, *shape)``: H_i·v, where ``v`` is one tree for all, or has a leading N."""
-        vectors = self._layout.parse(v, "v", (), (len(self),))
+        vectors = dict(enumerate(self._layout.parse(v, "v", (), (len(self),))))
         self._require_room(self._dense_bytes, "The dense result")
-        stacks = [self._layout.values(group.stack(), "stack") for group in self._products(vectors)]
-        return self._layout.build(
-            stacks[0] if len(stacks) == 1 else list(map(torch.cat, zip(*stacks, strict=True)))
-        )
+        stacks = [self._layout.values(g.stack(), "stack") for g in self._matrices.products_by_group(vectors)]
+        parts = stacks[0] if len(stacks) == 1 else list(map(torch.cat, zip(*stacks, strict=True)))
+        return self._layout.build(parts)
 
     @no_side_effects
     def weighted_matvec(self, v: Tree) -> Tree:
         """The tree Σ_i H_i·v_i, for ``v`` with a leading N. No N x P result is written."""
-        vectors = self._layout.parse(v, "v", (len(self),))
+        matrices, vectors = self._matrices, dict(enumerate(self._layout.parse(v, "v", (len(self),))))
         return self._added(
-            [group.summed_product([v[rows] for v in vectors]) for rows, group in self._groups()]
+            [group.summed_product(matrices.share(vectors, rows)) for rows, group in matrices.groups()]
         )
 
     @no_side_effects
     def squared_matvec(self, v: Tree) -> Tree:
         """The tree Σ_i H_i·H_i·v, with H_i·v kept in factors. No N x P array is written."""
-        vectors = self._layout.parse(v, "v")
-        return self._added([group.summed_product(group.products(vectors)) for _, group in self._groups()])
+        vectors = dict(enumerate(self._layout.parse(v, "v")))
+        return self._added([g.summed_product(g.products(vectors)) for _, g in self._matrices.groups()])
 
     @no_side_effects
     def estimate(
@@ -142,33 +146,33 @@ class Curvature:
         >>> value["0.weight"].shape, stderr["0.weight"].shape
         (torch.Size([8]), torch.Size([8]))
         """
-        if what not in _ESTIMATED:
-            raise ExgradError(f"There is no estimate of {what!r}. Choose among {', '.join(_ESTIMATED)}.")
+        if what not in ("diagonal", "trace", "fro"):
+            raise ExgradError(f"There is no estimate of {what!r}. Choose among diagonal, trace, fro.")
         if per_parameter and what != "trace":
             raise ExgradError(
-                f"per_parameter serves only the estimate of 'trace', not of {what!r}. Leave it out."
+                f"per_parameter serves only the estimate of 'trace', not {what!r}. Leave it out."
             )
-        probes, layout = require_count(probes, "probes"), self._layout
+        probes, layout, matrices = require_count(probes, "probes"), self._layout, self._matrices
         if what == "trace":
-            groups = [estimate_traces(g, probes, seed, per_parameter) for _, g in self._groups()]
+            groups = [estimate_traces(g, probes, seed, per_parameter) for _, g in matrices.groups()]
             both = (torch.cat(parts).unbind(1) for parts in zip(*groups, strict=True))
             return Estimate(*(layout.build(parts) if per_parameter else parts[0] for parts in both))
         if what == "diagonal":
             largest = self._dense_bytes * max(leaf.size for leaf in layout.leaves) // max(1, layout.size)
             self._require_room(2 * (self._dense_bytes + largest), "The dense estimate, with its errors,")
             values, errors = self._zeros(), self._zeros()
-            for rows, group in self._groups():
-                estimate_diagonal(group, probes, seed, [v[rows] for v in values], [e[rows] for e in errors])
+            for rows, group in matrices.groups():
+                samples = group.samples(probes, seed)
+                estimate_diagonal(samples, probes, [v[rows] for v in values], [e[rows] for e in errors])
             return Estimate(self._diagonals(values), self._diagonals(errors))
         if outputs is None:
-            return plain_estimate(self._products, layout, probes, seed)
-        if not isinstance(self._matrices, Hessians):
+            return plain_estimate(matrices, probes, seed)
+        if not isinstance(matrices, Hessians):
             raise ExgradError("outputs serves the estimate of 'fro' only from exgrad.hessians. Leave it out.")
-        self._freshness.require()
-        return deflated_estimate(self._matrices, outputs, self._products, probes, seed)
+        return deflated_estimate(matrices, outputs, probes, seed)
 
     @no_side_effects
-    def explain(self, quantity: Literal["diagonal", "trace", "fro", "spectral"]) -> Plan:
+    def explain(self, quantity: Literal["diagonal", "trace", "fro", "spectral"]) -> CostTable:
         """A table of the backward passes that this exact quantity takes, with their number as ``.passes``.
 
         ``.bytes`` is the peak memory to expect besides the forward pass's graph, roughly.
@@ -182,23 +186,20 @@ class Curvature:
              3  bias: one for each entry
              9  in all, with about ... kB of memory
         """
-        if quantity not in PLANNED:
+        if quantity not in ("diagonal", "trace", "fro", "spectral"):
             raise ExgradError(
-                f"There is no quantity {quantity!r} to explain. Choose among {', '.join(PLANNED)}."
+                f"There is no quantity {quantity!r}. Choose among diagonal, trace, fro, spectral."
             )
-        self._freshness.require()
         stages, size = self._matrices.stages(quantity), self._bytes(quantity)
         if any(stage.iterative for stage in stages):
             size += max(
-                _FEWEST_VECTORS * self._dense_bytes,
-                min(_USUAL_VECTORS * self._dense_bytes, solvers.MAX_BYTES),
+                _FEWEST_VECTORS * self._dense_bytes, min(_USUAL_VECTORS * self._dense_bytes, MAX_BYTES)
             )
-        return plan_of(stages, size, self._matrices.cheaper_call(quantity))
+        return cost_table(stages, size, self._matrices.cheaper_call(quantity))
 
     @eager
     def mean(self) -> MeanCurvature:
         """The batch's mean matrix, with ``matvec``, ``diagonal``, ``eigenvalues``, ``eigenpairs`` and ``to_scipy``."""
-        self._freshness.require()
         return MeanCurvature(self._matrices, self._freshness)
 
     @no_side_effects
@@ -209,9 +210,7 @@ class Curvature:
         """
         if not isinstance(self._matrices, GaussNewton):
             raise ExgradError("A true Hessian has no low-rank columns. Use exgrad.gauss_newton, or matvec.")
-        self._freshness.require()
-        arrays, signs = self._matrices.columns()
-        return Gradients._of(self._layout, arrays, signs.numel()), signs
+        return self._matrices.columns()
 
     @no_side_effects
     def _column_losses(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -220,11 +219,11 @@ class Curvature:
         return map(no_side_effects(self._matrices.column_losses), range(self._matrices.width))
 
     @property
-    def _dense_bytes(self) -> int:
-        return len(self) * self._layout.size * self._layout.working.itemsize
+    def _matrices(self) -> Matrices:
+        self._freshness.require()
+        return self._unchecked
 
     def _bytes(self, quantity: str) -> int:
-        self._freshness.require()
         return self._matrices.scratch_bytes(quantity) + self._dense_bytes * (quantity == "diagonal")
 
     def _require_room(self, size: int, subject: str) -> None:
@@ -239,51 +238,5 @@ class Curvature:
         pairs = zip(self._layout.leaves, results, strict=True)
         return self._layout.build([result.to(leaf.dtype) for leaf, result in pairs])
 
-    def _groups(self) -> Iterator[tuple[slice, Matrices]]:
-        self._freshness.require()
-        start = 0
-        for group in self._matrices.separated():
-            yield slice(start, start := start + group.count), group
-
-    def _products(self, vectors: Vectors) -> list[Gradients]:
-        results = []
-        for rows, group in self._groups():
-            theirs = [
-                v.narrow(0, rows.start, group.count)
-                if group.count < len(self) and v is not None and _is_stack(v, leaf)
-                else v
-                for v, leaf in zip(vectors, self._layout.leaves, strict=True)
-            ]
-            results.append(Gradients._of(self._layout, group.products(theirs), group.count))
-        return results
-
-    def _added(self, trees: list[list[Tensor]]) -> Tree:
-        return self._layout.build([torch.stack(parts).sum(0) for parts in zip(*trees, strict=True)])
-
-
-def _is_stack(vector: Tensor | EinsumSum, leaf: Leaf) -> bool:
-    return isinstance(vector, EinsumSum) or vector.ndim > len(leaf.shape)
-
-
-def _frobenius(matrices: Matrices, position: int | None) -> Tensor:
-    return matrices.squared_frobenius(position).clamp_min(0).sqrt()
-
-
-def _spectral(matrices: Matrices, position: int | None) -> Tensor:
-    if (norms := matrices.spectral(position)) is not None:
-        return norms
-    layout = matrices.layout
-    chosen = range(len(layout.leaves)) if position is None else [position]
-    block = layout._replace(leaves=tuple(layout.leaves[at] for at in chosen))
-    if not block.size:
-        return matrices.zeros()
-
-    def times(flat: Tensor) -> Tensor:
-        parts = FlatSpace({at: layout.leaves[at] for at in chosen}).unflatten(flat)
-        arrays = matrices.products([parts.get(at) for at in range(len(layout.leaves))])
-        products: Tensor = Gradients._of(block, [arrays[at] for at in chosen], matrices.count).flat()
-        return products
-
-    device = block.leaves[0].device
-    operators = solvers.Operators(times, matrices.count, block.size, block.working, device)
-    return solvers.spectral_norms(operators, solvers.Limits()).to(device, layout.working)
+    def _added(self, trees: list[dict[int, Tensor]]) -> Tree:
+        return self._layout.build([torch.stack([tree[at] for tree in trees]).sum(0) for at in trees[0]])

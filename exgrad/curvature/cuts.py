@@ -1,4 +1,4 @@
-"""Splits a Hessian into one summand for each curved place of the graph.
+"""Splits a Hessian into one summand for each curved node of the graph.
 
 Take a differentiable backward pass, and *cut* it at some tensors x: set the gradient r that arrives at x aside, and
 let it go on as a constant. With J the Jacobian of x, and g what is then left of the parameters' gradient,
@@ -40,9 +40,7 @@ class Cuts:
         self._curved = curved_nodes(capture.graph)
         self._sources = self._find_sources()
         self._walk(halves_shared=True)
-        if (
-            self.unfinished
-        ):  # g then holds the other half of each block between a weight and its layer's input
+        if self.unfinished:  # g then holds the other half of each block between a weight and its input
             self._walk(halves_shared=False)
 
     @property
@@ -94,18 +92,14 @@ class Cuts:
                 self._weights[node_id, slot] = 2 if slot == kept else int(bool(targets))
                 if self._sources.get(edge) != edge:
                     carried[edge] |= targets
-        self.unfinished = reduce(
-            or_, [carried[edge] & targets for edge, targets in topology.targets_at.items()], 0
-        )
+        reaching = [carried[edge] & targets for edge, targets in topology.targets_at.items()]
+        self.unfinished = reduce(or_, reaching, 0)
 
     def _half(self, node_id: int, own: Mask, halves_shared: bool) -> int | None:
         """The two blocks between a product's factors have one diagonal, so the cut at this slot can count twice."""
         op, topology = OPS[self._topology.op_types[node_id]], self._topology
-        factors = {
-            slot: edge
-            for slot, edge in topology.inputs[node_id]
-            if own & topology.reach(edge) and slot != op.added_slot
-        }
+        inputs = [(slot, edge) for slot, edge in topology.inputs[node_id] if slot != op.added_slot]
+        factors = {slot: edge for slot, edge in inputs if own & topology.reach(edge)}
         owned = [slot for slot in reversed(factors) if factors[slot] in self._sources]
         if op.curvature is not multilinear or len(factors) != 2 or len(owned) < 2 - halves_shared:
             return None

@@ -6,7 +6,6 @@ from typing import Literal
 
 from torch import Tensor
 
-from exgrad.capture.mixing import has_batch_statistics
 from exgrad.checks import require_count
 from exgrad.curvature.curvature import Curvature
 from exgrad.curvature.gauss_newton import GaussNewton
@@ -70,11 +69,10 @@ def gauss_newton(
         require_count(samples, "samples")
     layout, tensors = resolve(wrt)
     check_losses(losses)
-    freshness, loss = Freshness(capture_of(losses, tensors).graph, tensors), LossHessian(losses, outputs)
-    model = loss.model(tensors, mixing)
+    freshness = Freshness(capture_of(losses, tensors).graph, tensors)
+    matrices = GaussNewton(layout, tensors, LossHessian(losses, outputs), samples, seed, mixing)
     _warn_of_bypass(Graph([losses], [*tensors, outputs]), layout)
-    shares = mixing == "split" and has_batch_statistics(model.graph)
-    return Curvature(GaussNewton(layout, tensors, loss, model, samples, seed, shares), freshness)
+    return Curvature(matrices, freshness)
 
 
 def _warn_of_bypass(graph: Graph, layout: Layout) -> None:

@@ -9,20 +9,12 @@ import torch
 from torch import Tensor
 
 from exgrad.capture import Capture, Captured, Options
-from exgrad.curvature.closed_form_diagonal import ClosedFormDiagonal
+from exgrad.curvature.closed_form_diagonal import closed_form_stages
+from exgrad.curvature.cost import Stage, columns_per_pass, entries_per_column, iteration, run_stages
 from exgrad.curvature.hessian_rows import HessianRows
-from exgrad.curvature.matrices import (
-    Arrays,
-    DiagonalPart,
-    Matrices,
-    Samples,
-    Vectors,
-    columns_per_pass,
-    entries_per_column,
-)
-from exgrad.curvature.plan import Stage, iteration
-from exgrad.curvature.progress import Progress
-from exgrad.curvature.propagation import Propagation
+from exgrad.curvature.matrices import Matrices, Samples, Vectors
+from exgrad.curvature.propagation import propagated_samples
+from exgrad.curvature.summands import Arrays, Summand
 from exgrad.first_order.trees import Layout
 from exgrad.graph.graph import Graph
 from exgrad.graph.nodes import CUSTOM
@@ -38,87 +30,69 @@ class Hessians(Matrices):
         require_twice_differentiable(capture.graph)
         self.losses, self._ones, self._first = losses, torch.ones_like(losses), capture
 
-    def separated(self) -> list[Matrices]:
+    def groups(self) -> list[tuple[slice, Matrices]]:
         """Where examples mix, each is a batch of one, so that its second pass meets no other's graph."""
-        return self._singles or [self]
+        return [(slice(row, row + 1), one) for row, one in enumerate(self._singles)] or super().groups()
 
     def products(self, vectors: Vectors) -> Arrays:
-        slopes, second = self._slopes(vectors)
-        return self.capture(second, [torch.ones_like(slopes)], self.everything, columns=False)
+        second, ones = self.slopes(self._gradients, vectors, self.tensors)
+        return self.run(second, [ones], self.everything)
 
-    def summed_product(self, vectors: Vectors) -> list[Tensor]:
-        leaves = self.layout.leaves
-        shared = [
-            v
-            for v, leaf in zip(vectors, leaves, strict=True)
-            if isinstance(v, Tensor) and v.shape == leaf.shape
-        ]
-        if len(shared) == len(leaves):
+    def summed_product(self, vectors: Vectors) -> dict[int, Tensor]:
+        shared = {
+            at: v for at, v in vectors.items() if isinstance(v, Tensor) and v.shape == self.leaves[at].shape
+        }
+        if len(shared) == len(self.leaves):
             positions, second, copies = self._summed_gradient
-            seeds = [shared[at].detach().to(leaves[at].device, leaves[at].dtype) for at in positions]
-            found = second.summed(seeds, copies=copies)
+            found = second.summed(
+                [shared[at].detach().to(self.tensors[at]) for at in positions], copies=copies
+            )
         else:
-            slopes, second = self._slopes(vectors)
-            found = second.summed([torch.ones_like(slopes)])
-        return [leaf.zeros() if part is None else part for leaf, part in zip(leaves, found, strict=True)]
+            second, ones = self.slopes(self._gradients, vectors, self.tensors)
+            found = second.summed([ones])
+        return {at: self.leaves[at].zeros() if part is None else part for at, part in enumerate(found)}
 
-    def diagonal(self) -> Iterator[DiagonalPart]:
-        closed_form, rows = self._diagonal_work()
-        total = sum(stage.passes for stage in closed_form.stages()) + sum(part.columns for part in rows)
-        with Progress(total) as progress:
-            yield from closed_form.parts(progress)
-            for part in rows:
-                yield from part.diagonal(progress)
+    def diagonal(self) -> Iterator[Summand]:
+        return run_stages(self.stages("diagonal"))
 
     def samples(self, probes: int, seed: int) -> Samples:
-        return Propagation(self, self._first, self._ones, probes, seed).samples()
+        return propagated_samples(self, self._first, self._ones, probes, seed)
 
-    def squared_frobenius(self, position: int | None) -> Tensor:
-        positions = self.everything if position is None else [position]
-        rows = [part for at in positions for part in self._rows(at, positions)]
-        with Progress(sum(part.stage("fro").passes for part in rows)) as progress:
-            return sum((part.squared_frobenius(progress) for part in rows), self.zeros())
+    def squared_frobenius(self, positions: Sequence[int]) -> Tensor:
+        return sum(run_stages(self._row_stages("fro", positions)), self.zeros())
 
     def stages(self, quantity: str) -> list[Stage]:
         if self._singles:
-            stages, again = self._singles[0].stages(quantity), self.count - 1
-            looped = again * sum(stage.passes for stage in stages)
+            stages = self._singles[0].stages(quantity)
+            looped = (self.count - 1) * sum(stage.passes for stage in stages)
             return [*stages, Stage("all of these for each further example, on the slow path", looped)]
         if quantity == "spectral":
-            return [iteration(self.layout.size, self.layout.working)]
+            return [iteration(self.layout.size, self.dtype)]
         if quantity == "fro":
-            return [
-                part.stage(quantity) for at in self.everything for part in self._rows(at, self.everything)
-            ]
-        closed_form, rows = self._diagonal_work()
-        return [*closed_form.stages(), *(part.stage(quantity) for part in rows)]
+            return self._row_stages(quantity, self.everything)
+        stages, others = closed_form_stages(self, self._first, self._ones)
+        return stages + [stage for at in others for stage in self._row_stages(quantity, [at])]
 
     def scratch_bytes(self, quantity: str) -> int:
         # The gradients' graph is about as large as the model's, and a second-order pass goes through both.
-        itemsize = self.layout.working.itemsize
-        graph = entries_per_column(self._first) * itemsize
-        step = 1 if quantity == "spectral" else columns_per_pass(self._first, 2 * itemsize)
+        graph = entries_per_column(self._first) * self.dtype.itemsize
+        step = 1 if quantity == "spectral" else columns_per_pass(self._first, 2 * self.dtype.itemsize)
         return graph + 2 * graph * min(step, self.layout.size)
 
     def cheaper_call(self, quantity: str) -> str | None:
         outputs = ", outputs=logits" * (quantity == "fro")
         return None if quantity == "spectral" else f'estimate("{quantity}", probes=16{outputs})'
 
-    def _rows(self, position: int, positions: Sequence[int]) -> list[HessianRows]:
-        gradient = self._gradients[position]
-        return [HessianRows(self, position, gradient, positions, self._reaches)] if gradient else []
-
-    def _diagonal_work(self) -> tuple[ClosedFormDiagonal, list[HessianRows]]:
-        closed_form = ClosedFormDiagonal(self, self._first, self._ones)
-        others = [at for at in self.everything if at not in closed_form.positions]
-        return closed_form, [part for at in others for part in self._rows(at, [at])]
-
-    def _slopes(self, vectors: Vectors) -> tuple[Tensor, Capture]:
-        """⟨g_i, v_i⟩, and a capture of it."""
-        gradients = self._gradients
-        with torch.enable_grad():
-            slopes = self.inner(gradients, 1, vectors)
-        return slopes, Capture([slopes], [ONE_EACH], self.count, self.tensors)
+    def _row_stages(self, quantity: str, positions: Sequence[int]) -> list[Stage]:
+        """For the diagonal block that these parameters span."""
+        wanted = sum(1 << at for at in positions)
+        return [
+            HessianRows(self, at, gradient, positions, lambda t: bool(self._reaches[id(t)] & wanted)).stage(
+                quantity
+            )
+            for at in positions
+            if (gradient := self._gradients.get(at))
+        ]
 
     @cached_property
     def _fast_gradients(self) -> Captured:
@@ -126,15 +100,14 @@ class Hessians(Matrices):
 
     @cached_property
     def _gradients(self) -> Arrays:
-        captured = self._fast_gradients
-        if captured.findings.slow:
-            self.report(captured.findings.slow)
-            captured = self._first.run([self._ones], Options(create_graph=True))
-        return captured.gradients
+        if self._fast_gradients.findings.slow:
+            return self.run(self._first, [self._ones], self.everything, create_graph=True)
+        return {at: array for at, array in enumerate(self._fast_gradients.gradients) if array}
 
     @cached_property
     def _reaches(self) -> dict[int, Mask]:
-        factors = [tensor for gradient in self._gradients if gradient for tensor in gradient.tensors()]
+        """The parameters that each tensor in the gradients depends on, by its identity."""
+        factors = [tensor for gradient in self._gradients.values() for tensor in gradient.tensors()]
         topology = Graph(factors, self.tensors).topology
         pairs = zip(factors, topology.roots, strict=True)
         return {id(factor): topology.reach(root) if root else 0 for factor, root in pairs}
@@ -146,10 +119,8 @@ class Hessians(Matrices):
         self.report(self._fast_gradients.findings.slow)
         with torch.enable_grad():
             singles = [self.losses[row : row + 1] for row in range(self.count)]
-        return [
-            Hessians(self.layout, self.tensors, one, Capture([one], [ONE_EACH], 1, self.tensors))
-            for one in singles
-        ]
+        layout, tensors = self.layout, self.tensors
+        return [Hessians(layout, tensors, one, Capture([one], [ONE_EACH], 1, tensors)) for one in singles]
 
     @cached_property
     def _summed_gradient(self) -> tuple[list[int], Capture, bool]:
@@ -168,10 +139,7 @@ def _exposes_seeds(second: Graph, first: Graph) -> bool:
             if node.op_type == CUSTOM or node.grad_fn in first.grad_fns:
                 return True
             op = OPS[node.op_type]
-            inputs = second.topology.inputs[node_id]
-            reached |= {
-                edge.node_id
-                for slot, edge in inputs
-                if op.curvature is piecewise_linear or slot == op.added_slot
-            }
+            for slot, edge in second.topology.inputs[node_id]:
+                if op.curvature is piecewise_linear or slot == op.added_slot:
+                    reached.add(edge.node_id)
     return False

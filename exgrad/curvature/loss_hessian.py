@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from exgrad.capture import Capture
 from exgrad.checks import working_dtype
-from exgrad.curvature import hessian_sqrt
-from exgrad.curvature.hessian_sqrt import Columns, Entries, HessianSqrt
+from exgrad.curvature.cost import columns_per_pass
+from exgrad.curvature.hessian_sqrt import Entries, HessianSqrt, dense_sqrt
 from exgrad.curvature.local_hessians import closed_form_input, curved_nodes, local_hessians
-from exgrad.curvature.matrices import columns_per_pass
 from exgrad.errors import ExgradError
+from exgrad.first_order.sketch import random_signs
 from exgrad.ops.custom import is_compiled, require_twice_differentiable
 from exgrad.ownership.owners import ONE_EACH
-from exgrad.ownership.structure import Mixing
 
-_LARGEST_SAMPLED_SQRT = (
-    256  # a square root makes samples less noisy, but computing one takes a pass per entry
-)
+_LARGEST_SAMPLED_SQRT = 256  # a square root makes samples less noisy, but takes a pass per entry
+
+
+class SampledSqrt(NamedTuple):
+    """Random columns, whose signed sum of outer products is unbiased for Z."""
+
+    take: Callable[[slice], Tensor]
+    signs: Tensor  # (column, example)
 
 
 class LossHessian:
@@ -62,32 +67,43 @@ class LossHessian:
         self.owners, self._dtype = owners, working_dtype(outputs.dtype)
         self.entries = Entries(owners, tuple(outputs.shape), self.count, outputs.device)
 
-    def model(self, tensors: Sequence[Tensor], mixing: Mixing = "exact") -> Capture:
-        """From the outputs down to these parameters."""
-        capture = Capture([self.outputs], [self.owners], self.count, tensors, mixing)
-        if capture.is_empty:
-            raise ExgradError(
-                "outputs does not depend on anything in wrt. Pass outputs that come after the parameters."
-            )
-        return capture
-
     @property
     def width(self) -> int:
         """How many columns the exact square root has."""
         return (self._closed_form or self).entries.width
 
-    def columns(self, samples: int | None, seed: int) -> Columns:
-        sqrt = self._closed_form
-        if sqrt is None and samples is not None and self.entries.width > _LARGEST_SAMPLED_SQRT:
-            return hessian_sqrt.sampled_without_sqrt(self.entries, self.times, self._dtype, samples, seed)
-        if sqrt is None:
-            step = columns_per_pass(self._capture, self._dtype.itemsize, self.outputs.numel())
-            sqrt = hessian_sqrt.dense_sqrt(self.entries, self.times, self._dtype, step)
-        return (
-            hessian_sqrt.exact_columns(sqrt)
-            if samples is None
-            else hessian_sqrt.sampled_columns(sqrt, samples, seed)
+    @cached_property
+    def sqrt(self) -> HessianSqrt:
+        if self._closed_form is not None:
+            return self._closed_form
+        step = columns_per_pass(self._capture, self._dtype.itemsize, self.outputs.numel())
+        return dense_sqrt(self.entries, self.times, self._dtype, step)
+
+    def sampled(self, samples: int, seed: int) -> SampledSqrt:
+        """R·r for random signs r. Unless Z is known to be semidefinite, a sample is two columns of opposite signs."""
+        sqrt = self.sqrt if self._closed_form or self.entries.width <= _LARGEST_SAMPLED_SQRT else None
+        entries, dtype = (sqrt or self).entries, self._dtype
+        each = [1] if sqrt and not (sqrt.signs < 0).any() else [1, -1]
+        signs = torch.tensor(each * samples, dtype=dtype, device=entries.device)[:, None].expand(
+            -1, self.count
         )
+
+        def take(columns: slice) -> Tensor:
+            # Each sample has a generator of its own, so a result does not depend on how passes are batched.
+            seeds = [(seed, column // len(each)) for column in range(columns.start, columns.stop)]
+            shape = self.count, entries.width
+            draws = torch.stack([random_signs(shape, own, dtype, entries.device) for own in seeds])
+            if sqrt:
+                return sqrt.multiply(draws.mul_(signs[columns, :, None] == sqrt.signs.T).mul_(samples**-0.5))
+            # r·(Z·r)ᵀ is unbiased for Z, and its symmetric part is a·aᵀ − b·bᵀ with a, b = (αr ± Z·r/α)/2.
+            products = entries.gather(self.times(entries.scatter(draws))).to(dtype)
+            balance = products.square().mean(2, keepdim=True) ** 0.25
+            halves = balance * draws + signs[columns, :, None] * products / balance.masked_fill(
+                balance == 0, 1
+            )
+            return entries.scatter(halves / (2 * samples**0.5))
+
+        return SampledSqrt(take, signs)
 
     def times(self, vectors: Tensor) -> Tensor:
         """Z·v for each of a stack of tensors shaped like the outputs."""
@@ -102,13 +118,13 @@ class LossHessian:
 
     @cached_property
     def _closed_form(self) -> HessianSqrt | None:
-        """For a loss that is curved in one place, as cross-entropy and squared error are."""
+        """For a loss that is curved at one node, as cross-entropy and squared error are."""
         capture, node_id = self._capture, self._curved[0]
         if len(self._curved) > 1 or (given := closed_form_input(capture, node_id, 1)) is None:
             return None
         if (local := local_hessians(capture, self._ones, {node_id: given}).get(node_id)) is None:
             return None
-        sqrt = hessian_sqrt.sqrt_of(local, given, self.count, self._dtype)
+        sqrt = given.sqrt(local, self.count, self._dtype)
         if given.edge == capture.graph.topology.targets[0]:
             return sqrt
         below = capture.below(given.edge, given.stride, [self.outputs])

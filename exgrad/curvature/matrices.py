@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from math import prod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -12,75 +11,38 @@ from torch import Tensor
 
 from exgrad.capture import Capture, Options
 from exgrad.capture.slow import SlowReason
-from exgrad.curvature.plan import Stage
-from exgrad.einsum.expression import Indices
-from exgrad.einsum.norms import have_large_factors
-from exgrad.einsum.plan import add_up
-from exgrad.einsum.product import Product
-from exgrad.einsum.reshaping import aligned
+from exgrad.curvature.cost import Stage
+from exgrad.curvature.summands import ENTRIES, EXAMPLES, Arrays, Summand, product
+from exgrad.einsum.norms import square, squared_norms
 from exgrad.einsum.sums import EinsumSum
 from exgrad.first_order.arguments import report_slow
+from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Layout
-from exgrad.ownership.structure import parameter_views
+from exgrad.flat import FlatSpace
+from exgrad.ownership.owners import ONE_EACH
+from exgrad.solvers import Operators, spectral_norms
 
-Arrays: TypeAlias = list[EinsumSum | None]  # one for each parameter; None stands for zero
-Vectors: TypeAlias = Sequence[Tensor | EinsumSum | None]  # a parameter's shape, with or without a leading N
-EXAMPLES, ENTRIES, BOTH = slice(0, 1), slice(1, None), slice(None)  # which axes of (example, *axes) to keep
-# The gradients that one batched pass may handle. Each pass pays for each node, so a long graph of small tensors, such
-# as an unrolled recurrence, gets more: under a fixed bound its passes too would grow with its length.
-_LEAST_BYTES, _BYTES_PER_NODE, _MOST_BYTES = 2**26, 2**17, 2**31
-_MOST_COLUMNS = 256
-
-
-class DiagonalPart(NamedTuple):
-    """A summand of one parameter's diagonal: Σ_column left ⊙ right, or just ``right`` if ``left`` is None."""
-
-    position: int
-    left: EinsumSum | None  # (column, example, *axes), or (column, *axes) if it is the same for all examples
-    right: EinsumSum
-
-    @classmethod
-    def of(cls, position: int, left: EinsumSum, right: EinsumSum) -> DiagonalPart:
-        return cls(position, *aligned(left, right, 2, 2))
-
-    def add_to(self, out: Tensor, keep: slice) -> None:
-        right = self.right
-        if self.left is None:
-            add_up(right.keeping(keep).plans(right.budget(out.dtype)), out.view(right.shape[keep]), add=True)
-        else:
-            self._product(right.indices[1:][keep], out.dtype).run(out.view(right.shape[1:][keep]))
-
-    def by_column(self, columns: range, keep: slice, dtype: torch.dtype) -> Tensor:
-        """The summands of these columns, one after the other."""
-        assert self.left is not None
-        left = self.left.narrow(0, columns.start, len(columns))
-        right = left if self.right is self.left else self.right.narrow(0, columns.start, len(columns))
-        column, *axes = right.indices
-        return self._replace(left=left, right=right)._product((column, *axes[keep]), dtype).run()
-
-    def _product(self, output: Indices, dtype: torch.dtype) -> Product:
-        assert self.left is not None
-        indices = self.right.indices
-        left = indices if self.left.ndim == self.right.ndim else (indices[0], *indices[2:])
-        return product(self.left, self.right, (left, indices, output), dtype)
+Vectors: TypeAlias = Mapping[int, Tensor | EinsumSum]  # as ``Arrays``, with or without a leading N
 
 
 class Samples(NamedTuple):
-    """Summands whose total is unbiased for the diagonal. Those that are drawn have a column for each probe."""
+    """Summands whose total is unbiased for the diagonal."""
 
-    exact: Iterator[DiagonalPart]
-    drawn: Iterator[list[DiagonalPart]]  # for one batch of probes after the other
+    exact: Iterable[Summand]
+    draw: Callable[[slice], list[Summand]] = lambda _: []  # with a column for each of these probes
+    step: int = 1  # the probes that one pass can take
     is_deep: bool = False  # the noise of many nodes adds up in them
 
 
 class Matrices(ABC):
-    """One symmetric matrix for each of ``count`` examples."""
+    """One symmetric matrix for each of ``count`` examples. A *position* is a parameter's number in ``wrt``."""
 
     can_split = False  # whether the call that made them takes ``mixing=``
 
     def __init__(self, layout: Layout, tensors: Sequence[Tensor], count: int) -> None:
         self.layout, self.tensors, self.count = layout, tensors, count
-        self.everything = range(len(tensors))
+        self.leaves, self.everything = layout.leaves, range(len(tensors))
+        self.dtype, self.device = layout.working, layout.leaves[0].device
         self._reported: set[int] = set()
 
     @abstractmethod
@@ -88,14 +50,14 @@ class Matrices(ABC):
         """H_i·v_i, unevaluated."""
 
     @abstractmethod
-    def diagonal(self) -> Iterator[DiagonalPart]: ...
+    def diagonal(self) -> Iterator[Summand]: ...
 
     @abstractmethod
     def samples(self, probes: int, seed: int) -> Samples: ...
 
     @abstractmethod
-    def squared_frobenius(self, position: int | None) -> Tensor:
-        """Of the whole matrices, or of one parameter's diagonal blocks."""
+    def squared_frobenius(self, positions: Sequence[int]) -> Tensor:
+        """Of the diagonal block that these parameters span."""
 
     @abstractmethod
     def stages(self, quantity: str) -> list[Stage]:
@@ -109,101 +71,99 @@ class Matrices(ABC):
     def cheaper_call(self, quantity: str) -> str | None:
         """The approximation to advise in its place."""
 
-    def summed_product(self, vectors: Vectors) -> list[Tensor]:
-        """Σ_i H_i·v_i. Vectors that differ between examples go to the ``separated`` matrices."""
-        return [
-            leaf.zeros() if array is None else leaf.shaped(array.keeping(ENTRIES).dense(leaf.working))
-            for leaf, array in zip(self.layout.leaves, self.products(vectors), strict=True)
-        ]
+    def groups(self) -> list[tuple[slice, Matrices]]:
+        """Consecutive examples and their matrices, for the per-example quantities."""
+        return [(slice(0, self.count), self)]
+
+    def products_by_group(self, vectors: Vectors) -> list[Gradients]:
+        return [group.gradients(group.products(self.share(vectors, rows))) for rows, group in self.groups()]
+
+    def share(self, vectors: Vectors, rows: slice) -> Vectors:
+        """What these examples get."""
+        count = rows.stop - rows.start
+        stacks = self._stacks(vectors) if count < self.count else []
+        return {**vectors, **{at: vectors[at].narrow(0, rows.start, count) for at in stacks}}
+
+    def summed_product(self, vectors: Vectors) -> dict[int, Tensor]:
+        """Σ_i H_i·v_i. Vectors that differ between examples go to the ``groups``."""
+        arrays = self.products(vectors)
+        return {
+            at: leaf.shaped(arrays[at].keeping(ENTRIES).dense(leaf.working)) if at in arrays else leaf.zeros()
+            for at, leaf in enumerate(self.leaves)
+        }
 
     def traces(self) -> Tensor:
         """(example, parameter)."""
         return self.traces_of(self.diagonal())
 
-    def traces_of(self, parts: Iterable[DiagonalPart]) -> Tensor:
-        traces = [
-            torch.zeros(self.count, dtype=leaf.working, device=leaf.device) for leaf in self.layout.leaves
-        ]
-        for part in parts:
-            part.add_to(traces[part.position], EXAMPLES)
-        return torch.stack([trace.to(self.zeros()) for trace in traces], 1)
+    def traces_of(self, summands: Iterable[Summand]) -> Tensor:
+        traces = [torch.zeros(self.count, dtype=leaf.working, device=leaf.device) for leaf in self.leaves]
+        for summand in summands:
+            summand.add_to(traces[summand.position], EXAMPLES)
+        return torch.stack([trace.to(self.device, self.dtype) for trace in traces], 1)
 
-    def spectral(self, position: int | None) -> Tensor | None:
-        """The spectral norms, where they can be had without iterating."""
-        return None
+    def spectral_norms(self, positions: Sequence[int]) -> Tensor:
+        space = FlatSpace({at: self.leaves[at] for at in positions})
 
-    def separated(self) -> list[Matrices]:
-        """Matrices for consecutive groups of examples, for the per-example quantities."""
-        return [self]
+        def times(vectors: Tensor) -> Tensor:
+            products: Tensor = self.gradients(self.products(space.unflatten(vectors)), positions).flat()
+            return products
+
+        operators = Operators(times, self.count, space.size, space.dtype, space.device)
+        return spectral_norms(operators).to(self.device, self.dtype) if space.size else self.zeros()
 
     def zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(self.count, *shape, dtype=self.layout.working, device=self.layout.leaves[0].device)
+        return torch.zeros(self.count, *shape, dtype=self.dtype, device=self.device)
 
-    def inner(self, arrays: Arrays, leading: int, vectors: Vectors) -> Tensor:
-        """⟨array, vector⟩ over all parameters, for each position along the arrays' leading axes."""
-        result = self.zeros()
-        for array, vector, leaf in zip(arrays, vectors, self.layout.leaves, strict=True):
-            if array is None or vector is None:
-                continue
-            own = 1 if isinstance(vector, EinsumSum) else vector.ndim - len(leaf.shape)
+    def gradients(self, arrays: Arrays, positions: Sequence[int] = (), count: int | None = None) -> Gradients:
+        positions = positions or self.everything
+        layout = self.layout._replace(leaves=tuple(self.leaves[at] for at in positions))
+        return Gradients._of(layout, [arrays.get(at) for at in positions], count or self.count)
+
+    def inner(self, arrays: Arrays, vectors: Vectors, leading: str = "n") -> Tensor:
+        """⟨array, vector⟩ over all parameters, with the arrays' ``leading`` axes."""
+        result, stacks = self.zeros(), self._stacks(vectors)
+        for at in sorted(arrays.keys() & vectors.keys()):
+            array, vector, own = arrays[at], vectors[at], "n" if at in stacks else ""
             if isinstance(vector, Tensor):
-                entries = vector.detach().to(leaf.device).reshape(array.shape[leading - own :])
-                vector = EinsumSum.of(entries, array.indices[leading - own :])
-            array, vector = aligned(array, vector, leading, own)
-            equation = array.indices, array.indices[leading - own :], array.indices[:leading]
-            result = result + product(array, vector, equation, leaf.working).run().to(result.device)
+                shared = slice(len(leading) - len(own), None)
+                entries = vector.detach().to(self.leaves[at].device).reshape(array.shape[shared])
+                vector = EinsumSum.of(entries, array.indices[shared])
+            result = result + self.contract(f"{leading},{own}->{leading}", at, array, vector)
         return result
 
-    def capture(
-        self, capture: Capture, seeds: Sequence[Tensor], positions: Sequence[int], columns: bool
+    def contract(self, equation: str, position: int, left: EinsumSum, right: EinsumSum) -> Tensor:
+        """The ``product`` of two of this parameter's arrays, on the device of results."""
+        return product(equation, left, right, self.leaves[position].working).to(self.device)
+
+    def squared_norms(self, arrays: Arrays, kept: Sequence[int]) -> dict[int, Tensor]:
+        found = squared_norms([square(array, kept, self.leaves[at].working) for at, array in arrays.items()])
+        return {at: squares.values.to(self.device) for at, squares in zip(arrays, found, strict=True)}
+
+    def slopes(
+        self, gradients: Arrays, vectors: Vectors, targets: Sequence[Tensor]
+    ) -> tuple[Capture, Tensor]:
+        """A capture of the numbers ⟨g_i, v_i⟩, for gradients that have a graph, and ones to seed it with."""
+        with torch.enable_grad():
+            slopes = self.inner(gradients, vectors)
+        return Capture([slopes], [ONE_EACH], self.count, targets), torch.ones_like(slopes)
+
+    def run(
+        self, capture: Capture, seeds: Sequence[Tensor], positions: Sequence[int], **options: bool
     ) -> Arrays:
-        """Runs a capture whose targets are the parameters at ``positions``. The others get None."""
+        """Of a capture whose targets are the parameters at ``positions``."""
 
         def report(slow: dict[int, SlowReason]) -> None:
             self.report({positions[number]: reason for number, reason in slow.items()})
 
-        found = capture.run(seeds, Options(columns=columns, report=report)).gradients
-        by_position = dict(zip(positions, found, strict=True))
-        return [by_position.get(position) for position in self.everything]
+        found = capture.run(seeds, Options(**options, report=report)).gradients
+        return {at: array for at, array in zip(positions, found, strict=True) if array is not None}
 
     def report(self, slow: dict[int, SlowReason]) -> None:
         new = {at: reason for at, reason in slow.items() if at not in self._reported}
         report_slow(new, self.layout, can_split=self.can_split)
         self._reported.update(slow)
 
-
-def product(
-    left: EinsumSum, right: EinsumSum, equation: tuple[Indices, Indices, Indices], dtype: torch.dtype
-) -> Product:
-    """By the cheaper route, unless multiplying the factors of both sides with each other could overflow."""
-    chosen = Product(left, right, equation, dtype)
-    risky = chosen.route.factored and left.stored is None and right.stored is None
-    sides = [side.tensors() for side in {left, right}]
-    return chosen.materialized() if risky and any(have_large_factors(sides, [dtype] * 2)) else chosen
-
-
-def diagonal_of_columns(arrays: Arrays, signs: Tensor) -> Iterator[DiagonalPart]:
-    """That of Σ_c sign_c · u_c · u_cᵀ."""
-    positive = bool((signs >= 0).all())
-    for position, array in enumerate(arrays):
-        if array is not None:
-            yield DiagonalPart(position, array if positive else array.scaled(signs), array)
-
-
-def entries_per_column(capture: Capture) -> int:
-    """A pass stops above the views of weights, of which a recurrence has some at every step."""
-    graph = capture.graph
-    views = [graph.nodes[at] for at in parameter_views(graph.topology) if graph.topology.below[at]]
-    return graph.entries() - sum(prod(shape) for node in views for shape in node.shapes)
-
-
-def columns_per_pass(capture: Capture, itemsize: int, extra_entries: int = 0) -> int:
-    each = max(1, (entries_per_column(capture) + extra_entries) * itemsize)
-    allowed = min(_MOST_BYTES, max(_LEAST_BYTES, _BYTES_PER_NODE * len(capture.graph.nodes)))
-    return max(1, min(_MOST_COLUMNS, allowed // each))
-
-
-def probes_per_pass(capture: Capture, itemsize: int) -> int:
-    """A batched pass is checked by a plain one, which a small batch does not repay."""
-    step = columns_per_pass(capture, itemsize)
-    return step if step >= 8 else 1
+    def _stacks(self, vectors: Vectors) -> list[int]:
+        """The positions of those that have a leading N."""
+        return [at for at, v in vectors.items() if isinstance(v, EinsumSum) or v.ndim > self.tensors[at].ndim]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -11,17 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from exgrad import solvers
 from exgrad.checks import require_count
-from exgrad.curvature.matrices import ENTRIES, Matrices
-from exgrad.curvature.progress import Progress
+from exgrad.curvature.estimate import probe_batches
+from exgrad.curvature.matrices import Matrices
+from exgrad.curvature.summands import ENTRIES
 from exgrad.eager import eager
 from exgrad.errors import ExgradError
 from exgrad.first_order.trees import Tree
 from exgrad.flat import FlatSpace
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.freshness import Freshness
-from exgrad.solvers import MAX_BYTES
+from exgrad.progress import patient_bar, progress_bar
+from exgrad.solvers import MAX_BYTES, Limits, Operators, largest_eigenpairs, largest_eigenvalues
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -36,7 +37,7 @@ class MeanCurvature:
 
     def matvec(self, v: Tree) -> Tree:
         """The tree H·v. The first call builds a graph that later ones reuse."""
-        return self._layout.build(self._times(self._layout.parse(v, "v")))
+        return self._layout.build([*self._times(dict(enumerate(self._layout.parse(v, "v")))).values()])
 
     @no_side_effects
     def diagonal(self, *, probes: int | None = None, seed: int = 0) -> Tree:
@@ -44,17 +45,18 @@ class MeanCurvature:
         leaves = self._layout.leaves
         sums = [leaf.zeros().to(leaf.working) for leaf in leaves]
         self._freshness.require()
-        for number, matrices in enumerate(self._matrices.separated()):
+        for rows, group in self._matrices.groups():
             if probes is None:
-                parts = matrices.diagonal()
+                summands = group.diagonal()
             else:
-                exact, drawn, _ = matrices.samples(require_count(probes, "probes"), seed + (number << 32))
-                parts = chain(exact, chain.from_iterable(drawn))
-            for part in parts:
-                part.add_to(sums[part.position], ENTRIES)
-        return self._layout.build(
-            [leaf.shaped(s / self._matrices.count) for leaf, s in zip(leaves, sums, strict=True)]
-        )
+                exact, draw, step, _ = group.samples(
+                    require_count(probes, "probes"), seed + (rows.start << 32)
+                )
+                summands = chain(exact, chain.from_iterable(map(draw, probe_batches(probes, step))))
+            for summand in summands:
+                summand.add_to(sums[summand.position], ENTRIES)
+        count = self._matrices.count
+        return self._layout.build([leaf.shaped(s / count) for leaf, s in zip(leaves, sums, strict=True)])
 
     @eager
     def eigenvalues(self, k: int = 1, *, max_bytes: int = MAX_BYTES, progress: bool | None = None) -> Tensor:
@@ -64,9 +66,8 @@ class MeanCurvature:
             max_bytes: bounds the vectors that it holds, down to three for k = 1, and to 3k + 6 otherwise.
             progress: whether to show a bar. By default, one appears after a few seconds.
         """
-        k, limits = self._checked(k), solvers.Limits(max_bytes=max_bytes)
         with self._operator(progress) as operator:
-            return solvers.largest_eigenvalues(operator, k, limits)[0]
+            return largest_eigenvalues(operator, k, Limits(max_bytes=max_bytes))[0]
 
     @eager
     def eigenpairs(
@@ -93,16 +94,13 @@ class MeanCurvature:
         >>> values.round(), vectors.abs().round()
         (tensor([9.]), tensor([[1., 0.]]))
         """
-        layout, k = self._layout, self._checked(k)
         if start is not None:
-            start = self._space.flatten(dict(enumerate(layout.parse(start, "start", (k,)))), 1, k)
+            start = self._space.flatten(dict(enumerate(self._layout.parse(start, "start", (k,)))), 1, k)
             if not start.isfinite().all():
                 raise ExgradError("start holds NaN or infinity. Pass an earlier call's vectors, or None.")
         with self._operator(progress) as operator:
-            values, vectors = solvers.largest_eigenpairs(
-                operator, k, solvers.Limits(rtol, max_bytes=max_bytes), start
-            )
-        return values[0], layout.build(list(self._space.unflatten(vectors[0]).values()))
+            values, vectors = largest_eigenpairs(operator, k, Limits(rtol, max_bytes=max_bytes), start)
+        return values[0], self._layout.build(list(self._space.unflatten(vectors[0]).values()))
 
     def to_scipy(self) -> LinearOperator:
         """H as a ``scipy.sparse.linalg.LinearOperator`` on flat vectors, in the order of ``wrt``."""
@@ -116,27 +114,24 @@ class MeanCurvature:
         dtype = np.float64 if self._layout.working == torch.float64 else np.float32
         return LinearOperator((self._layout.size,) * 2, matvec=times, rmatvec=times, dtype=dtype)
 
-    def _checked(self, k: int) -> int:
-        size = self._layout.size
-        return require_count(k, "k", most=size, why=f" on a matrix with {size} eigenvalues")
-
     @contextmanager
-    def _operator(self, shown: bool | None) -> Iterator[solvers.Operators]:
-        layout = self._layout
-        with Progress(None, "Iterating for eigenvalues", shown) as progress:
+    def _operator(self, shown: bool | None) -> Iterator[Operators]:
+        space, description = self._space, "Iterating for eigenvalues"
+        with (
+            patient_bar(description) if shown is None else progress_bar(description, enabled=shown) as advance
+        ):
 
             def times(vectors: Tensor) -> Tensor:
-                progress.skip(1)
+                advance()
                 return self._flat(vectors[0])[None]
 
-            yield solvers.Operators(times, 1, layout.size, layout.working, layout.leaves[0].device)
+            yield Operators(times, 1, space.size, space.dtype, space.device)
 
     @no_side_effects
-    def _times(self, vectors: list[Tensor]) -> list[Tensor]:
+    def _times(self, vectors: Mapping[int, Tensor]) -> dict[int, Tensor]:
         self._freshness.require()
         parts = self._matrices.summed_product(vectors)
-        return [parts.pop(0) / self._matrices.count for _ in vectors]  # each is freed in turn
+        return {at: parts.pop(at) / self._matrices.count for at in vectors}  # each is freed in turn
 
     def _flat(self, vector: Tensor) -> Tensor:
-        products = self._times(list(self._space.unflatten(vector).values()))
-        return self._space.flatten(dict(enumerate(products)))
+        return self._space.flatten(self._times(self._space.unflatten(vector)))

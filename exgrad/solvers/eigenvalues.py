@@ -9,7 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from exgrad.errors import ConvergenceWarning, ExgradError
+from exgrad.checks import require_count
+from exgrad.errors import ConvergenceWarning
 from exgrad.solvers.krylov import Eigenpairs, Krylov, Limits, Recurrence
 from exgrad.solvers.operators import Operators
 
@@ -58,10 +59,7 @@ def extreme_eigenpairs(operators: Operators, limits: Limits = _DEFAULTS) -> Eige
 
 
 def _solve_largest(operators: Operators, k: int, limits: Limits, start: Tensor | None = None) -> Krylov:
-    if not 1 <= k <= operators.size:
-        raise ExgradError(
-            f"k is {k}, but the matrix has {operators.size} eigenvalues. Pass a k from 1 to {operators.size}."
-        )
+    k = require_count(k, "k", most=operators.size, why=f" on a matrix with {operators.size} eigenvalues")
     return _solve(operators, limits, k, lambda _, errors: errors[:, :k].amax(1), both_ends=False, start=start)
 
 

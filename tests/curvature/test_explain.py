@@ -9,7 +9,7 @@ from torch._C._functorch import get_unwrapped, is_batchedtensor
 
 import exgrad
 from exgrad import checks
-from exgrad.curvature import gauss_newton, matrices
+from exgrad.curvature import cost, gauss_newton
 from tests.support.checks import any_speed, curvature
 from tests.zoo import CASES
 
@@ -76,7 +76,7 @@ def test_explaining_runs_next_to_nothing(k, runs, kind):
 @pytest.mark.parametrize("samples", [None, 7])
 def test_columns_that_do_not_fit_are_counted_each_time(k, runs, monkeypatch, quantity, samples):
     monkeypatch.setattr(gauss_newton, "_KEPT_BYTES", 0)
-    monkeypatch.setattr(matrices, "_MOST_COLUMNS", 4)
+    monkeypatch.setattr(cost, "_MOST_COLUMNS", 4)
     m = k.chain(nn.Linear(k.d, 10))
     h = exgrad.gauss_newton(k.cross_entropy(logits := m(k.vectors())), logits, m, samples=samples)
     planned, run = planned_and_run(h, quantity, runs)
@@ -103,7 +103,7 @@ def test_an_iteration_gets_a_typical_number(device, runs):
 
 
 def test_a_longer_recurrence_takes_no_more_runs(k, runs, monkeypatch):
-    monkeypatch.setattr(matrices, "_LEAST_BYTES", 2**20)  # so that a short test reaches it
+    monkeypatch.setattr(cost, "_LEAST_BYTES", 2**20)  # so that a short test reaches it
     m, counts = k.chain(nn.GRUCell(k.d, 32), nn.Linear(32, 10)), []
     for steps in (3, 30):
         hidden = None

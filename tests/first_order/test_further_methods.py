@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import exgrad
-from exgrad.curvature import progress
+from exgrad import progress
 from tests.support import oracle
 from tests.support.checks import any_speed, curvature, dense_matrices, noise
 from tests.support.oracle import assert_close, unflatten
