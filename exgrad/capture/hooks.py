@@ -18,6 +18,7 @@ from torch.utils.hooks import BackwardHook, RemovableHandle
 from exgrad.capture import slow
 from exgrad.capture.division import Division
 from exgrad.graph.calls import Attach, Hook, no_side_effects, put_first, users_hooks
+from exgrad.graph.checkpoints import enclosed
 from exgrad.graph.nodes import LEAF, Grads
 from exgrad.graph.passes import Seeds, gradients_at
 from exgrad.graph.topology import Edge
@@ -112,8 +113,7 @@ def _repeatable(
     hooks: Sequence[Hook], results: Grads, deltas: Grads, slot: int
 ) -> Callable[[Tensor], Tensor]:
     """What a node's hooks make of one of its results. A module's hook uses up its state, so that is put back."""
-    cells = [cell.cell_contents for hook in hooks for cell in getattr(hook, "__closure__", None) or ()]
-    states = [(state, state.grad_outputs) for state in cells if isinstance(state, BackwardHook)]
+    states = [(state, state.grad_outputs) for hook in hooks for state in enclosed(hook, BackwardHook)]
 
     def through_hooks(gradient: Tensor) -> Tensor:
         latest = [(state, state.grad_outputs) for state, _ in states]

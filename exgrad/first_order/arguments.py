@@ -14,6 +14,7 @@ from exgrad.capture.slow import SlowReason
 from exgrad.errors import ExgradError, SlowPathWarning, warn
 from exgrad.first_order.self_check import try_rules_once
 from exgrad.first_order.trees import Layout
+from exgrad.graph.checkpoints import keep_selective_caches
 from exgrad.ops.wrong_derivatives import refuse_wrong_derivatives
 from exgrad.ownership.owners import ONE_EACH
 from exgrad.ownership.structure import Mixing
@@ -76,6 +77,8 @@ def capture_of(
             "detached them. Pass the very tensors that the forward pass used."
         )
     refuse_wrong_derivatives(capture.graph.topology)
+    if "torch._dynamo" in sys.modules:  # which any checkpoint imports
+        keep_selective_caches(saved for node in capture.graph.nodes for saved in node.packed())
     return capture
 
 

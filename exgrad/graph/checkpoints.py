@@ -6,11 +6,14 @@ unpack each tensor once. All of this is private to torch.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
-from torch.utils.checkpoint import _CheckpointFrame, _Holder
+from torch import Tensor
+from torch.utils._pytree import tree_map
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CheckpointFrame, _Holder, _VersionWrapper
 
 from exgrad.graph.releases import recomputing_once, running_group
 
@@ -22,8 +25,7 @@ class Recomputation:
         self._group, self._segments = object(), list[Any]()
 
     def group_for(self, saved: Any) -> object:
-        cells = getattr(getattr(saved, "unpack_hook", None), "__closure__", None) or ()
-        segments = [cell.cell_contents for cell in cells if type(cell.cell_contents) is _CheckpointFrame]
+        segments = enclosed(getattr(saved, "unpack_hook", None), _CheckpointFrame)
         if segments != self._segments:
             self._release()
             self._group, self._segments = object(), segments
@@ -34,6 +36,34 @@ class Recomputation:
             segment.recomputed.pop(self._group, None)
 
     __del__ = _release
+
+
+def enclosed(function: object, kind: type) -> list[Any]:
+    """The objects of this kind in a function's closure, which is the only place where torch keeps some."""
+    found = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # the cell is empty
+            found += [cell.cell_contents] if isinstance(cell.cell_contents, kind) else []
+    return found
+
+
+def keep_selective_caches(saved: Iterable[Any]) -> None:
+    """A selective checkpoint uses up the results that it has cached, and so allows one pass. Allow any number."""
+    for unpack in {getattr(one, "unpack_hook", None) for one in saved}:
+        for segment in enclosed(unpack, _CheckpointFrame):
+            for mode in enclosed(segment.recompute_fn, _CachedTorchDispatchMode):
+                if not mode.allow_cache_entry_mutation:  # or each pass would change them further
+                    segment.recompute_fn = partial(_recompute_from, mode, mode.storage, segment.recompute_fn)
+
+
+def _recompute_from(mode: Any, cache: Any, recompute: Callable[..., None], *inputs: Any) -> None:
+    def alias(entry: Any) -> Any:
+        """The recomputation gives it a graph, which the cache must not keep."""
+        is_tensor = isinstance(entry, _VersionWrapper) and isinstance(entry.val, Tensor)
+        return _VersionWrapper(entry.get_val(False).detach()) if is_tensor else entry
+
+    mode.storage = tree_map(alias, cache)
+    recompute(*inputs)
 
 
 def may_be_checkpointed(saved: Any) -> bool:

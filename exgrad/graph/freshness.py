@@ -30,6 +30,10 @@ _mark_as_changed = eager(torch.autograd.graph.increment_version)
 _EXPLANATIONS = {
     r"backward through the graph a second time|already been freed": FREED,
     r"modified by an inplace operation": CHANGED,
+    r"backward an extra time": (
+        "A selective checkpoint has used up its cached results, and this needs them again. Call exgrad before "
+        "backward(), with torch 2.10 or later and without allow_cache_entry_mutation, or checkpoint without a policy."
+    ),
     r"donated buffer": (
         "The model was compiled with donated buffers, which allow only one backward pass per forward pass. Set "
         "torch._functorch.config.donated_buffer = False before compiling, or use the uncompiled model."
