@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
@@ -19,9 +18,7 @@ from exgrad.graph.nodes import Grads
 from exgrad.graph.passes import Seeds, gradients_at, through_node
 from exgrad.graph.topology import Edge
 from exgrad.ownership.owners import Owners, on_device
-from exgrad.progress import progress_bar
-
-_PATIENCE_SECONDS = 3.0
+from exgrad.progress import patient_bar
 
 
 def loop_over_graph(reading: Reading, seeds: Seeds) -> list[Flow]:
@@ -61,28 +58,23 @@ def _loop(
         for owner, (_, seed) in zip(owners, seeds, strict=True)
     ]
     rows: list[list[Tensor | None]] = [[] for _ in edges]
-
-    def take(example: int) -> None:
-        own = [
-            (edge, torch.where(t == example, seed, 0)) for t, (edge, seed) in zip(tables, seeds, strict=True)
-        ]
-        for found, gradient in zip(rows, for_each_column(run, own) if columns else run(own), strict=True):
-            found.append(gradient)
-
-    start = time.monotonic()
-    take(0)
-    is_long = (time.monotonic() - start) * (count - 1) > _PATIENCE_SECONDS
-    with progress_bar("A backward pass for each example", count - 1, enabled=is_long) as advance:
-        for example in range(1, count):
-            take(example)
+    with patient_bar("A backward pass for each example", count) as advance:
+        for example in range(count):
+            own = [
+                (edge, torch.where(t == example, seed, 0))
+                for t, (edge, seed) in zip(tables, seeds, strict=True)
+            ]
+            for found, gradient in zip(rows, for_each_column(run, own) if columns else run(own), strict=True):
+                found.append(gradient)
             advance()
-    results: list[list[Einsum]] = []
-    for found in rows:
-        some = next((gradient for gradient in found if gradient is not None), None)
-        if some is None:
-            results.append([])
-            continue
-        stacked = torch.stack([torch.zeros_like(some) if row is None else row for row in found], columns)
-        found.clear()
-        results.append([Einsum.stored(stacked, reading.leading + axis_names(some.ndim - columns))])
-    return results
+    return [_stacked(reading, found) for found in rows]
+
+
+def _stacked(reading: Reading, rows: list[Tensor | None]) -> list[Einsum]:
+    """It empties ``rows``, so that only one parameter's gradients are held twice."""
+    some, columns = next((row for row in rows if row is not None), None), len(reading.columns)
+    if some is None:
+        return []
+    stacked = torch.stack([torch.zeros_like(some) if row is None else row for row in rows], columns)
+    rows.clear()
+    return [Einsum.stored(stacked, reading.leading + axis_names(some.ndim - columns))]

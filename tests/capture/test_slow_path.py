@@ -41,7 +41,7 @@ def test_the_warning_comes_before_the_loop(name, call, monkeypatch):
 
 @pytest.mark.parametrize("is_long", [False, True])
 def test_a_long_loop_shows_its_progress(is_long, monkeypatch, capsys):
-    monkeypatch.setattr(loop, "_PATIENCE_SECONDS", 0 if is_long else 1e9)
+    monkeypatch.setattr("exgrad.progress.PATIENCE_SECONDS", 0 if is_long else 1e9)
     model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
     with any_speed():
         exgrad.gradients(model(torch.randn(4, 2)).sin().sum(1), model)
