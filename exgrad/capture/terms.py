@@ -160,7 +160,7 @@ def _concatenated(terms: list[Einsum], dtype: torch.dtype) -> Einsum:
         inputs.append((position, *kept))
         if isinstance(first, Segments):
             ids = np.concatenate([cast(Segments, term.operands[number]).numbers() for term in terms])
-            operands.append(Segments.of(ids, first.classes, first.ids.device))
+            operands.append(Segments.of(ids, first.shape[1], first.base.device))
             continue
         pieces = []
         for term in terms:

@@ -19,8 +19,9 @@ from exgrad.einsum.cost import Budget, Cost
 from exgrad.einsum.expression import Einsum, Factor, Indices, unused_name
 from exgrad.einsum.memory import allocate, to_device
 from exgrad.einsum.one_hot import OneHot
-from exgrad.einsum.operands import Operand
+from exgrad.einsum.operands import Operand, can_rearrange
 from exgrad.einsum.segments import Numbers, Segments
+from exgrad.einsum.steps import line_up, regroup
 
 Mask = NDArray[np.bool_]
 _PADDING = 0.25  # the share of rows that a bucket may add
@@ -32,7 +33,7 @@ class Grouping(NamedTuple):
 
 
 class Bucket(NamedTuple):
-    segments: Numbers  # their numbers, row-major over the classes
+    classes: dict[str, Numbers]  # by index: each segment's class
     rows: dict[str, tuple[Numbers, Mask]]  # by index: (segment, position), and which of those are padding
 
 
@@ -43,20 +44,18 @@ def grouping_for(einsum: Einsum) -> Grouping | None:
         if type(operand) is Segments and axes[0] not in einsum.output and einsum.can_rearrange(axes[0]):
             sorted_by.setdefault(axes[0], []).append(axes[1])
     for row, own in sorted_by.items():
-        classes = [index for index in own if sum([index in other for other in sorted_by.values()]) > 1]
-        if not classes:
-            rivals = [einsum.output, *[axes for axes in einsum.inputs if row not in axes]]
-            wide = _width(einsum, row)
-            classes = [
-                c for c in own if any(c in axes and _entries(einsum, axes, c) > wide for axes in rivals)
-            ]
-        classes = list(dict.fromkeys(classes))
-        grouping = Grouping(
-            tuple(classes), tuple([r for r, other in sorted_by.items() if set(classes) <= set(other)])
-        )
-        if classes and all(_can_gather(part, axes, grouping) for part, axes in einsum.factors()):
-            return grouping
+        shared = [index for index in own if sum(index in other for other in sorted_by.values()) > 1]
+        classes = tuple(dict.fromkeys(shared or [index for index in own if _outweighs(einsum, index, row)]))
+        rows = tuple(index for index, other in sorted_by.items() if set(classes) <= set(other))
+        if classes and all(_can_gather(part, axes, classes, rows) for part, axes in einsum.factors()):
+            return Grouping(classes, rows)
     return None
+
+
+def _outweighs(einsum: Einsum, index: str, row: str) -> bool:
+    """Whether the output, or an operand without these rows, has more numbers for each class than a row has."""
+    rivals = [axes for axes in (einsum.output, *einsum.inputs) if index in axes and row not in axes]
+    return any(_entries(einsum, axes, index) > _width(einsum, row) for axes in rivals)
 
 
 def _entries(einsum: Einsum, indices: Indices, *left_out: str) -> int:
@@ -69,23 +68,19 @@ def _width(einsum: Einsum, row: str) -> int:
     return max(1, sum([_entries(einsum, axes, row) for axes in parts]))
 
 
-def _can_gather(operand: Operand, axes: Indices, grouping: Grouping) -> bool:
-    rows, classes = (
-        [index for index in axes if index in indices] for indices in (grouping.rows, grouping.classes)
-    )
-    if rows:
-        return len(rows) == 1 and (not classes or type(operand) is Segments)
-    if not classes or isinstance(operand, Tensor):
-        return True
-    return len(classes) == 1 and (
-        isinstance(operand, OneHot) or operand.can_rearrange(axes.index(classes[0]))
-    )
+def _can_gather(operand: Operand, axes: Indices, classes: Indices, rows: Indices) -> bool:
+    class_dims = [dim for dim, index in enumerate(axes) if index in classes]
+    if own_rows := set(axes) & set(rows):
+        return len(own_rows) == 1 and (not class_dims or type(operand) is Segments)
+    if len(class_dims) > 1:
+        return isinstance(operand, Tensor)
+    return not class_dims or isinstance(operand, OneHot) or can_rearrange(operand, *class_dims)
 
 
 class BucketedPlan:
     """It stands in for a ``Plan``. Its price is that of one bucket, as if all segments were equally long."""
 
-    writes_directly = returns_result = False
+    returns_result = False
 
     def __init__(
         self, einsum: Einsum, grouping: Grouping, budget: Budget, plan_for: Callable[[Einsum, Budget], Any]
@@ -94,7 +89,8 @@ class BucketedPlan:
         self._classes, self._rows = grouping
         self._plan_for, self._inner = plan_for, budget._replace(max_bytes=max(1, budget.max_bytes // 2))
         self._segment = unused_name("segment", einsum.indices)
-        self._placed = tuple([index for index in self._classes if index in self.output])
+        self._kept = tuple(index for index in self._classes if index in self.output)
+        self._others = tuple(index for index in self.output if index not in self._kept)
         self.cost = self.exact_cost(einsum.rounded().operands)
 
     def on(self, operands: Sequence[Operand]) -> Einsum:
@@ -112,114 +108,99 @@ class BucketedPlan:
         return inner.beside(Cost(0, 3 * size, min(size, self._inner.slice_bytes))).beside(Cost(calls=8))
 
     def run(self, operands: Sequence[Operand]) -> Tensor:
-        einsum = self.on(operands)
-        order = (*self._placed, *[index for index in self.output if index not in self._placed])
-        shape, count = tuple(map(einsum.size, order)), _entries(einsum, self._placed)
-        flat = torch.zeros(
-            count, *shape[len(self._placed) :], dtype=self.budget.dtype, device=self.budget.device
-        )
-        self._add_to(flat, einsum)
-        return flat.view(shape).permute(tuple(map(order.index, self.output)))
+        out = torch.zeros(self.on(operands).shape, dtype=self.budget.dtype, device=self.budget.device)
+        self.write(operands, out, add=True)
+        return out
 
     def write(self, operands: Sequence[Operand], out: Tensor, add: bool) -> None:
-        moved = out.movedim(tuple(map(self.output.index, self._placed)), tuple(range(len(self._placed))))
-        rest = moved.shape[len(self._placed) :]
-        if len(self._placed) < 2 or moved.is_contiguous():
-            flat = moved if len(self._placed) == 1 else moved.view(-1, *rest) if self._placed else moved[None]
-            self._add_to(flat if add else flat.zero_(), self.on(operands))
-        else:
-            (out.add_ if add else out.copy_)(self.run(operands))
-
-    def _add_to(self, flat: Tensor, einsum: Einsum) -> None:
-        """``flat`` has one axis in front for the classes in the output."""
-        sizes = tuple(map(einsum.size, self._classes))
+        einsum = self.on(operands)
+        flat = regroup(self.output, self._kept, *zip(self._others))(out if add else out.zero_())
         for bucket in self._buckets(einsum):
-            classes = dict(zip(self._classes, np.unravel_index(bucket.segments, sizes), strict=True))
-            part = self._gathered(einsum, bucket, classes)
-            plan, at = self._plan_for(part, self._inner), np.arange(1)
-            if self._placed:
-                at = np.ravel_multi_index(
-                    [classes[c] for c in self._placed], tuple(map(einsum.size, self._placed))
-                )
-            if _is_a_range(at) and not self.budget.differentiable:
-                plan.write(
-                    part.operands, flat.narrow(0, int(at[0]), len(at)) if self._placed else flat[0], True
-                )
-                continue
+            part = self._gathered(einsum, bucket)
+            plan = self._plan_for(part, self._inner)
+            targets = np.zeros(1, dtype=np.int64)  # along the first axis of ``flat``
+            for index in self._kept:
+                targets = targets * einsum.size(index) + bucket.classes[index]
             if self.budget.differentiable:
                 values = plan.run(part.operands)
+            elif _is_a_range(targets):
+                plan.write(
+                    part.operands, flat.narrow(0, int(targets[0]), len(targets)).view(part.shape), True
+                )
+                continue
             else:
-                plan.write(part.operands, values := allocate(part.shape, flat.dtype, flat.device), False)
-            flat.index_add_(0, to_device(at, flat.device), values if self._placed else values[None])
+                values = allocate(part.shape, flat.dtype, flat.device)
+                plan.write(part.operands, values, False)
+            flat.index_add_(0, to_device(targets, flat.device), values if self._kept else values[None])
+        if flat.data_ptr() != out.data_ptr():  # its layout demanded a copy
+            window = line_up(self.output, self._kept + self._others)(out)
+            window.copy_(flat.view(window.shape))
 
     def _buckets(self, einsum: Einsum) -> Iterator[Bucket]:
-        count, orders, starts, lengths = _entries(einsum, self._classes), [], [], []
-        for row in self._rows:
-            keys = self._keys(einsum, row)
-            lengths.append(np.bincount(keys + 1, minlength=count + 1))
-            starts.append(lengths[-1].cumsum()[:-1])
-            orders.append(keys.argsort(kind="stable"))
-            lengths[-1] = lengths[-1][1:]
-        longest = np.where(np.all(lengths, 0), np.max(lengths, 0), 0)
+        sizes = [einsum.size(index) for index in self._classes]
+        keys = [self._keys(einsum, row) for row in self._rows]
+        orders = [own.argsort(kind="stable") for own in keys]
+        counts = np.stack([np.bincount(own + 1, minlength=prod(sizes) + 1) for own in keys])
+        starts = counts.cumsum(1)
+        lengths = counts[:, 1:]
+        longest = np.where(lengths.all(0), lengths.max(0), 0)
         left = (-longest).argsort(kind="stable")[: np.count_nonzero(longest)]
         width = max([_width(einsum, row) for row in self._rows])
-        result = _entries(einsum, self.output, *self._placed) if self._placed else 0
+        result = _entries(einsum, self._others) if self._kept else 0
         spare_rows = self.budget.prices.call_bytes / 4 / width  # they take as long as starting another bucket
         while len(left):
             own = longest[left]
             wasteful = (own[0] - own).cumsum() > _PADDING * own.cumsum() + spare_rows
             fitting = self._inner.slice_bytes // ((int(own[0]) * width + result) * self.budget.dtype.itemsize)
             size = max(1, min(fitting, int(wasteful.argmax()) if wasteful.any() else len(left)))
-            segments, left, rows = np.sort(left[:size]), left[size:], {}
+            segments = np.sort(left[:size])
+            left = left[size:]
+            rows = {}
             for row, order, start, length in zip(self._rows, orders, starts, lengths, strict=True):
                 # Padding repeats a segment's own last row, so that second derivatives see no mixing.
-                positions, last = np.arange(length[segments].max()), length[segments, None] - 1
+                positions = np.arange(length[segments].max())
+                last = length[segments, None] - 1
                 rows[row] = order[start[segments, None] + np.minimum(positions, last)], positions > last
-            yield Bucket(segments, rows)
+            yield Bucket(dict(zip(self._classes, np.unravel_index(segments, sizes), strict=True)), rows)
 
     def _keys(self, einsum: Einsum, row: str) -> Numbers:
         """Each row's segment, or -1."""
-        keys, valid = np.zeros(einsum.size(row), dtype=np.int64), np.full(einsum.size(row), True)
+        keys = np.zeros(einsum.size(row), dtype=np.int64)
         for index in self._classes:
-            first, *others = [
-                s.numbers() for s, axes in einsum.factors() if type(s) is Segments and axes == (row, index)
-            ]
-            keys, valid = keys * einsum.size(index) + first, valid & (first >= 0)
-            for other in others:
-                valid &= other == first
-        return np.where(valid, keys, -1)
+            own = [part for part, axes in einsum.factors() if axes == (row, index)]
+            ids = np.stack([part.numbers() for part in own if type(part) is Segments])
+            valid = (keys >= 0) & (ids[0] >= 0) & (ids == ids[0]).all(0)
+            keys = np.where(valid, keys * einsum.size(index) + ids[0], -1)
+        return keys
 
-    def _arranged(self, einsum: Einsum, change: Callable[[Operand, Indices, list[str]], Operand]) -> Einsum:
-        """One bucket's einsum. ``change`` gives an operand the segments' axis in place of those with these indices."""
+    def _arranged(self, einsum: Einsum, change: Callable[[Operand, list[str], list[int]], Operand]) -> Einsum:
+        """One bucket's einsum. ``change`` gives an operand the segments' axis for these indices, at these axes."""
         factors: list[Factor] = []
         for operand, axes in einsum.factors():
             if type(operand) is Segments and axes[0] in self._rows and axes[1] in self._classes:
                 continue
             if picked := [index for index in axes if index in self._rows or index in self._classes]:
-                others, at = (
-                    [i for i in axes if i not in picked],
-                    axes.index(picked[0]) if len(picked) == 1 else 0,
-                )
-                new = (self._segment, *[index for index in picked if index in self._rows])
-                operand, axes = change(operand, axes, picked), (*others[:at], *new, *others[at:])
+                operand = change(operand, picked, [axes.index(index) for index in picked])
+                at = axes.index(picked[0]) if len(picked) == 1 else 0
+                others = [index for index in axes if index not in picked or index in self._rows]
+                axes = (*others[:at], self._segment, *others[at:])
             factors.append((operand, axes))
-        others = [index for index in self.output if index not in self._placed]
-        return Einsum.of((self._segment, *others) if self._placed else tuple(others), *factors)
+        return Einsum.of((self._segment, *self._others) if self._kept else self._others, *factors)
 
-    def _gathered(self, einsum: Einsum, bucket: Bucket, classes: dict[str, Numbers]) -> Einsum:
-        device, unmasked = self.budget.device, set(self._rows)
+    def _gathered(self, einsum: Einsum, bucket: Bucket) -> Einsum:
+        device = self.budget.device
+        unmasked = set(self._rows)
         done: dict[tuple[object, ...], Operand] = {}  # twins stay one object, so that their steps are shared
 
-        def gather(operand: Operand, axes: Indices, picked: list[str]) -> Operand:
-            dims = tuple(map(axes.index, picked))
-            places, padding = bucket.rows.get(picked[0]) or (classes[picked[0]], None)
+        def gather(operand: Operand, picked: list[str], dims: list[int]) -> Operand:
+            positions, padding = bucket.rows.get(picked[0]) or (bucket.classes[picked[0]], None)
             if isinstance(operand, Tensor):
                 unmasked.discard(picked[0])
                 if len(dims) > 1:
-                    ids = tuple([to_device(classes[index], device) for index in picked])
+                    ids = tuple([to_device(bucket.classes[index], device) for index in picked])
                     return operand.movedim(dims, tuple(range(len(dims))))[ids]
-            if (key := (id(operand), dims, places.tobytes())) not in done:
-                done[key] = _taken(operand, dims[0], places, padding, device)
+            if (key := (id(operand), dims[0], positions.tobytes())) not in done:
+                done[key] = _taken(operand, dims[0], positions, padding, device)
             return done[key]
 
         part = self._arranged(einsum, gather)
@@ -229,34 +210,32 @@ class BucketedPlan:
 
     def _typical(self, einsum: Einsum) -> tuple[Einsum, int]:
         """A stand-in for the one bucket, and the entries that it gathers."""
-        uncut = {axes[1]: part.all_classes for part, axes in einsum.factors() if type(part) is Segments}
-        rows, total = max(map(einsum.size, self._rows)), prod(map(uncut.__getitem__, self._classes))
-        count, length = ceil(_entries(einsum, self._classes) * min(1, rows / total)), ceil(rows / total)
+        uncut = {axes[1]: part.trailing[0] for part, axes in einsum.factors() if type(part) is Segments}
+        mean_length = max(map(einsum.size, self._rows)) / prod(uncut[index] for index in self._classes)
+        count = ceil(_entries(einsum, self._classes) * min(1, mean_length))
         done: dict[int, Operand] = {}
 
-        def stand_in(operand: Operand, axes: Indices, picked: list[str]) -> Operand:
-            shape = [einsum.size(index) for index in axes if index not in picked]
-            at = axes.index(picked[0]) if len(picked) == 1 else 0
-            shape[at:at] = [count, length] if picked[0] in self._rows else [count]
-            if isinstance(operand, OneHot) and axes[-1] not in picked:
+        def stand_in(operand: Operand, picked: list[str], dims: list[int]) -> Operand:
+            shape = [size for dim, size in enumerate(operand.shape) if dim not in dims]
+            at = dims[0] if len(dims) == 1 else 0
+            shape[at:at] = [count, ceil(mean_length)] if picked[0] in self._rows else [count]
+            if isinstance(operand, OneHot) and operand.free not in dims:
                 return OneHot(torch.empty(shape[:-1], dtype=torch.long, device="meta"), shape[-1])
             return done.setdefault(id(operand), torch.empty(shape, dtype=self.budget.dtype, device="meta"))
 
         typical = self._arranged(einsum, stand_in)
         if self._segment not in typical.indices:
             typical = typical.times(torch.empty(count, device="meta"), (self._segment,))
-        return typical, count * length * _width(einsum, self._rows[0])
+        return typical, count * ceil(mean_length) * _width(einsum, self._rows[0])
 
 
 def _is_a_range(numbers: Numbers) -> bool:
     return bool(numbers[-1] - numbers[0] == len(numbers) - 1 and (np.diff(numbers) == 1).all())
 
 
-def _taken(
-    operand: Operand, dim: int, places: Numbers, padding: Mask | None, device: torch.device
-) -> Operand:
-    """With the axes of ``places`` in place of this one, and zeros for the padding if it is a tensor."""
-    flat = places.reshape(-1)
+def _taken(operand: Operand, dim: int, rows: Numbers, padding: Mask | None, device: torch.device) -> Operand:
+    """With the axes of ``rows`` in place of this one, and zeros for the padding if it is a tensor."""
+    flat = rows.reshape(-1)
     operand = operand.plain() if isinstance(operand, Segments) else operand
     if _is_a_range(flat):
         operand = operand.narrow(dim, int(flat[0]), len(flat))
@@ -264,4 +243,4 @@ def _taken(
         operand = operand.index_select(dim, to_device(flat, device))
         if isinstance(operand, Tensor) and padding is not None and padding.any():
             operand.index_fill_(dim, to_device(np.flatnonzero(padding), device), 0)
-    return operand if padding is None else operand.unflatten(dim, places.shape)
+    return operand if padding is None else operand.unflatten(dim, rows.shape)

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 
 DEFAULT_MAX_BYTES = 2**28
-VECTOR_LANES = 16  # matrix and convolution kernels work on this many columns or channels at once
 
 
 class Prices(NamedTuple):

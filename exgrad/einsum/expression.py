@@ -8,7 +8,15 @@ from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from exgrad.einsum.operands import Deferred, Operand, Shape, map_operand, rounded, signature_of, tensors_of
+from exgrad.einsum.operands import (
+    Operand,
+    Shape,
+    can_rearrange,
+    map_operand,
+    rounded,
+    signature_of,
+    tensors_of,
+)
 
 Indices: TypeAlias = tuple[str, ...]
 Factor: TypeAlias = tuple[Operand, Indices]
@@ -50,7 +58,7 @@ class Einsum(NamedTuple):
     @property
     def shape(self) -> Shape:
         operands = self.operands
-        return tuple([operands[number].shape[dim] for number, dim in _output_axes(self.inputs, self.output)])
+        return tuple([operands[number].shape[dim] for number, dim in output_axes(self.inputs, self.output)])
 
     @property
     def summed(self) -> Indices:
@@ -104,10 +112,9 @@ class Einsum(NamedTuple):
 
     def can_rearrange(self, index: str) -> bool:
         """Whether ``select`` and ``split`` work on this index."""
-        return self.is_plain or all(part.can_rearrange(dim) for part, dim in self._deferred_along(index))
-
-    def slices_cheaply(self, index: str) -> bool:
-        return all(part.slices_cheaply(dim) for part, dim in self._deferred_along(index))
+        return self.is_plain or all(
+            can_rearrange(operand, axes.index(index)) for operand, axes in self.factors() if index in axes
+        )
 
     def narrow(self, index: str, start: int, length: int) -> Einsum:
         return Einsum(self._along(index, "narrow", start, length), self.inputs, self.output)
@@ -119,11 +126,6 @@ class Einsum(NamedTuple):
         """Replace an index by several, in row-major order."""
         operands = self._along(index, "unflatten", tuple(parts.values())) if len(parts) > 1 else self.operands
         return Einsum(operands, *_replaced(self.inputs, self.output, (index, *parts)))
-
-    def _deferred_along(self, index: str) -> list[tuple[Deferred, int]]:
-        return [
-            (p, axes.index(index)) for p, axes in self.factors() if isinstance(p, Deferred) and index in axes
-        ]
 
     def _each(self, change: Callable[[Operand], Operand]) -> Einsum:
         changed = {id(operand): change(operand) for operand in self.operands}
@@ -167,7 +169,7 @@ def _first_axes(inputs: tuple[Indices, ...]) -> dict[str, tuple[int, int]]:
 
 
 @lru_cache(maxsize=4096)
-def _output_axes(inputs: tuple[Indices, ...], output: Indices) -> list[tuple[int, int]]:
+def output_axes(inputs: tuple[Indices, ...], output: Indices) -> list[tuple[int, int]]:
     return [_first_axes(inputs)[index] for index in output]
 
 

@@ -18,10 +18,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Block: TypeAlias = NDArray[np.uint8]  # from 4 MiB on, NumPy asks Linux for huge pages
+Pages: TypeAlias = NDArray[np.uint8]  # from 4 MiB on, NumPy asks Linux for huge ones
 _LARGE_BYTES = 2**22
 _MADV_FREE = 8
-_idle: dict[int, Block] = {}  # oldest first. A block may come back in any thread, at any time
+_idle: dict[int, Pages] = {}  # oldest first. They may come back in any thread, at any time
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -29,7 +29,12 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     size = prod(shape) * dtype.itemsize
     if size < _LARGE_BYTES or device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
-    return torch.from_numpy(_take(size)).view(dtype).view(*shape)
+    pages = _reused_or_fresh(size + mmap.PAGESIZE)
+    start = -pages.ctypes.data % mmap.PAGESIZE
+    part = pages[start : start + size]
+    if sys.platform == "linux":  # they come back when the last reference to them goes
+        weakref.finalize(part, _lend, pages, pages.ctypes.data + start, size).atexit = False
+    return torch.from_numpy(part).view(dtype).view(*shape)
 
 
 def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
@@ -69,37 +74,22 @@ def empty_cache() -> None:
     _idle.clear()
 
 
-def _take(size: int) -> Block:
-    """So many bytes, from the start of a page. They come back when the last reference to them goes."""
-    block = _reused(size + mmap.PAGESIZE)
-    block = _fresh(size + mmap.PAGESIZE) if block is None else block
-    start = -block.ctypes.data % mmap.PAGESIZE
-    part = block[start : start + size]
-    if sys.platform == "linux":
-        weakref.finalize(part, _lend, block, block.ctypes.data + start, size).atexit = False
-    return part
-
-
-def _reused(size: int) -> Block | None:
-    for key, block in reversed(_idle.copy().items()):
-        if len(block) == size and _idle.pop(key, None) is not None:
-            return block
-    return None
-
-
-def _fresh(size: int) -> Block:
-    """As much goes as comes, so that idle and used blocks together never exceed the most that was in use."""
+def _reused_or_fresh(size: int) -> Pages:
+    for key, pages in reversed(_idle.copy().items()):
+        if len(pages) == size and _idle.pop(key, None) is not None:
+            return pages
+    # As much goes as comes, so that idle and used pages together never exceed the most that was in use.
     dropped = 0
-    for key in [*_idle.copy()]:
+    for key in _idle.copy():
         if dropped < size:
             dropped += len(_idle.pop(key, ()))
     return np.empty(size, dtype=np.uint8)
 
 
-def _lend(block: Block, address: int, size: int) -> None:
+def _lend(pages: Pages, address: int, size: int) -> None:
     whole_pages = ctypes.c_size_t(size - size % mmap.PAGESIZE)
     if _libc().madvise(ctypes.c_void_p(address), whole_pages, _MADV_FREE) == 0:
-        _idle[id(block)] = block
+        _idle[id(pages)] = pages
 
 
 @cache

@@ -38,36 +38,33 @@ def square(
 
 def squared_norms(squares: Sequence[Product]) -> list[Squares]:
     """Run products that ``square`` made, and whose results have one shape."""
-    results, margins = [], {}
+    results = []
+    margins = {}
     for number, product in enumerate(squares):
         values, uncancelled = product.run_with_uncancelled()
         results.append(Squares(values, False))
         if product.route.factored:
             margins[number] = values if uncancelled is None else margin(values, uncancelled)
-    if not margins:
-        return results
-    factors = [squares[number].left.tensors() for number in margins]
-    dtypes = [squares[number].budget.dtype for number in margins]
-    for number, rows in zip(margins, _doubtful(list(margins.values()), factors, dtypes), strict=True):
-        if rows is not None:
-            results[number] = Squares(_mended(squares[number], results[number].values, rows), True)
+    for number, rows in _doubtful(margins, squares) if margins else ():
+        results[number] = Squares(_mended(squares[number], results[number].values, rows), True)
     return results
 
 
-def _doubtful(
-    margins: Sequence[Tensor], factors: Sequence[Sequence[Tensor]], dtypes: Sequence[torch.dtype]
-) -> list[Tensor | None]:
-    """For each square, a mask of the entries that may have lost digits, or None if there are none."""
+def _doubtful(margins: dict[int, Tensor], squares: Sequence[Product]) -> list[tuple[int, Tensor]]:
+    """The squares that may have lost digits, each with a mask of those entries."""
     # One look at all of them, since each look makes an accelerator wait.
-    seen = stack_on(margins[0].device, margins).detach().cpu()
+    seen = stack_on(squares[0].budget.device, list(margins.values())).detach().cpu()
     least, most = torch.aminmax(seen)
     if least.item() >= _FAINT[torch.float32] and most.item() < inf:
-        return [None] * len(margins)
+        return []
+    dtypes = [squares[number].budget.dtype for number in margins]
     faint = [(row >= 0) & (row < _FAINT[dtype]) for row, dtype in zip(seen, dtypes, strict=True)]
-    suspects = [tensors if rows.any() else () for tensors, rows in zip(factors, faint, strict=True)]
+    suspects = [
+        squares[n].left.tensors() if rows.any() else () for n, rows in zip(margins, faint, strict=True)
+    ]
     parts = zip((seen >= 0) & seen.isfinite(), faint, have_large_factors(suspects, dtypes), strict=True)
     doubtful = [~sound | (rows & large) for sound, rows, large in parts]
-    return [rows if rows.any() else None for rows in doubtful]
+    return [(number, rows) for number, rows in zip(margins, doubtful, strict=True) if rows.any()]
 
 
 def margin(value: Tensor, uncancelled: Tensor) -> Tensor:

@@ -30,6 +30,9 @@ def is_faster(rows: int, depth: int, columns: int, budget: Budget) -> bool:
 def product(left: Tensor, right: Tensor) -> Tensor:
     if not torch.backends.mkldnn.enabled:
         return left @ right
+    if left.ndim == 3:
+        products = list(map(product, left, right))
+        return products[0][None] if len(products) == 1 else torch.stack(products)
     # It reads a dense matrix either way round, but refuses other layouts, such as overlapping windows.
     weight = right.mT if right.is_contiguous() else right.mT.contiguous()
     result: Tensor = torch.ops.mkldnn._linear_pointwise(left.contiguous(), weight, None, "none", [], "")

@@ -6,11 +6,11 @@ Plans are made for *rounded* sizes, so that a batch of a new size or length find
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from functools import lru_cache
 from math import prod
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -23,9 +23,7 @@ Shape: TypeAlias = tuple[int, ...]
 class Deferred(ABC):
     """An array that offers a few of a tensor's methods without holding its entries."""
 
-    @property
-    @abstractmethod
-    def shape(self) -> Shape: ...
+    shape: Shape
 
     @property
     @abstractmethod
@@ -60,17 +58,9 @@ class Deferred(ABC):
     @abstractmethod
     def materialize(self, budget: Budget) -> Tensor: ...
 
+    @abstractmethod
     def cost(self, budget: Budget) -> Cost:
         """The cost of ``materialize``, its result counted as scratch."""
-        return copying_cost(self.shape, budget)
-
-    def slices_cheaply(self, dim: int) -> bool:
-        """Whether a slice along this axis costs only its share."""
-        return True
-
-    def fills_directly(self, budget: Budget) -> bool:
-        """Whether ``materialize`` takes an array to fill as a second argument, and needs none in between."""
-        return False
 
     def stride(self) -> Shape:
         """The layout of what ``materialize`` returns."""
@@ -84,80 +74,81 @@ class Deferred(ABC):
 Operand: TypeAlias = Tensor | Deferred
 
 
-@dataclass(frozen=True, eq=False)
 class Derived(Deferred):
-    """A function of a base array that leaves its ``free`` leading axes alone.
+    """A function of a base array that leaves its ``free`` leading axes alone, and puts ``trailing`` ones after them.
 
-    Slices along those axes cost only their share. A slice along another is cut from the function's result.
+    Slices along the free axes cost only their share. A slice along another is cut from the function's result.
     """
 
-    base: Operand
-    free: int
-    trailing: Shape
-    cuts: tuple[tuple[int, int, int], ...]  # (axis from the end, start, length)
+    cuts: tuple[tuple[int, int, int], ...] = ()  # (axis from the end, start, length)
 
-    @abstractmethod
-    def derive(self, base: Tensor) -> Tensor: ...
+    def __init__(self, base: Operand, free: int, trailing: Shape) -> None:
+        self.base = base
+        self.free = free
+        self.trailing = trailing
+        self.shape = (*base.shape[:free], *trailing)
 
-    @property
-    def shape(self) -> Shape:
-        shape = [*self.base.shape[: self.free], *self.trailing]
-        for dim, _, length in self.cuts:
+    def changed(self, **fields: object) -> Self:
+        other = copy(self)
+        vars(other).update(fields)
+        shape = [*other.base.shape[: other.free], *other.trailing]
+        for dim, _, length in other.cuts:
             shape[dim] = length
-        return tuple(shape)
+        other.shape = tuple(shape)
+        return other
 
     @property
     def signature(self) -> Hashable:
         cuts = tuple([(dim, round_up(length)) for dim, _, length in self.cuts])
         return type(self), signature_of(self.base), self.free, rounded_shape(self.trailing), cuts
 
-    def rounded(self) -> Derived:
+    def rounded(self) -> Self:
         cuts = tuple((dim, 0, round_up(length)) for dim, _, length in self.cuts)
-        return replace(self, base=rounded(self.base), trailing=rounded_shape(self.trailing), cuts=cuts)
+        return self.changed(base=rounded(self.base), trailing=rounded_shape(self.trailing), cuts=cuts)
 
     def tensors(self) -> Sequence[Tensor]:
         return tensors_of(self.base)
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> Derived:
-        return replace(self, base=map_operand(self.base, change))
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return self.changed(base=map_operand(self.base, change))
 
-    def narrow(self, dim: int, start: int, length: int) -> Derived:
+    def narrow(self, dim: int, start: int, length: int) -> Self:
         if dim < self.free:
-            return replace(self, base=self.base.narrow(dim, start, length))
-        return replace(self, cuts=(*self.cuts, (dim - self.ndim, start, length)))
+            return self.changed(base=self.base.narrow(dim, start, length))
+        return self.changed(cuts=(*self.cuts, (dim - self.ndim, start, length)))
 
-    def index_select(self, dim: int, index: Tensor) -> Derived:
-        return replace(self, base=self.base.index_select(dim, index))
+    def index_select(self, dim: int, index: Tensor) -> Operand:
+        return self.changed(base=self.base.index_select(dim, index))
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Derived:
-        return replace(self, base=self.base.unflatten(dim, sizes), free=self.free + len(sizes) - 1)
+        return self.changed(base=self.base.unflatten(dim, sizes), free=self.free + len(sizes) - 1)
 
     def can_rearrange(self, dim: int) -> bool:
-        return dim < self.free and (isinstance(self.base, Tensor) or self.base.can_rearrange(dim))
-
-    def slices_cheaply(self, dim: int) -> bool:
-        return dim < self.free
-
-    def materialize(self, budget: Budget) -> Tensor:
-        result = self.derive(materialize(self.base, budget))
-        for cut in self.cuts:
-            result = result.narrow(*cut)
-        return result
+        return dim < self.free and can_rearrange(self.base, dim)
 
     def cost(self, budget: Budget) -> Cost:
-        return (
-            self.base.cost(budget)
-            if isinstance(self.base, Deferred)
-            else copying_cost(self.base.shape, budget)
-        )
+        return materializing_cost(self.base, budget)
+
+    def cut(self, whole: Tensor) -> Tensor:
+        for cut in self.cuts:
+            whole = whole.narrow(*cut)
+        return whole
 
 
 def materialize(operand: Operand, budget: Budget) -> Tensor:
-    return operand.materialize(budget) if isinstance(operand, Deferred) else operand.to(budget.dtype)
+    return operand.to(budget.dtype) if isinstance(operand, Tensor) else operand.materialize(budget)
 
 
-def copying_cost(shape: Iterable[int], budget: Budget) -> Cost:
-    size = prod(shape) * budget.dtype.itemsize
+def materializing_cost(operand: Operand, budget: Budget) -> Cost:
+    return copying_cost(operand, budget) if isinstance(operand, Tensor) else operand.cost(budget)
+
+
+def can_rearrange(operand: Operand, dim: int) -> bool:
+    return isinstance(operand, Tensor) or operand.can_rearrange(dim)
+
+
+def copying_cost(operand: Operand, budget: Budget) -> Cost:
+    size = prod(operand.shape) * budget.dtype.itemsize
     return Cost(0, 2 * size, size)
 
 

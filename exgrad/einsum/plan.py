@@ -17,7 +17,8 @@ from exgrad.einsum.cost import Budget, Cost
 from exgrad.einsum.expression import Einsum
 from exgrad.einsum.memory import allocate, settle_allocator
 from exgrad.einsum.operands import Operand
-from exgrad.einsum.schedule import Schedule, Scratch
+from exgrad.einsum.schedule import Schedule
+from exgrad.einsum.steps import put
 
 _SLICE_OVERHEAD = Cost(flops=2e6)
 _WORTH_FITTING_THE_CACHE = 1.2  # how much more work slices may take on paper, and still be faster
@@ -36,19 +37,21 @@ class Plan:
         settle_allocator()
         einsum = einsum.rounded()
         self.budget, self.inputs, self.output = budget, einsum.inputs, einsum.output
-        self._sizes, self.entries = einsum.sizes, prod(einsum.shape)
+        self._sizes = einsum.sizes
         self.schedule = Schedule(einsum, budget)
         self.cost = self.schedule.cost
         self.longest: dict[str, int] = {}
         if not budget.differentiable:
             self._slice(einsum)
+        self.run = self.schedule.run
         # Otherwise the result is put together in an array of ours, or is large enough for reused memory.
-        small = budget.differentiable or (not self.longest and self.entries < budget.prices.cache_bytes // 4)
-        self.returns_result, self.run = small and self.schedule.writes_result, self.schedule.run
-        self.writes_directly = self.schedule.writes_directly
+        is_small = (
+            not self.longest and prod(einsum.shape) * budget.dtype.itemsize <= budget.prices.cache_bytes
+        )
+        self.returns_result = self.schedule.makes_result and (is_small or budget.differentiable)
 
     def describe(self, operands: Sequence[Operand]) -> str:
-        steps = "; ".join(self.schedule.descriptions) or "as stored"
+        steps = "; ".join(step.description for step in self.schedule.steps) or "as stored"
         slices = ", ".join(f"{length} {index}" for index, length in self._lengths(self.on(operands)).items())
         return f"{steps} (in slices of {slices})" if slices else steps
 
@@ -62,14 +65,8 @@ class Plan:
     def write(self, operands: Sequence[Operand], out: Tensor, add: bool) -> None:
         if not self.longest:
             return self.schedule.write(operands, out, add)
-        # A fresh array for each slice would seldom be the one in cache, and would often need its pages mapped.
-        scratch: Scratch = {}
-        earlier = None
         for part, (window,), first in self.slices(operands, [out]):
-            shapes = [operand.shape for operand in part]
-            if shapes != earlier:
-                scratch, earlier = {}, shapes
-            self.schedule.write(part, window, add or not first, scratch)
+            self.schedule.write(part, window, add or not first)
 
     def slices(
         self, operands: Sequence[Operand], results: Sequence[Tensor]
@@ -107,8 +104,6 @@ class Plan:
             options = [
                 self._priced(einsum, {**self.longest, index: length})
                 for index, size in self._sizes.items()
-                # A slice of an image's positions has to be cut from the whole, which the costs understate.
-                if forced or einsum.slices_cheaply(index)
                 for length in _shorter(size, self.longest.get(index, size), self.cost.scratch / goal)
             ]
             options = [
@@ -130,7 +125,7 @@ class Plan:
         schedule = Schedule(einsum, self.budget, self.schedule.order)
         cost = schedule.cost.beside(_SLICE_OVERHEAD) if lengths else schedule.cost
         if any(index not in self.output for index in lengths):  # the slices add up in the result
-            cost = cost.beside(Cost(0, schedule.bytes(self.output)))
+            cost = cost.beside(Cost(0, prod(einsum.shape) * self.budget.dtype.itemsize))
         return _Slicing(lengths, schedule, cost.repeated(count))
 
 
@@ -168,7 +163,7 @@ def add_up(
         return first.run(operands)
     if first.budget.differentiable:
         total = reduce(torch.add, [plan.run(operands) for plan, operands in parts])
-        return total if out is None else out.add_(total) if add else out.copy_(total)
+        return total if out is None else put(out, add, total)
     if out is None:
         out = allocate(first.on(operands).shape, first.budget.dtype, first.budget.device)
     for number, (plan, operands) in enumerate(parts):

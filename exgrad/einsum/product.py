@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from math import prod
+from math import isqrt, prod
 from typing import NamedTuple
 
 import torch
@@ -47,10 +47,8 @@ class Product:
         materialized: bool = False,
     ) -> None:
         self.left, self.right, self.equation = left, right, equation
-        differentiable = torch.is_grad_enabled() and (
-            left.requires_grad or (right is not left and right.requires_grad)
-        )
-        self.budget = Budget(dtype, left.device, max_bytes, differentiable)
+        needs_graph = left.requires_grad or (right is not left and right.requires_grad)
+        self.budget = Budget(dtype, left.device, max_bytes, needs_graph and torch.is_grad_enabled())
         key = left.signature, left is right or right.signature, equation, self.budget, materialized
         self.route = _routes.get(key, self._choose, materialized)
 
@@ -67,24 +65,18 @@ class Product:
         """The result, added to ``onto`` if that is given."""
         if not self.route.paired:
             return add_up(self.plans(), onto, add=onto is not None)
-        result = self._by_pairs().sum((-2, -1))
+        result = self.run_with_uncancelled()[0]
         return result if onto is None else onto.add_(result)
 
     def run_with_uncancelled(self) -> tuple[Tensor, Tensor | None]:
         """A square, and the size that it would have without cancellation, if the route can suffer from that."""
         if self.route.paired:
-            pairs = self._by_pairs()
-            return pairs.sum((-2, -1)), pairs.diagonal(0, -2, -1).sum(-1)
+            pairs = add_up(self.plans()).flatten(len(self.equation[2]))
+            return pairs.sum(-1), pairs[..., :: isqrt(pairs.shape[-1]) + 1].sum(-1)
         if not self.route.uncancelled:
             return add_up(self.plans()), None
         twins = [term.operands * 2 for term in self.left.terms]
         return add_up(self.plans()), add_up(list(zip(self.route.uncancelled, twins, strict=True)))
-
-    def _by_pairs(self) -> Tensor:
-        pairs, kept = add_up(self.plans()), len(self.equation[2])
-        if pairs.ndim == kept + 2:
-            return pairs
-        return pairs.reshape(*pairs.shape[:kept], -1, prod(pairs.shape[(kept + pairs.ndim) // 2 :]))
 
     def _whole_operands(self) -> tuple[Operand, Operand]:
         left, right = self.left.stored, self.right.stored

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache, reduce
+from functools import reduce
 from math import prod
 
 import torch
@@ -28,7 +28,9 @@ class Lazy:
     """
 
     def __init__(self, einsum: Einsum, max_bytes: int) -> None:
-        self._einsum, self._sum, self._max_bytes = einsum, EinsumSum([einsum]), max_bytes
+        self._einsum = einsum
+        self._sum = EinsumSum([einsum])
+        self._max_bytes = max_bytes
         self._dtype = reduce(torch.promote_types, [tensor.dtype for tensor in einsum.tensors()])
         self._working = working_dtype(self._dtype)
 
@@ -123,7 +125,6 @@ def lazy(equation: str, *operands: Tensor, max_bytes: int = DEFAULT_MAX_BYTES) -
     return Lazy(Einsum.of(output, *factors), max_bytes)
 
 
-@lru_cache(maxsize=256)
 def _parse(equation: str) -> tuple[tuple[Indices, ...], Indices]:
     left, arrow, output = equation.replace(" ", "").partition("->")
     letters = left.replace(",", "")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 from math import prod
 
@@ -11,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from exgrad.einsum.cost import Budget
 from exgrad.einsum.expression import Einsum, axis_names, unused_name
-from exgrad.einsum.operands import Derived, Operand, Shape, map_operand
+from exgrad.einsum.operands import Derived, Operand, Shape, materialize
 from exgrad.einsum.segments import Segments, take_segments
 from exgrad.einsum.sums import EinsumSum, split_index
 
@@ -20,16 +20,17 @@ from exgrad.einsum.sums import EinsumSum, split_index
 class Reshaped(Derived):
     """The base with other trailing axes, where splitting indices cannot give them."""
 
-    def derive(self, base: Tensor) -> Tensor:
-        return base.reshape(*base.shape[: self.free], *self.trailing)
+    def materialize(self, budget: Budget) -> Tensor:
+        return self.cut(materialize(self.base, budget).reshape(*self.shape[: self.free], *self.trailing))
 
 
 def reshape(term: Einsum, leading: int, shape: Shape) -> Einsum:
     """The term with this shape after its ``leading`` axes."""
     if term.shape[leading:] == shape:
         return term
+    names = term.output[:leading] + axis_names(len(shape))
     return _by_splitting(term, leading, shape) or Einsum.stored(
-        Reshaped(EinsumSum([term]), leading, shape, ()), term.output[:leading] + axis_names(len(shape))
+        Reshaped(EinsumSum([term]), leading, shape), names
     )
 
 
@@ -92,11 +93,12 @@ def _interleaved_term(term: Einsum, fast: str, slow: str) -> Einsum:
 
 
 def _interleaved_operand(operand: Operand, dims: tuple[int, int]) -> Operand:
-    if isinstance(operand, EinsumSum):
-        return interleaved(operand, dims)
+    if isinstance(operand, Tensor):
+        return operand.movedim(dims, (1, 0)).flatten(0, 1)
     if isinstance(operand, Derived):
-        return replace(operand, base=_interleaved_operand(operand.base, dims), free=operand.free - 1)
-    return map_operand(operand, lambda tensor: tensor.movedim(dims, (1, 0)).flatten(0, 1))
+        return operand.changed(base=_interleaved_operand(operand.base, dims), free=operand.free - 1)
+    assert isinstance(operand, EinsumSum)
+    return interleaved(operand, dims)
 
 
 def _by_splitting(term: Einsum, leading: int, shape: Shape) -> Einsum | None:
@@ -105,14 +107,12 @@ def _by_splitting(term: Einsum, leading: int, shape: Shape) -> Einsum | None:
     term = term.keeping((*term.output[:leading], *long))
     remaining = [size for size in shape if size > 1]
     for index in long:
-        count = next(
-            (n for n in range(1, len(remaining) + 1) if prod(remaining[:n]) == term.size(index)), None
-        )
-        if count is None or (count > 1 and not term.can_rearrange(index)):
+        counts = [n for n in range(1, len(remaining) + 1) if prod(remaining[:n]) == term.size(index)]
+        if not counts or (counts[0] > 1 and not term.can_rearrange(index)):
             return None
-        if count > 1:
-            term = split_index(term, index, remaining[:count])
-        remaining = remaining[count:]
+        if counts[0] > 1:
+            term = split_index(term, index, remaining[: counts[0]])
+        del remaining[: counts[0]]
     for dim, size in enumerate(shape, leading):
         if size == 1:
             term = _with_unit_axis(term, dim)

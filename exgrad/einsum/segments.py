@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,58 +12,39 @@ from torch import Tensor
 from exgrad.einsum.expression import Einsum
 from exgrad.einsum.memory import to_device
 from exgrad.einsum.one_hot import OneHot
-from exgrad.einsum.operands import round_up
+from exgrad.einsum.operands import Derived, Operand
 
 Numbers = NDArray[np.int64]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Segments(OneHot):
     """``(row, class)``, for classes that each have many rows. ``buckets.py`` multiplies them class by class."""
 
     on_host: Numbers  # the ids once more, so that grouping the rows makes no accelerator wait
-    all_classes: int  # before any were cut off
 
     @classmethod
     def of(cls, ids: Numbers, classes: int, device: torch.device) -> Segments:
-        return cls(to_device(ids, device), classes, on_host=ids, all_classes=classes)
-
-    @property
-    def signature(self) -> Hashable:
-        return super().signature, round_up(self.all_classes)
-
-    def rounded(self) -> Segments:
-        plain = super().rounded()
-        return replace(
-            self,
-            ids=plain.ids,
-            classes=plain.classes,
-            all_classes=round_up(self.all_classes),
-            on_host=np.arange(0),
-        )
+        return cls(to_device(ids, device), classes).changed(on_host=ids)
 
     def narrow(self, dim: int, start: int, length: int) -> Segments:
-        if dim == 1:
-            return replace(self, classes=length, first=self.first + start)
-        return replace(
-            self, ids=self.ids.narrow(0, start, length), on_host=self.on_host[start : start + length]
-        )
+        part = super().narrow(dim, start, length)
+        return part if dim else part.changed(on_host=self.on_host[start : start + length])
 
-    def index_select(self, dim: int, index: Tensor) -> OneHot | Tensor:
-        if dim == 1 or index.is_meta:
-            return self.plain().index_select(dim, index)
-        return replace(self, ids=self.ids.index_select(0, index), on_host=self.on_host[index.cpu().numpy()])
+    def index_select(self, dim: int, index: Tensor) -> Operand:
+        if dim:
+            return super().index_select(dim, index)
+        return self.changed(base=self.base.index_select(0, index), on_host=self.on_host[index.cpu().numpy()])
 
-    def unflatten(self, dim: int, sizes: tuple[int, ...]) -> OneHot:  # type: ignore[override]
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> Derived:
         return self.plain().unflatten(dim, sizes)
 
     def plain(self) -> OneHot:
-        return OneHot(self.ids, self.classes, self.first)
+        return OneHot(self.base, *self.trailing).changed(cuts=self.cuts)
 
     def numbers(self) -> Numbers:
         """Each row's class, or -1 for one that has none."""
         ids = self.on_host - self.first
-        return np.where((ids >= 0) & (ids < self.classes), ids, -1)
+        return np.where((ids >= 0) & (ids < self.shape[1]), ids, -1)
 
 
 def row_index(term: Einsum, of: str | None = None) -> str | None:
@@ -75,30 +55,28 @@ def row_index(term: Einsum, of: str | None = None) -> str | None:
 
 def take_segments(term: Einsum, index: str) -> tuple[Einsum, str, Numbers] | None:
     """The term without its segments along ``index``, the index of their rows, and each row's class."""
-    places = [
-        at for at, (part, axes) in enumerate(term.factors()) if type(part) is Segments and axes[1] == index
-    ]
-    if len(places) != 1 or not term.can_rearrange(row := term.inputs[places[0]][0]) or row in term.output:
+    found = [(part, axes[0]) for part, axes in term.factors() if type(part) is Segments and axes[1] == index]
+    if len(found) != 1 or len(term.operands) == 1:
         return None
-    factors = list(term.factors())
-    segments, _ = factors.pop(places[0])
-    assert isinstance(segments, Segments)
-    return (Einsum.of(term.output, *factors), row, segments.numbers()) if factors else None
+    ((segments, row),) = found
+    if row in term.output or not term.can_rearrange(row):
+        return None
+    others = [(part, axes) for part, axes in term.factors() if part is not segments or axes != (row, index)]
+    return Einsum.of(term.output, *others), row, segments.numbers()
 
 
 def select(term: Einsum, index: str, positions: Tensor) -> Einsum:
     """As ``term.select``. Of segments it keeps only the chosen classes' rows, so that no other's NaN can reach them."""
     if (taken := take_segments(term, index)) is None:
         return term.select(index, positions)
-    (rest, row, ids), chosen = taken, positions.cpu().numpy()
+    rest, row, ids = taken
+    chosen = positions.cpu().numpy()
     order = ids.argsort(kind="stable")
     starts, ends = (ids[order].searchsorted(chosen, side) for side in ("left", "right"))
     new = np.repeat(np.arange(len(chosen)), ends - starts)
     rows = order[np.arange(len(new)) + (ends - (ends - starts).cumsum())[new]]
     rest = rest.select(index, positions).select(row, positions.new_tensor(rows if len(rows) else [0]))
     if not len(rows):  # an einsum needs a row
-        rest, new = (
-            rest.map(lambda part: torch.zeros_like(part) if part.is_floating_point() else part),
-            np.array([-1]),
-        )
+        rest = rest.map(lambda part: torch.zeros_like(part) if part.is_floating_point() else part)
+        new = np.array([-1])
     return rest.times(Segments.of(new, len(chosen), positions.device), (row, index))

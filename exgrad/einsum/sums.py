@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from math import prod
-from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -13,44 +12,32 @@ from torch import Tensor
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES, Budget, Cost
 from exgrad.einsum.expression import Einsum, Indices, unused_name
 from exgrad.einsum.memory import to_device
-from exgrad.einsum.operands import Deferred, Operand, Shape
+from exgrad.einsum.operands import Deferred, Operand
 from exgrad.einsum.plan import AnyPlan, add_up, plan_for
 from exgrad.einsum.segments import row_index, select
-
-_requires_grad, _signature = attrgetter("requires_grad"), attrgetter("signature")
 
 
 class EinsumSum(Deferred):
     """One or more *terms*, whose outputs have one shape."""
 
     def __init__(self, terms: Sequence[Einsum]) -> None:
-        self.terms, self.indices = terms, terms[0].output
-        self._tensors = (
-            terms[0].tensors() if len(terms) == 1 else [t for term in terms for t in term.tensors()]
-        )
+        self.terms = terms
+        self.indices = terms[0].output
+        self.shape = terms[0].shape
+        self._tensors = [tensor for term in terms for tensor in term.tensors()]
         self.device = self._tensors[0].device
-        self._shape: Shape | None = None
-        self._signature: Hashable = None
 
     @classmethod
     def of(cls, operand: Operand, indices: Indices) -> EinsumSum:
         return cls([Einsum.stored(operand, indices)])
 
-    @property
-    def shape(self) -> Shape:
-        if self._shape is None:
-            self._shape = self.terms[0].shape
-        return self._shape
-
-    @property
+    @cached_property
     def signature(self) -> Hashable:
-        if self._signature is None:
-            self._signature = tuple(map(_signature, self.terms))
-        return self._signature
+        return tuple([term.signature for term in self.terms])
 
     @property
     def requires_grad(self) -> bool:
-        return any(map(_requires_grad, self._tensors))
+        return any(tensor.requires_grad for tensor in self._tensors)
 
     @property
     def stored(self) -> Tensor | None:
@@ -89,9 +76,6 @@ class EinsumSum(Deferred):
     def can_rearrange(self, dim: int) -> bool:
         return all(term.can_rearrange(term.output[dim]) for term in self.terms)
 
-    def slices_cheaply(self, dim: int) -> bool:
-        return all(term.slices_cheaply(term.output[dim]) for term in self.terms)
-
     def scaled(self, weights: Tensor) -> EinsumSum:
         """Times ``weights``, which have its leading axes."""
         weights = weights if weights.device == self.device else to_device(weights, self.device)
@@ -110,9 +94,6 @@ class EinsumSum(Deferred):
     def cost(self, budget: Budget) -> Cost:
         costs = [plan.exact_cost(operands) for plan, operands in self.plans(budget)]
         return reduce(Cost.then, costs).beside(Cost(scratch=prod(self.shape) * budget.dtype.itemsize))
-
-    def fills_directly(self, budget: Budget) -> bool:
-        return all(plan.writes_directly for plan, _ in self.plans(budget))
 
     def materialize(self, budget: Budget, out: Tensor | None = None) -> Tensor:
         return add_up(self.plans(budget), out)

@@ -139,22 +139,16 @@ def sum_and_squares(squares: Product, centre: Tensor | None = None) -> tuple[Ten
     shape, budget = squares.left.shape[1:], squares.budget._replace(max_bytes=squares.budget.max_bytes // 2)
     results = [allocate(shape, budget.dtype, budget.device).zero_() for _ in range(2)]
     centres = [] if centre is None else [centre.to(budget.dtype).view(shape)]
-    block = None
     for (piece, _), (summed, squared, *middle), _ in plan.slices(operands, results + centres):
-        if isinstance(piece, Tensor):
-            block = piece.to(budget.dtype, copy=True)
-        else:
-            assert isinstance(piece, EinsumSum)
-            if block is not None and (block.shape != piece.shape or not piece.fills_directly(budget)):
-                block = None  # freed before the next is made
-            block = piece.materialize(budget, block)
+        block = piece.to(budget.dtype, copy=True) if isinstance(piece, Tensor) else piece.materialize(budget)
         if middle:
             block -= middle[0]
         if block.is_cpu and summed.numel() >= LONG_ROW:  # each row is used twice while it is in cache
-            for row in block.unbind():
-                summed += row
-                squared.addcmul_(row, row)
+            for row in range(len(block)):
+                summed += block[row]
+                squared.addcmul_(block[row], block[row])
         else:
             summed += block.sum(0)
             squared += block.square_().sum(0)
+        del block  # before the next is made
     return results[0], results[1]

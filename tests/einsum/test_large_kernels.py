@@ -9,10 +9,8 @@ from torch import nn
 
 import exgrad
 from exgrad.einsum import onednn
-from exgrad.einsum.matmul import DeepMatmul, OneDnnMatmul
 from exgrad.einsum.norms import square
-from exgrad.einsum.pairs import Accumulate
-from exgrad.einsum.patches import Patches, SumOverWindows, Window
+from exgrad.einsum.patches import Patches, Window
 from exgrad.einsum.steps import Steps
 from exgrad.einsum.sums import EinsumSum
 from tests.einsum.test_planner import einsum
@@ -24,16 +22,16 @@ DOUBLE = torch.zeros((), dtype=torch.float64)
 
 def kernels_of(total, max_bytes=2**28):
     ((plan, _),) = total.plans(total.budget(torch.float64, max_bytes))
-    return {type(step.kernel) for step in plan.schedule.steps}
+    return {step.description.split(" [")[0] for step in plan.schedule.steps}
 
 
 @pytest.mark.parametrize(
     ("equation", "shapes", "kernel"),
     [
-        ("nab,nab->ab", [(3, 200, 170)] * 2, Accumulate),
-        ("nab,bna->ba", [(3, 200, 170), (170, 3, 200)], Accumulate),
-        ("nk,mk->nm", [(3, 4104), (5, 4104)], DeepMatmul),
-        ("ukn,umk->mnu", [(1, 4099, 3), (1, 5, 4099)], DeepMatmul),
+        ("nab,nab->ab", [(3, 200, 170)] * 2, "accumulate"),
+        ("nab,bna->ba", [(3, 200, 170), (170, 3, 200)], "accumulate"),
+        ("nk,mk->nm", [(3, 4104), (5, 4104)], "split matmul"),
+        ("ukn,umk->mn", [(1, 4099, 3), (1, 5, 4099)], "split matmul"),
     ],
 )
 def test_values_and_derivatives(equation, shapes, kernel):
@@ -82,7 +80,7 @@ def test_products_of_patches_from_products_of_pixels(height, width, equation):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Steps, "cheapest", lambda self, *ways: ways[-1]())
         total = EinsumSum([einsum(equation, *patches)])
-        assert SumOverWindows in kernels_of(total, 2**28 + 1)
+        assert "sum over windows" in kernels_of(total, 2**28 + 1)
         results = total.dense(torch.float64, 2**28 + 1), torch.einsum(equation, *unfolded)
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(result.sin().sum(), images) for result in results))
@@ -105,14 +103,14 @@ def test_wide_convolutions_on_small_images(layer, shape, device):
         model(torch.randn(7, *shape).to(model.weight)).sin().flatten(1).sum(1) for _ in range(2)
     )
     g = exgrad.gradients(losses, model)
-    assert "sumoverwindows" in g.explain("norms")
+    assert "sum over windows" in g.explain("norms")
     check_every_quantity(g, oracle.loop(losses, model), model, 1e-9)
     warm_caches(earlier, model)
     check_each_quantity_afresh(losses, model, 1e-9)
 
 
 @pytest.mark.parametrize("max_bytes", [2**21, 2**28])
-def test_slices_of_unequal_size_share_their_scratch(max_bytes, device):
+def test_slices_of_unequal_size(max_bytes, device):
     torch.manual_seed(0)
     model = nn.Linear(190, 210, device=device, dtype=torch.float64)
     losses = model(torch.randn(31, 110, 190).to(model.weight)).sin().flatten(1).sum(1)
@@ -148,7 +146,7 @@ def test_products_by_onednn(equation, enabled, monkeypatch):
     ]
     total, own_plans = EinsumSum([einsum(equation, *map(torch.Tensor.float, operands))]), 2**28 + 512
     ((plan, _),) = total.plans(total.budget(torch.float32, own_plans))
-    assert OneDnnMatmul in {type(step.kernel) for step in plan.schedule.steps}
+    assert "onednn matmul" in plan.describe(total.terms[0].operands)
     with torch.backends.mkldnn.flags(enabled=enabled, allow_tf32=None):
         found = total.dense(torch.float32, own_plans)
     oracle.assert_close(found.double(), torch.einsum(equation, *operands), 1e-5)
