@@ -24,7 +24,7 @@ from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Tree
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.freshness import Freshness
-from exgrad.solvers import MAX_BYTES
+from exgrad.solvers.lanczos import MAX_BYTES
 
 _FEWEST_VECTORS, _USUAL_VECTORS = 11, 24  # that an iteration holds for each example
 

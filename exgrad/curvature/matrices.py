@@ -20,7 +20,8 @@ from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.trees import Layout
 from exgrad.flat import FlatSpace
 from exgrad.ownership.owners import ONE_EACH
-from exgrad.solvers import Operators, spectral_norms
+from exgrad.solvers.lanczos import spectral_norms
+from exgrad.solvers.operators import Operators
 
 Vectors: TypeAlias = Mapping[int, Tensor | EinsumSum]  # as ``Arrays``, with or without a leading N
 

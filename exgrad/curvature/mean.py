@@ -22,7 +22,8 @@ from exgrad.flat import FlatSpace
 from exgrad.graph.calls import no_side_effects
 from exgrad.graph.freshness import Freshness
 from exgrad.progress import patient_bar, progress_bar
-from exgrad.solvers import MAX_BYTES, Limits, Operators, largest_eigenpairs, largest_eigenvalues
+from exgrad.solvers.lanczos import MAX_BYTES, Limits, largest_eigenpairs, largest_eigenvalues
+from exgrad.solvers.operators import Operators
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator

@@ -11,14 +11,12 @@ The eigenvalues are iterated until their error is within ``rtol`` of the matrix'
 float64 and 1e-4 in float32), or else warn after ``max_steps`` products. ``max_bytes`` caps stored vectors.
 """
 
-from exgrad.sharpness.density import SpectralDensity, spectral_density
-from exgrad.sharpness.eigenvalues import non_uniformity, top_eigenvalue
+from exgrad.sharpness.diagonals import HessianTrace, diagonal, hessian_trace
 from exgrad.sharpness.linear_stability import Stability, stability
-from exgrad.sharpness.mean_diagonal import diagonal
 from exgrad.sharpness.monitor import Monitor
 from exgrad.sharpness.noise import gradient_noise_scale
 from exgrad.sharpness.rise import worst_case_rise
-from exgrad.sharpness.trace import HessianTrace, hessian_trace
+from exgrad.sharpness.spectrum import SpectralDensity, non_uniformity, spectral_density, top_eigenvalue
 
 __all__ = [
     "HessianTrace",

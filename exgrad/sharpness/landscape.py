@@ -1,9 +1,9 @@
 """A model's loss on a data set, as a function of one flat vector of weights."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +19,7 @@ Layers: TypeAlias = Layer | Iterable[Layer] | None
 
 
 class Landscape(FlatWeights):
-    """A context in which the model is in eval mode, its losses are known to repeat, and ranks fail together.
-
-    ``passes`` sizes the progress bar.
-    """
+    advance: Callable[..., None]  # the progress bar, by so many examples
 
     def __init__(
         self,
@@ -31,35 +28,28 @@ class Landscape(FlatWeights):
         loss: Loss | None,
         chunk_size: int | None,
         seed: int,
-        progress: bool,
         group: Group,
-        *,
-        passes: int | None = None,
+        layers: Layers,
         ordered: bool = False,
-        layers: Layers = None,
     ) -> None:
-        self.seed, self._progress, self._passes = require_count(seed, "seed", least=0), progress, passes
-        self._open = partial(Runner, model, data, loss=loss, group=group, ordered=ordered, seed=self.seed)
-        self.runner = self._open(chunk_size=chunk_size)
+        self.seed = require_count(seed, "seed", least=0)
+        self._open = partial(Runner, model, data, loss, group=group, ordered=ordered)
+        self.runner = self._open(chunk_size, self.seed)
+        # The runner freezes a data set's random transforms by its seed, so only another seed shows them.
+        self.redrawn = self._open(chunk_size, self.seed + 1)
         with self.runner.ranks.together():
             chosen = chosen_parameters(self.runner.model, layers)
         super().__init__(chosen, self.runner.ranks)
         require_same_weights(self.parameters, self.ranks)
-        # The runner freezes a data set's random transforms by its seed, so only another seed shows them.
-        self.redrawn = self._open(chunk_size=chunk_size, seed=self.seed + 1)
 
-    def __enter__(self) -> Self:
-        total = self._passes and self._passes * self.runner.local_size
-        shown = self._progress and self.ranks.rank == 0
-        with ExitStack() as stack:
-            stack.enter_context(self.runner.measuring())
-            self.advance = stack.enter_context(progress_bar("Measuring sharpness", total, enabled=shown))
-            check_repeatable(self.runner, self.redrawn, lambda size: self._open(chunk_size=size))
-            self._contexts = stack.pop_all()
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        self._contexts.__exit__(*exception)
+    @contextmanager
+    def measuring(self, progress: bool, one_pass: bool = False) -> Iterator[None]:
+        """Within it, the model is in eval mode, its losses are known to repeat, and ranks fail together."""
+        total = self.runner.local_size if one_pass else None
+        bar = progress_bar("Measuring sharpness", total, enabled=progress and self.ranks.rank == 0)
+        with self.runner.measuring(), bar as self.advance:
+            check_repeatable(self.runner, self.redrawn, lambda size: self._open(size, self.seed))
+            yield
 
     def batches(self) -> Iterator[Batch]:
         for batch in self.runner:

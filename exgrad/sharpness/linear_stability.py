@@ -1,7 +1,6 @@
 """Whether SGD can stay at a minimum: the linear stability of Wu, Ma and E (2018)."""
 
 import math
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -9,11 +8,11 @@ from torch import Tensor, nn
 
 from exgrad.checks import require_count, require_size
 from exgrad.data import Data, Group, Loss
-from exgrad.errors import ConvergenceWarning, ExgradError
-from exgrad.sharpness.eigenvalues import widest_spread
+from exgrad.errors import ConvergenceWarning, ExgradError, warn
 from exgrad.sharpness.landscape import Landscape, Layers
-from exgrad.sharpness.products import Hessians, OperatorFactory
-from exgrad.solvers import MAX_BYTES, MAX_STEPS, Limits, extreme_eigenpairs, largest_eigenpairs
+from exgrad.sharpness.products import OperatorFactory, solve_on
+from exgrad.sharpness.spectrum import widest_spread
+from exgrad.solvers.lanczos import MAX_BYTES, MAX_STEPS, Limits, extreme_eigenpairs, largest_eigenpairs
 
 _MAX_RATE_REFINEMENTS = 30
 
@@ -113,7 +112,7 @@ def stability(
     """
     lr, batch_size = require_size(lr, "lr"), require_count(batch_size, "batch_size")
     limits = Limits(rtol, max_steps=max_steps, max_bytes=max_bytes, seed=seed)
-    landscape = Landscape(model, data, loss, chunk_size, seed, progress, group, layers=layers)
+    landscape = Landscape(model, data, loss, chunk_size, seed, group, layers)
     n_examples = landscape.runner.size
     if batch_size > n_examples:
         raise ExgradError(
@@ -131,9 +130,9 @@ def stability(
         largest, smallest = ends.values[0].tolist()
         spread, spread_direction = widest_spread(operators, max(largest, -smallest), limits)
         if noise:
-            step = _Step(operators, noise, slack, limits)
-            growth, direction = step.growth(lr)
-            radius, max_lr = max(1 + growth, 0), step.max_lr([*ends.vectors[0], spread_direction, direction])
+            growth, direction = _growth(operators, lr, noise, limits)
+            radius = max(1 + growth, 0)
+            max_lr = _max_lr(operators, [*ends.vectors[0], spread_direction, direction], noise, slack, limits)
         else:
             radius = max((1 - lr * value) ** 2 for value in (largest, smallest))
             max_lr = min(_rate_limit(value, value**2, slack) for value in (largest, smallest))
@@ -149,52 +148,45 @@ def stability(
             tol=slack,
         )
 
-    with landscape:
-        return Hessians(landscape).solve(solve)
+    return solve_on(landscape, progress, solve)
 
 
-@dataclass(frozen=True)
-class _Step:
-    """One step changes the expected squared distance by vᵀ(−2·lr·H + lr²·A)v, with A = H² + noise·Σ."""
+def _growth(operators: OperatorFactory, lr: float, noise: float, limits: Limits) -> tuple[float, Tensor]:
+    """radius − 1 and its direction: the top of −2·lr·H + lr²·(H² + noise·Σ).
 
-    operators: OperatorFactory
-    noise: float
-    tol: float
-    limits: Limits
+    Leaving the identity out keeps the digits of a small growth.
+    """
+    values, vectors = largest_eigenpairs(operators(linear=-2, squared=lr, spread=lr * noise), 1, limits)
+    return lr * float(values), vectors[0, 0]
 
-    def growth(self, lr: float) -> tuple[float, Tensor]:
-        """radius − 1 and its direction. Leaving the identity out keeps the digits of a small growth."""
-        change = self.operators(linear=-2, squared=lr, spread=lr * self.noise)
-        values, vectors = largest_eigenpairs(change, 1, self.limits)
-        return lr * float(values), vectors[0, 0]
 
-    def max_lr(self, guesses: list[Tensor]) -> float:
-        """Each direction bounds the rate from above, and the worst one at that rate tightens the bound.
+def _max_lr(
+    operators: OperatorFactory, guesses: list[Tensor], noise: float, tol: float, limits: Limits
+) -> float:
+    """Each direction bounds the rate from above, and the worst one at that rate tightens the bound.
 
-        The radius is convex in the rate, so these bounds fall to the answer as fast as Newton's method.
-        """
-        rate = min(map(self._limit_along, guesses))
-        for _ in range(_MAX_RATE_REFINEMENTS):
-            if math.isinf(rate):
-                return rate
-            direction = self.growth(rate)[1]
-            previous, rate = rate, min(rate, self._limit_along(direction))
-            if rate >= previous * (1 - self.limits.rtol_for(direction.dtype)):
-                return rate
-        warnings.warn(
-            f"max_lr was still falling after {_MAX_RATE_REFINEMENTS} refinements, so {rate:g} is only an "
-            "upper bound: many directions are nearly flat. Raise tol or rtol.",
-            ConvergenceWarning,
-            stacklevel=2,
-        )
-        return rate
+    The radius is convex in the rate, so these bounds fall to the answer as fast as Newton's method.
+    """
 
-    def _limit_along(self, direction: Tensor) -> float:
-        first, second = (
-            float((operator.matvec(direction[None]) * direction).sum())
-            for operator in (self.operators(linear=1), self.operators(squared=1, spread=self.noise))
-        )
-        return _rate_limit(first, max(second, first**2), self.tol)
+    def limit_along(direction: Tensor) -> float:
+        first = float((operators(linear=1).matvec(direction[None]) * direction).sum())
+        second = float((operators(squared=1, spread=noise).matvec(direction[None]) * direction).sum())
+        return _rate_limit(first, max(second, first**2), tol)
+
+    rate = min(map(limit_along, guesses))
+    for _ in range(_MAX_RATE_REFINEMENTS):
+        if math.isinf(rate):
+            return rate
+        _, direction = _growth(operators, rate, noise, limits)
+        previous, rate = rate, min(rate, limit_along(direction))
+        if rate >= previous * (1 - limits.rtol_for(direction.dtype)):
+            return rate
+    warn(
+        f"max_lr was still falling after {_MAX_RATE_REFINEMENTS} refinements, so {rate:g} is only an "
+        "upper bound: many directions are nearly flat. Raise tol or rtol.",
+        ConvergenceWarning,
+    )
+    return rate
 
 
 def _rate_limit(first: float, second: float, tol: float) -> float:

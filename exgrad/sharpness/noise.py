@@ -35,14 +35,11 @@ def gradient_noise_scale(
     >>> gradient_noise_scale(model, data, loss=lambda outputs, _: outputs, unbiased=False)  # 1 / 2²
     0.25
     """
-    with Landscape(
-        model, data, loss, chunk_size, seed, progress, group, passes=1, layers=layers
-    ) as landscape:
-        count = landscape.runner.size
-        if unbiased and count < 2:
-            raise ExgradError(
-                "data holds one example, but the noise is estimated from how examples differ. Pass two or more."
-            )
+    landscape = Landscape(model, data, loss, chunk_size, seed, group, layers)
+    count = landscape.runner.size
+    if unbiased and count < 2:
+        raise ExgradError("data holds one example, but noise is how examples differ. Pass two or more.")
+    with landscape.measuring(progress, one_pass=True):
         # Each batch is centred on its own mean and then merged, so nothing large is ever subtracted.
         seen, mean, scatter = 0, landscape.zeros(), 0.0
         for batch in landscape.batches():

@@ -12,6 +12,7 @@ from exgrad.errors import ExgradError
 from exgrad.sharpness.flat import FlatWeights
 
 Options: TypeAlias = dict[str, Any]
+Inverse: TypeAlias = Callable[[Options], Tensor | float]  # D⁻¹, from a parameter's options and state
 
 
 def preconditioner(optimizer: Optimizer, weights: FlatWeights) -> Tensor | None:
@@ -32,13 +33,13 @@ def preconditioner(optimizer: Optimizer, weights: FlatWeights) -> Tensor | None:
     for name, part in weights.views(scale).items():
         parameter = weights.parameters[name]
         state = optimizer.state.get(parameter, {})
-        if parameter in groups and (inverse is _identity or float(state.get("step", bool(state)))):
+        if parameter in groups and (inverse is _INVERSES["SGD"] or float(state.get("step", bool(state)))):
             state = {key: torch.as_tensor(value).to(scale) for key, value in state.items() if key in _KEYS}
-            part.add_(inverse(groups[parameter], state))
+            part.add_(inverse(groups[parameter] | state))
     return scale.sqrt_() if scale.any() else None
 
 
-def _inverse_of(optimizer: Optimizer) -> Callable[[Options, Options], Tensor | float]:
+def _inverse_of(optimizer: Optimizer) -> Inverse:
     # By name, as research modules do not import each other. Other libraries use the same names for other states.
     for kind in type(optimizer).__mro__:
         if kind.__module__.startswith(("torch.optim.", "exgrad.")) and kind.__name__ in _INVERSES:
@@ -54,57 +55,33 @@ def _inverse_root(squares: Tensor, eps: float | Tensor) -> Tensor:
     return (squares.sqrt() + eps).reciprocal().where(squares > 0, 0)
 
 
-def _correction(group: Options, state: Options) -> float:
-    return float(1 - float(group["betas"][1]) ** float(state["step"]))
+def _correction(own: Options) -> float:
+    return float(1 - float(own["betas"][1]) ** float(own["step"]))
 
 
-def _identity(group: Options, state: Options) -> float:
-    return 1.0
+def _adam(own: Options) -> Tensor:
+    return _inverse_root(own.get("max_exp_avg_sq", own["exp_avg_sq"]) / _correction(own), own["eps"])
 
 
-def _adam(group: Options, state: Options) -> Tensor:
-    squares = state["max_exp_avg_sq" if "max_exp_avg_sq" in state else "exp_avg_sq"]
-    return _inverse_root(squares / _correction(group, state), group["eps"])
+def _adam_with_early_eps(own: Options) -> Tensor:
+    return _inverse_root(own["exp_avg_sq"], own["eps"]) * float(_correction(own) ** 0.5)
 
 
-def _adam_with_early_eps(group: Options, state: Options) -> Tensor:
-    return _inverse_root(state["exp_avg_sq"], group["eps"]) * float(_correction(group, state) ** 0.5)
-
-
-def _radam(group: Options, state: Options) -> Tensor | float:
+def _radam(own: Options) -> Tensor | float:
     """It takes plain steps until the average of squares rests on enough gradients."""
-    beta, correction = float(group["betas"][1]), _correction(group, state)
-    length = 2 / (1 - beta) - 1 - 2 * float(state["step"]) * (1 - correction) / correction
-    return _adam_with_early_eps(group, state) if length > 5 else 1.0
-
-
-def _adamax(group: Options, state: Options) -> Tensor:
-    largest: Tensor = state["exp_inf"]
-    return largest.reciprocal().where(largest > 2 * group["eps"], 0)
-
-
-def _rmsprop(group: Options, state: Options) -> Tensor:
-    centre = state["grad_avg"].square() if group["centered"] else 0
-    return _inverse_root(state["square_avg"] - centre, group["eps"])
-
-
-def _adagrad(group: Options, state: Options) -> Tensor:
-    return _inverse_root(state["sum"], group["eps"])
-
-
-def _adadelta(group: Options, state: Options) -> Tensor:
-    ratio: Tensor = (state["acc_delta"] + group["eps"]) / (state["square_avg"] + group["eps"])
-    return ratio.sqrt()
+    beta, correction = float(own["betas"][1]), _correction(own)
+    length = 2 / (1 - beta) - 1 - 2 * float(own["step"]) * (1 - correction) / correction
+    return _adam_with_early_eps(own) if length > 5 else 1.0
 
 
 _KEYS = {"step", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "grad_avg", "acc_delta", "sum"}
-_INVERSES: dict[str, Callable[[Options, Options], Tensor | float]] = {
-    **dict.fromkeys(["SGD", "ASGD"], _identity),
+_INVERSES: dict[str, Inverse] = {
+    **dict.fromkeys(["SGD", "ASGD"], lambda own: 1.0),
     **dict.fromkeys(["Adam", "AdamW", "NAdam", "ExactAdam"], _adam),
-    **dict.fromkeys(["Adagrad", "ExactAdaGrad"], _adagrad),
+    **dict.fromkeys(["Adagrad", "ExactAdaGrad"], lambda own: _inverse_root(own["sum"], own["eps"])),
     "SparseAdam": _adam_with_early_eps,
     "RAdam": _radam,
-    "Adamax": _adamax,
-    "RMSprop": _rmsprop,
-    "Adadelta": _adadelta,
+    "Adamax": lambda own: own["exp_inf"].reciprocal().where(own["exp_inf"] > 2 * own["eps"], 0),
+    "RMSprop": lambda own: _inverse_root(own["square_avg"] - own.get("grad_avg", 0) ** 2, own["eps"]),
+    "Adadelta": lambda own: ((own["acc_delta"] + own["eps"]) / (own["square_avg"] + own["eps"])).sqrt(),
 }

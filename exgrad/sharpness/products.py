@@ -11,7 +11,7 @@ from exgrad import Curvature, hessians
 from exgrad.data import Batch
 from exgrad.sharpness.landscape import Landscape
 from exgrad.sharpness.repeatability import check_same_twice
-from exgrad.solvers import Operators
+from exgrad.solvers.operators import Operators
 
 T = TypeVar("T")
 
@@ -19,15 +19,20 @@ T = TypeVar("T")
 OperatorFactory = Callable[..., Operators]
 
 
+def solve_on(landscape: Landscape, progress: bool, solve: Callable[[OperatorFactory], T]) -> T:
+    """Run ``solve``, which makes the operators it needs, and give its result to all ranks."""
+    with landscape.measuring(progress):
+        each = Hessians(landscape)
+        return landscape.iterate(each.multiply, lambda multiply: solve(partial(each.operators, multiply)))
+
+
 class Hessians:
     """The examples' Hessians. They are built anew on each pass, unless one batch holds them all."""
 
     def __init__(self, landscape: Landscape) -> None:
         self.landscape = landscape
-        self._operators(lambda vectors: vectors, 1).require_room(2)
-        self._only: list[tuple[int, Curvature]] | None = None
-        if len(landscape.runner) == 1:
-            self._only = list(self._build(landscape.runner))
+        self.operators(self.multiply).require_room(2)
+        self._only = list(self._build(landscape.runner)) if len(landscape.runner) == 1 else None
         # At zero weights the losses repeat even under dropout, but the Hessian does not.
         probe = landscape.signs(torch.Generator().manual_seed(landscape.seed))[None]
         sources = self._only or self._build(landscape.runner), self._build(landscape.redrawn)
@@ -41,31 +46,24 @@ class Hessians:
             del curvature
             self.landscape.advance(count)
 
-    def solve(self, solve: Callable[[OperatorFactory], T]) -> T:
-        """Run ``solve``, which makes the operators it needs, and give its result to all ranks."""
-        landscape = self.landscape
+    def operators(
+        self,
+        multiply: Callable[..., Tensor],
+        linear: float = 0,
+        squared: float = 0,
+        spread: float = 0,
+        count: int = 1,
+    ) -> Operators:
+        def matvec(vectors: Tensor) -> Tensor:
+            return multiply(vectors.to(self.landscape.dtype), linear, squared, spread)
 
-        def with_products(multiply: Callable[..., Tensor]) -> T:
-            def operators(
-                *, linear: float = 0, squared: float = 0, spread: float = 0, count: int = 1
-            ) -> Operators:
-                def matvec(vectors: Tensor) -> Tensor:
-                    return multiply(vectors.to(landscape.dtype), linear, squared, spread)
-
-                return self._operators(matvec, count)
-
-            return solve(operators)
-
-        return landscape.iterate(self._multiply, with_products)
-
-    def _operators(self, matvec: Callable[[Tensor], Tensor], count: int) -> Operators:
         return Operators(matvec, count, self.landscape.size, self.landscape.precision, self.landscape.device)
 
     def _build(self, batches: Iterable[Batch]) -> Iterator[tuple[int, Curvature]]:
         for batch in batches:
             yield len(batch.rows), hessians(self.landscape.losses(batch), self.landscape.parameters)
 
-    def _multiply(self, vectors: Tensor, linear: float, squared: float, spread: float) -> Tensor:
+    def multiply(self, vectors: Tensor, linear: float, squared: float, spread: float) -> Tensor:
         products, twice = self._mean_products(vectors, self, twice=bool(spread))
         again = self._mean_products(products, self)[0] if squared != spread else None
         result = products.mul_(linear)

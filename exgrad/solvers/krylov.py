@@ -1,48 +1,18 @@
 """The bases that Lanczos iterations grow, and the eigenpairs that they give."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from exgrad.checks import require_count, require_size
-from exgrad.errors import ExgradError
 from exgrad.solvers.operators import Operators, orthonormalise, random_vectors
 
-MAX_STEPS, MAX_BYTES = 1000, 2**30
 _RESTART_COLUMNS = 2**14
 # A given start is blurred, so that it holds this many tolerances of every eigenvector, and a larger eigenvalue
 # than its own still shows in the residual. The blur's length has a bound, to leave the start its use.
 _BLUR, _LONGEST_BLUR = 100, 0.3
-
-
-@dataclass(frozen=True)
-class Limits:
-    """Iterate until each wanted pair has ‖Av − λv‖ ≤ max(rtol · ‖A‖, atol), which bounds λ's error too.
-
-    ``rtol`` defaults to 1e-7 in float64, 1e-4 in float32 and 1e-2 in half precision. After ``max_steps``
-    products per wanted eigenvalue there is a ``ConvergenceWarning``. The vectors keep within ``max_bytes``,
-    down to three for the largest eigenvalue alone, and 3k + 6 for k of them or for both ends.
-    """
-
-    rtol: float | None = None
-    atol: float = 0.0
-    max_steps: int = MAX_STEPS
-    max_bytes: int = MAX_BYTES
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if self.rtol is not None and require_size(self.rtol, "rtol") >= 1:
-            raise ExgradError(f"rtol is {self.rtol}, but it is a relative error. Pass a number in (0, 1).")
-        require_count(self.max_steps, "max_steps")
-        require_size(self.max_bytes, "max_bytes", zero=True)
-        require_count(self.seed, "seed", least=0)
-
-    def rtol_for(self, dtype: torch.dtype) -> float:
-        return self.rtol or {torch.float64: 1e-7, torch.float32: 1e-4}.get(dtype, 1e-2)
 
 
 class Eigenpairs(NamedTuple):
@@ -63,29 +33,38 @@ class Krylov:
     rotation: Tensor  # the Ritz vectors as columns, in the basis' coordinates
 
     def __init__(
-        self, operators: Operators, band: int, length: int, limits: Limits, guesses: Tensor | None
+        self,
+        operators: Operators,
+        band: int,
+        length: int,
+        seed: int = 0,
+        guesses: Tensor | None = None,
+        rtol: float = 0,
     ) -> None:
         self.operators, self.band, self.done = operators, band, 0
-        self.generator = torch.Generator().manual_seed(int(limits.seed))
+        self._seed, self._guesses = int(seed), guesses
+        self._blur = min(_BLUR * rtol, _LONGEST_BLUR / operators.size**0.5)
         self.basis = operators.empty_basis(length)
         self.projected = torch.zeros(operators.count, length, length, dtype=torch.float64, device="cpu")
         self.starts = self.projected.new_zeros(operators.count, band, length)  # the random ones, in the basis
         self.broken = torch.zeros(operators.count, dtype=torch.bool, device="cpu")
-        self._begin(limits, guesses)
+        self._begin()
 
-    def _begin(self, limits: Limits, guesses: Tensor | None) -> None:
-        blur = min(_BLUR * limits.rtol_for(self.operators.dtype), _LONGEST_BLUR / self.operators.size**0.5)
+    def _begin(self) -> None:
+        self.generator = torch.Generator().manual_seed(self._seed)
         for index in range(self.band):
             start = random_vectors(self.basis, self.generator)
-            if guesses is None:
+            if self._guesses is None:
                 self.starts[:, index, index] = 1
             else:
-                guess = self.basis[:, index].copy_(guesses[:, index])
-                start.mul_(blur).add_(orthonormalise(guess, self.basis[:, :0], self.generator)[0])
+                guess = self.basis[:, index].copy_(self._guesses[:, index])
+                start.mul_(self._blur).add_(orthonormalise(guess, self.basis[:, :0], self.generator)[0])
             self.basis[:, index], _ = orthonormalise(start, self.basis[:, :index], self.generator)
 
-    def extend(self) -> None:
+    def extend(self, both_ends: bool = False) -> None:
         """By one product."""
+        if self.done + self.band >= self.basis.shape[1]:
+            self._restart(both_ends)
         products, broken = self.operators.multiply(self.basis[:, self.done])
         self.broken |= broken
         end = self.done + self.band
@@ -106,10 +85,8 @@ class Krylov:
         share = (self.starts[:, :, : self.done] @ self.rotation).square().mean(1)
         return (self._coupling().square().sum(1) * (share * self.operators.size).clamp_min(1)).sqrt()
 
-    def make_room(self, both_ends: bool) -> None:
+    def _restart(self, both_ends: bool) -> None:
         """Shrink a full basis to the better half of the Ritz vectors, and those that wait."""
-        if self.done + self.band < self.basis.shape[1]:
-            return
         kept = (self.done + self.band) // 2
         low = kept // 2 if both_ends else 0
         indices = [*range(kept - low), *range(self.done - low, self.done)]
@@ -140,20 +117,14 @@ class Krylov:
 
 
 class Recurrence(Krylov):
-    """Plain Lanczos, which holds only the last ``window`` vectors, and so never restarts.
+    """Plain Lanczos, with a band of one. It holds only the last ``length`` vectors, and so never restarts.
 
     The basis loses its orthogonality once an eigenvalue has converged. That repeats the eigenvalue, but moves none.
     """
 
-    def __init__(self, operators: Operators, window: int, limits: Limits, guesses: Tensor | None) -> None:
-        super().__init__(operators, 1, window, limits, guesses)
-        self._window, self._origin = window, (limits, guesses)
-
-    def make_room(self, both_ends: bool = False) -> None:
+    def extend(self, both_ends: bool = False) -> None:
+        done, window = self.done, self.basis.shape[1]
         self.projected, self.starts = pad(self.projected, (0, 1, 0, 1)), pad(self.starts, (0, 1))
-
-    def extend(self) -> None:
-        done, window = self.done, self._window
         products, broken = self.operators.multiply(self.basis[:, done % window])
         self.broken |= broken
         direction, coordinates = orthonormalise(products, self.basis[:, : done + 1], self.generator)
@@ -164,13 +135,11 @@ class Recurrence(Krylov):
 
     def _combine(self, indices: list[int], basis: Tensor) -> Tensor:
         """By running the recurrence again, which takes as many products once more."""
-        limits, guesses = self._origin
-        self.generator.manual_seed(int(limits.seed))
-        self._begin(limits, guesses)
+        self._begin()
         steps, self.done = self.done, 0
         vectors = torch.zeros_like(basis[:, 0])
         for step, weights in enumerate(self.rotation[:, :steps, indices].to(basis).unbind(1)):
             if step:
                 self.extend()
-            vectors.addcmul_(basis[:, step % self._window], weights)
+            vectors.addcmul_(basis[:, step % basis.shape[1]], weights)
         return orthonormalise(vectors, basis[:, :0], self.generator)[0][:, None]

@@ -3,15 +3,15 @@ import torch
 from torch.testing import assert_close
 
 from exgrad import ConvergenceWarning, ExgradError
-from exgrad.solvers import (
+from exgrad.solvers.lanczos import (
     Limits,
-    Operators,
     extreme_eigenpairs,
     largest_eigenpairs,
     largest_eigenvalues,
     quadrature,
     spectral_norms,
 )
+from exgrad.solvers.operators import Operators
 
 pytestmark = pytest.mark.filterwarnings("error::exgrad.ConvergenceWarning")
 MEMORY = pytest.mark.parametrize("max_bytes", [2**30, 0], ids=["roomy", "restarting"])

@@ -16,7 +16,8 @@ from exgrad.errors import ExgradError, warn
 from exgrad.sharpness.flat import FlatWeights
 from exgrad.sharpness.monitor.hessian import LastingProducts, passing_product
 from exgrad.sharpness.preconditioner import Options, preconditioner
-from exgrad.solvers import Limits, Operators, largest_eigenpairs
+from exgrad.solvers.lanczos import Limits, largest_eigenpairs
+from exgrad.solvers.operators import Operators
 
 # This bounds the residual. The eigenvalue's error is about its square, over the relative gap to the next.
 _LIMITS = Limits(rtol=0.02, max_steps=100)

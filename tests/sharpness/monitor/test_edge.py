@@ -11,7 +11,7 @@ from torch.optim import SGD, Adagrad, Adam, Adamax, AdamW, RMSprop
 
 from exgrad.optim import KFAC, ExactAdaGrad, ExactAdam
 from exgrad.sharpness import Monitor
-from exgrad.solvers import Operators
+from exgrad.solvers.operators import Operators
 from tests.optim.problems import batches, forward, network
 from tests.support import oracle
 
