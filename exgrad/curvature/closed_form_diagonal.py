@@ -18,7 +18,7 @@ from exgrad.curvature.cost import Advance, Stage, chunks, columns_per_pass
 from exgrad.curvature.local_hessians import CurvedInput, closed_form_input, curved_nodes, local_hessians
 from exgrad.curvature.matrices import Matrices
 from exgrad.curvature.summands import Summand, signed_squares
-from exgrad.einsum.operands import map_operand
+from exgrad.einsum.operands import Operand, map_operand
 from exgrad.einsum.sums import EinsumSum
 from exgrad.graph.nodes import LEAF
 from exgrad.graph.passes import is_hooked
@@ -41,11 +41,11 @@ def closed_form_stages(matrices: Matrices, capture: Capture, ones: Tensor) -> tu
     entries = sum(matrices.leaves[at].size for at in positions_in(covered))
     if sum(given.size for given in inputs.values()) > matrices.count * entries:
         covered, inputs = uncurved, {}
-    stages = []
+    stages: list[Stage] = []
     for node_id, local in local_hessians(capture, ones, inputs).items():
         node = ClosedNode(matrices, capture, inputs[node_id], local)
         stages += node.stages(capture.graph.nodes[node_id].name, positions_in(curved[node_id] & covered))
-    return stages, positions_in(everything & ~covered)
+    return stages, list(positions_in(everything & ~covered))
 
 
 class ClosedNode(NamedTuple):
@@ -63,18 +63,16 @@ class ClosedNode(NamedTuple):
             yield Stage(work, len(direct), partial(self._directly, direct))
         if further := [at for at in positions if at not in direct]:
             work = f"{name}: one for each entry of an example's input"
-            yield Stage(
-                work, self.local.signs.numel() // self.matrices.count, partial(self.by_columns, further)
-            )
+            columns = self.local.signs.numel() // self.matrices.count
+            yield Stage(work, columns, partial(self.by_columns, further))
 
     def by_columns(self, positions: Sequence[int], advance: Advance = lambda _: None) -> Iterator[Summand]:
         """From a pass for each column of Z's square root."""
         matrices, below = self.matrices, self._below(positions)
         sqrt = self.given.sqrt(self.local, matrices.count, matrices.dtype)
         for chunk in chunks(len(sqrt.signs), columns_per_pass(below, matrices.dtype.itemsize), advance):
-            arrays = matrices.run(below, [sqrt.take(chunk)], positions, columns=True)
-            yield from signed_squares(arrays, sqrt.signs[chunk])
-            del arrays  # or they would lie beside the next ones
+            seeds, signs = sqrt.take(chunk), sqrt.signs[chunk]
+            yield from signed_squares(matrices.run(below, [seeds], positions, columns=True), signs)
 
     def _directly(self, captures: Mapping[int, Capture], advance: Advance) -> Iterator[Summand]:
         """Σ_k Z_kk·J_k² in one pass, for the layer just before an activation: its gradient, with J squared."""
@@ -83,12 +81,8 @@ class ClosedNode(NamedTuple):
             gradient = self.matrices.run(below, [self.local.diagonal], [position]).get(position)
             if gradient and len(gradient.terms) == 1 and isinstance(gradient.terms[0].operands[0], Tensor):
                 delta, *jacobian = gradient.terms[0].operands
-                squared = [
-                    map_operand(j, lambda t: t.square() if t.is_floating_point() else t) for j in jacobian
-                ]
-                yield Summand(
-                    position, None, EinsumSum([gradient.terms[0]._replace(operands=(delta, *squared))])
-                )
+                term = gradient.terms[0]._replace(operands=(delta, *map(_squared, jacobian)))
+                yield Summand(position, None, EinsumSum([term]))
             else:
                 yield from self.by_columns([position])
             advance(1)
@@ -96,6 +90,10 @@ class ClosedNode(NamedTuple):
     def _below(self, positions: Sequence[int]) -> Capture:
         targets = [self.matrices.tensors[at] for at in positions]
         return self.capture.below(self.given.edge, self.given.stride, targets)
+
+
+def _squared(operand: Operand) -> Operand:
+    return map_operand(operand, lambda tensor: tensor.square() if tensor.is_floating_point() else tensor)
 
 
 def _has_saved_jacobian(capture: Capture) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
@@ -16,10 +16,7 @@ from exgrad.ownership.structure import parameter_views
 from exgrad.progress import patient_bar
 
 Advance: TypeAlias = Callable[[int], None]  # counts so many passes as done
-_FEW, _MANY = (
-    32,
-    150,
-)  # an estimate from 16 probes takes as many passes as the first, and as long as the second
+_FEW, _MANY = 32, 150  # passes: as many as an estimate from 16 probes takes, and as long as it takes
 _MOST_ROWS = 12
 # The gradients that one batched pass may handle. Each pass pays for each node, so a long graph of small tensors, such
 # as an unrolled recurrence, gets more: under a fixed bound its passes too would grow with its length.
@@ -30,9 +27,7 @@ _MOST_COLUMNS = 256
 class Stage(NamedTuple):
     work: str
     passes: int
-    run: Callable[[Advance], Iterator[Any]] = lambda _: iter(
-        ()
-    )  # takes them, and yields summands of the result
+    run: Callable[[Advance], Iterable[Any]] = lambda _: ()  # takes them, and yields the result's summands
     iterative: bool = False  # then the passes are a typical number
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -90,11 +91,9 @@ class Curvature:
                 return torch.cat([group.spectral_norms(positions) for group in groups])
             return torch.cat([group.squared_frobenius(positions) for group in groups]).clamp_min(0).sqrt()
 
-        return (
-            self._layout.build([of_block([at]) for at in everything])
-            if per_parameter
-            else of_block(everything)
-        )
+        if per_parameter:
+            return self._layout.build([of_block([at]) for at in everything])
+        return of_block(everything)
 
     @no_side_effects
     def matvec(self, v: Tree) -> Tree:
@@ -108,10 +107,8 @@ class Curvature:
     @no_side_effects
     def weighted_matvec(self, v: Tree) -> Tree:
         """The tree Σ_i H_i·v_i, for ``v`` with a leading N. No N x P result is written."""
-        matrices, vectors = self._matrices, dict(enumerate(self._layout.parse(v, "v", (len(self),))))
-        return self._added(
-            [group.summed_product(matrices.share(vectors, rows)) for rows, group in matrices.groups()]
-        )
+        share = partial(self._matrices.share, dict(enumerate(self._layout.parse(v, "v", (len(self),)))))
+        return self._added([group.summed_product(share(rows)) for rows, group in self._matrices.groups()])
 
     @no_side_effects
     def squared_matvec(self, v: Tree) -> Tree:
@@ -192,9 +189,8 @@ class Curvature:
             )
         stages, size = self._matrices.stages(quantity), self._bytes(quantity)
         if any(stage.iterative for stage in stages):
-            size += max(
-                _FEWEST_VECTORS * self._dense_bytes, min(_USUAL_VECTORS * self._dense_bytes, MAX_BYTES)
-            )
+            usual = min(_USUAL_VECTORS * self._dense_bytes, MAX_BYTES)
+            size += max(_FEWEST_VECTORS * self._dense_bytes, usual)
         return cost_table(stages, size, self._matrices.cheaper_call(quantity))
 
     @eager

@@ -21,7 +21,7 @@ from exgrad.graph.graph import Graph
 
 @no_side_effects
 def hessians(losses: Tensor, wrt: Wrt) -> Curvature:
-    """The true Hessian H_i of each ``losses[i]`` by ``wrt``, for any twice-differentiable model and loss.
+    """The true Hessians H_i = ∂²losses[i]/∂θ², where θ is ``wrt``, for any twice-differentiable model and loss.
 
     >>> import torch
     >>> weight = torch.tensor([1.0, 2.0], requires_grad=True)

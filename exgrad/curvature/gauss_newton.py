@@ -18,6 +18,7 @@ from exgrad.curvature.hessian_sqrt import HessianSqrt, eigh
 from exgrad.curvature.loss_hessian import LossHessian, SampledSqrt
 from exgrad.curvature.matrices import Matrices, Samples, Vectors
 from exgrad.curvature.summands import Arrays, Summand, entrywise_products, signed_squares
+from exgrad.einsum.expression import Einsum
 from exgrad.einsum.reshaping import interleaved, with_common_shape
 from exgrad.einsum.sums import EinsumSum
 from exgrad.errors import ExgradError
@@ -99,7 +100,7 @@ class GaussNewton(Matrices):
             linear, ones = self.slopes(transposed, vectors, [seed])
             (pushed,) = linear.summed([ones])
             return {} if pushed is None else self._pulled(self._loss.times(pushed[None])[0], columns=False)
-        terms = defaultdict(list)
+        terms: dict[int, list[Einsum]] = defaultdict(list)
         for arrays, signs in self._batches():
             weights = signs * self.inner(arrays, vectors, "cn")
             for at, array in arrays.items():

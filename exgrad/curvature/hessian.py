@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -39,14 +40,10 @@ class Hessians(Matrices):
         return self.run(second, [ones], self.everything)
 
     def summed_product(self, vectors: Vectors) -> dict[int, Tensor]:
-        shared = {
-            at: v for at, v in vectors.items() if isinstance(v, Tensor) and v.shape == self.leaves[at].shape
-        }
-        if len(shared) == len(self.leaves):
+        if len(vectors) == len(self.leaves) and not self.stacks(vectors):
             positions, second, copies = self._summed_gradient
-            found = second.summed(
-                [shared[at].detach().to(self.tensors[at]) for at in positions], copies=copies
-            )
+            seeds = [cast(Tensor, vectors[at]).detach().to(self.tensors[at]) for at in positions]
+            found = second.summed(seeds, copies=copies)
         else:
             second, ones = self.slopes(self._gradients, vectors, self.tensors)
             found = second.summed([ones])
@@ -86,13 +83,12 @@ class Hessians(Matrices):
     def _row_stages(self, quantity: str, positions: Sequence[int]) -> list[Stage]:
         """For the diagonal block that these parameters span."""
         wanted = sum(1 << at for at in positions)
-        return [
-            HessianRows(self, at, gradient, positions, lambda t: bool(self._reaches[id(t)] & wanted)).stage(
-                quantity
-            )
-            for at in positions
-            if (gradient := self._gradients.get(at))
-        ]
+
+        def varies(tensor: Tensor) -> bool:
+            return bool(self._reaches[id(tensor)] & wanted)
+
+        used = {at: self._gradients[at] for at in positions if at in self._gradients}
+        return [HessianRows(self, at, g, positions, varies).stage(quantity) for at, g in used.items()]
 
     @cached_property
     def _fast_gradients(self) -> Captured:

@@ -64,9 +64,8 @@ class HessianRows:
     def _diagonal(self, advance: Advance) -> Iterator[Summand]:
         for columns, left, rights in self._chunks(advance):
             if right := rights.get(self._position):
-                yield Summand(
-                    self._position, left or _unit_vectors(columns, right), right, "cn" if left else "c"
-                )
+                left_axes = "cn" if left else "c"
+                yield Summand(self._position, left or _unit_vectors(columns, right), right, left_axes)
 
     def _squares(self, advance: Advance) -> Iterator[Tensor]:
         """Σ_c ⟨R_c, Σ_d ⟨L_c, L_d⟩·R_d⟩. The inner sum is one more pass, or R_c if the L are unit vectors."""
@@ -79,9 +78,8 @@ class HessianRows:
                 continue
             mixed = matrices.run(together, self._gram_rows(left), self._positions, columns=True)
             advance(left.shape[0])
-            yield from (
-                matrices.contract("cn,cn->n", at, rights[at], mixed[at]) for at in mixed if at in rights
-            )
+            for at in sorted(rights.keys() & mixed.keys()):
+                yield matrices.contract("cn,cn->n", at, rights[at], mixed[at])
 
     def _chunks(self, advance: Advance) -> Iterator[tuple[slice, EinsumSum | None, Arrays]]:
         """Chunks of columns, with their L (None for unit vectors) and their R."""

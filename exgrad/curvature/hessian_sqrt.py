@@ -59,10 +59,9 @@ class HessianSqrt(NamedTuple):
 
 def dense_sqrt(entries: Entries, times_hessian: Map, dtype: torch.dtype, step: int) -> HessianSqrt:
     """For any loss: compute each Z_i, a column of all of them at a time, and take its eigenvectors."""
+    subject = "The loss's Hessian, which has no closed form here,"
     size = 4 * entries.count * entries.width**2 * dtype.itemsize
-    require_memory(
-        size, entries.device, "The loss's Hessian, which has no closed form here,", "Pass samples=."
-    )
+    require_memory(size, entries.device, subject, "Pass samples=.")
     bases = (entries.scatter(entries.basis(chunk, dtype)) for chunk in chunks(entries.width, step))
     hessians = torch.cat([entries.gather(times_hessian(basis)) for basis in bases]).transpose(0, 1)
     values, vectors = eigh(hessians.to(dtype))

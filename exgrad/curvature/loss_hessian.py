@@ -84,9 +84,7 @@ class LossHessian:
         sqrt = self.sqrt if self._closed_form or self.entries.width <= _LARGEST_SAMPLED_SQRT else None
         entries, dtype = (sqrt or self).entries, self._dtype
         each = [1] if sqrt and not (sqrt.signs < 0).any() else [1, -1]
-        signs = torch.tensor(each * samples, dtype=dtype, device=entries.device)[:, None].expand(
-            -1, self.count
-        )
+        signs = torch.tensor(each * samples, dtype=dtype, device=entries.device).expand(self.count, -1).T
 
         def take(columns: slice) -> Tensor:
             # Each sample has a generator of its own, so a result does not depend on how passes are batched.
@@ -98,10 +96,8 @@ class LossHessian:
             # r·(Z·r)ᵀ is unbiased for Z, and its symmetric part is a·aᵀ − b·bᵀ with a, b = (αr ± Z·r/α)/2.
             products = entries.gather(self.times(entries.scatter(draws))).to(dtype)
             balance = products.square().mean(2, keepdim=True) ** 0.25
-            halves = balance * draws + signs[columns, :, None] * products / balance.masked_fill(
-                balance == 0, 1
-            )
-            return entries.scatter(halves / (2 * samples**0.5))
+            signed = signs[columns, :, None] * products / balance.masked_fill(balance == 0, 1)
+            return entries.scatter((balance * draws + signed) / (2 * samples**0.5))
 
         return SampledSqrt(take, signs)
 

@@ -70,7 +70,7 @@ class Matrices(ABC):
 
     @abstractmethod
     def cheaper_call(self, quantity: str) -> str | None:
-        """The approximation to advise in its place."""
+        """The approximation to advise instead."""
 
     def groups(self) -> list[tuple[slice, Matrices]]:
         """Consecutive examples and their matrices, for the per-example quantities."""
@@ -82,7 +82,7 @@ class Matrices(ABC):
     def share(self, vectors: Vectors, rows: slice) -> Vectors:
         """What these examples get."""
         count = rows.stop - rows.start
-        stacks = self._stacks(vectors) if count < self.count else []
+        stacks = self.stacks(vectors) if count < self.count else []
         return {**vectors, **{at: vectors[at].narrow(0, rows.start, count) for at in stacks}}
 
     def summed_product(self, vectors: Vectors) -> dict[int, Tensor]:
@@ -123,7 +123,7 @@ class Matrices(ABC):
 
     def inner(self, arrays: Arrays, vectors: Vectors, leading: str = "n") -> Tensor:
         """⟨array, vector⟩ over all parameters, with the arrays' ``leading`` axes."""
-        result, stacks = self.zeros(), self._stacks(vectors)
+        result, stacks = self.zeros(), self.stacks(vectors)
         for at in sorted(arrays.keys() & vectors.keys()):
             array, vector, own = arrays[at], vectors[at], "n" if at in stacks else ""
             if isinstance(vector, Tensor):
@@ -165,6 +165,6 @@ class Matrices(ABC):
         report_slow(new, self.layout, can_split=self.can_split)
         self._reported.update(slow)
 
-    def _stacks(self, vectors: Vectors) -> list[int]:
+    def stacks(self, vectors: Vectors) -> list[int]:
         """The positions of those that have a leading N."""
         return [at for at, v in vectors.items() if isinstance(v, EinsumSum) or v.ndim > self.tensors[at].ndim]

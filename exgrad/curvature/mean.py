@@ -30,7 +30,15 @@ if TYPE_CHECKING:
 
 
 class MeanCurvature:
-    """H = mean H_i, made by ``Curvature.mean()``. It is valid as long as that ``Curvature`` is."""
+    """H = mean H_i, made by ``Curvature.mean()``. It is valid as long as that ``Curvature`` is.
+
+    >>> import exgrad
+    >>> weight = torch.ones(2, requires_grad=True)
+    >>> mean = exgrad.hessians((torch.tensor([[3.0, 0.0], [0.0, 1.0]]) @ weight).square(), weight).mean()
+    >>> values, vectors = mean.eigenpairs()
+    >>> mean.diagonal().round(), values.round(), vectors.abs().round()
+    (tensor([9., 1.]), tensor([9.]), tensor([[1., 0.]]))
+    """
 
     def __init__(self, matrices: Matrices, freshness: Freshness) -> None:
         self._matrices, self._layout, self._freshness = matrices, matrices.layout, freshness
@@ -46,13 +54,12 @@ class MeanCurvature:
         leaves = self._layout.leaves
         sums = [leaf.zeros().to(leaf.working) for leaf in leaves]
         self._freshness.require()
+        probes = None if probes is None else require_count(probes, "probes")
         for rows, group in self._matrices.groups():
             if probes is None:
                 summands = group.diagonal()
             else:
-                exact, draw, step, _ = group.samples(
-                    require_count(probes, "probes"), seed + (rows.start << 32)
-                )
+                exact, draw, step, _ = group.samples(probes, seed + (rows.start << 32))
                 summands = chain(exact, chain.from_iterable(map(draw, probe_batches(probes, step))))
             for summand in summands:
                 summand.add_to(sums[summand.position], ENTRIES)
@@ -87,13 +94,6 @@ class MeanCurvature:
             rtol: stop once ‖Hv − λv‖ is below this share of ‖H‖. The default is 1e-7 in float64, and else 1e-4.
             max_bytes: as for ``eigenvalues``, besides the result. With room for fewer than 11 vectors, the one
                 eigenvector takes a second run of the iteration.
-
-        >>> import exgrad
-        >>> weight = torch.ones(2, requires_grad=True)
-        >>> losses = (torch.tensor([[3.0, 0.0], [0.0, 1.0]]) @ weight).square()
-        >>> values, vectors = exgrad.hessians(losses, weight).mean().eigenpairs()
-        >>> values.round(), vectors.abs().round()
-        (tensor([9.]), tensor([[1., 0.]]))
         """
         if start is not None:
             start = self._space.flatten(dict(enumerate(self._layout.parse(start, "start", (k,)))), 1, k)
@@ -118,9 +118,8 @@ class MeanCurvature:
     @contextmanager
     def _operator(self, shown: bool | None) -> Iterator[Operators]:
         space, description = self._space, "Iterating for eigenvalues"
-        with (
-            patient_bar(description) if shown is None else progress_bar(description, enabled=shown) as advance
-        ):
+        bar = patient_bar(description) if shown is None else progress_bar(description, enabled=shown)
+        with bar as advance:
 
             def times(vectors: Tensor) -> Tensor:
                 advance()

@@ -60,9 +60,8 @@ def propagated_samples(matrices: Matrices, capture: Capture, ones: Tensor, probe
         return matrices.run(side, seeds, matrices.everything, columns=True)
 
     def at_nodes(batch: slice) -> list[Summand]:
-        noise = _noise(
-            [*(local.signs for local in closed.values()), *scales], batch, seed, probes, matrices.dtype
-        )
+        likes = [*(local.signs for local in closed.values()), *scales]
+        noise = _noise(likes, batch, seed, probes, matrices.dtype)
         rooted = list(zip(closed.values(), noise, strict=False))
         scaled = list(zip(scales, noise[len(closed) :], strict=True))
         a = pushed_back(to_a, [z.times_sqrt(e) for z, e in rooted] + [e * s for s, e in scaled])
@@ -72,12 +71,12 @@ def propagated_samples(matrices: Matrices, capture: Capture, ones: Tensor, probe
 
     def at_parameters(probe: int) -> list[Summand]:
         """v ⊙ ∂⟨g, v⟩/∂θ, with the signs at the parameters themselves, since examples have no rows of those."""
-        leaves = {at: matrices.leaves[at] for at in unfinished}
-        signs = {
-            at: random_signs(p.shape, (seed, probe, at + 1), p.dtype, p.device) for at, p in leaves.items()
-        }
-        second, ones = matrices.slopes(rest, signs, [matrices.tensors[at] for at in unfinished])
-        products = matrices.run(second, [ones[None] / probes], unfinished, columns=True)
+        signs = {}
+        for at in unfinished:
+            leaf = matrices.leaves[at]
+            signs[at] = random_signs(leaf.shape, (seed, probe, at + 1), leaf.dtype, leaf.device)
+        second, unit = matrices.slopes(rest, signs, [matrices.tensors[at] for at in unfinished])
+        products = matrices.run(second, [unit[None] / probes], unfinished, columns=True)
         stacks = {at: signs[at].reshape(1, *array.shape[2:]) for at, array in products.items()}
         vectors = {at: EinsumSum.of(stack, axis_names(stack.ndim)) for at, stack in stacks.items()}
         return entrywise_products(vectors, products, left_axes="c")

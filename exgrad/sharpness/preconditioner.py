@@ -60,7 +60,8 @@ def _correction(own: Options) -> float:
 
 
 def _adam(own: Options) -> Tensor:
-    return _inverse_root(own.get("max_exp_avg_sq", own["exp_avg_sq"]) / _correction(own), own["eps"])
+    squares = own["max_exp_avg_sq" if "max_exp_avg_sq" in own else "exp_avg_sq"]
+    return _inverse_root(squares / _correction(own), own["eps"])
 
 
 def _adam_with_early_eps(own: Options) -> Tensor:

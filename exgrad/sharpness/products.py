@@ -59,10 +59,6 @@ class Hessians:
 
         return Operators(matvec, count, self.landscape.size, self.landscape.precision, self.landscape.device)
 
-    def _build(self, batches: Iterable[Batch]) -> Iterator[tuple[int, Curvature]]:
-        for batch in batches:
-            yield len(batch.rows), hessians(self.landscape.losses(batch), self.landscape.parameters)
-
     def multiply(self, vectors: Tensor, linear: float, squared: float, spread: float) -> Tensor:
         products, twice = self._mean_products(vectors, self, twice=bool(spread))
         again = self._mean_products(products, self)[0] if squared != spread else None
@@ -70,6 +66,10 @@ class Hessians:
         if spread:
             result.add_(twice, alpha=spread)
         return result if again is None else result.add_(again, alpha=squared - spread)
+
+    def _build(self, batches: Iterable[Batch]) -> Iterator[tuple[int, Curvature]]:
+        for batch in batches:
+            yield len(batch.rows), hessians(self.landscape.losses(batch), self.landscape.parameters)
 
     def _mean_products(
         self, vectors: Tensor, batches: Iterable[tuple[int, Curvature]], *, twice: bool = False

@@ -52,9 +52,8 @@ def worst_case_rise(
     """
     radius = require_size(radius, "radius", zero=True)
     limits = Limits(rtol, max_steps=max_steps, max_bytes=0, seed=seed)
-    landscape = Landscape(
-        model, data, loss, 1 if per_example else chunk_size, seed, group, layers, per_example
-    )
+    chunk_size = 1 if per_example else chunk_size
+    landscape = Landscape(model, data, loss, chunk_size, seed, group, layers, ordered=per_example)
     axes = radius * (landscape.flatten(landscape.parameters).abs() if adaptive else landscape.zeros() + 1)
     maximise = partial(_maximise, landscape, limits, one_step)
 
@@ -69,19 +68,18 @@ def worst_case_rise(
         return torch.tensor([rise], dtype=torch.float64, device="cpu"), torch.tensor([settled])
 
     with landscape.measuring(progress, one_pass=per_example):
-        found = (
-            landscape.runner.collect(search_alone)
-            if per_example
-            else landscape.iterate(on_all_data, maximise)
-        )
-    rise, settled = found
-    if not torch.as_tensor(settled).all():
+        if per_example:
+            rises, settled = landscape.runner.collect(search_alone)
+            converged = bool(settled.all())
+        else:
+            rise, converged = landscape.iterate(on_all_data, maximise)
+    if not converged:
         warn(
             f"The loss was still rising after {limits.max_steps} steps, so the result is only a lower bound. "
             "Raise max_steps, or loosen rtol.",
             ConvergenceWarning,
         )
-    return rise
+    return rises if per_example else rise
 
 
 def _sum_at(
