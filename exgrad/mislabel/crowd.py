@@ -7,7 +7,6 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import stats
 
-from exgrad.errors import ExgradError
 from exgrad.mislabel.findings import Findings, some
 from exgrad.mislabel.labels import Labels
 from exgrad.mislabel.votes import Votes
@@ -19,12 +18,13 @@ _NEAR_CHANCE = 0.15  # Cohen's kappa
 
 def consensus_labels(labels: Labels, beliefs: NDArray[Any]) -> tuple[Labels, NDArray[Any]]:
     """For the tracked run, which needs a row of each class: with the classes that won an item, and their places."""
-    winners, values = np.unique(beliefs.argmax(1), return_inverse=True)
-    if len(winners) == 1:
-        raise ExgradError(
-            f"The consensus is {labels.names[winners[0]]!r} for every item, as the votes for other classes agree "
-            "with neither each other nor the features. Collect more votes, or add columns that describe the items."
-        )
+    best = beliefs.argmax(1)
+    if (
+        best == best[0]
+    ).all():  # it also needs two classes, so the most doubtful item stands for the runner-up
+        doubtful = beliefs.max(1).argmin()
+        best[doubtful] = np.argsort(-beliefs[doubtful], kind="stable")[1]
+    winners, values = np.unique(best, return_inverse=True)
     return Labels(values, labels.classes[winners], labels.notes), winners
 
 
@@ -53,9 +53,7 @@ def add_votes(findings: Findings, labels: Labels, beliefs: NDArray[Any]) -> None
     ]
     table = findings.annotators
     if guessing := table.index[(table["labels"] >= _ENOUGH_VOTES) & (table["kappa"] < _NEAR_CHANCE)].tolist():
-        findings.notes.append(
-            f"These annotators are right hardly more often than by chance: {some(guessing)}."
-        )
+        findings.notes.append(f"These annotators hardly do better than by chance: {some(guessing)}.")
 
 
 def _annotators(votes: Votes, beliefs: NDArray[Any]) -> pd.DataFrame:

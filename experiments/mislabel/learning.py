@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from sklearn.datasets import load_digits
 
-from exgrad.mislabel import MislabelDetector
 from exgrad.mislabel.report.page_data import Selection
 from exgrad.mislabel.report.writing import MAX_SUSPECTS
 from experiments import quick
@@ -28,7 +27,7 @@ def review(detector, wrong, count, allowed):
 
 
 def measure(setting, count, seed):
-    detector = MislabelDetector(seed, encoder=setting.encoder).fit(setting.inputs, setting.labels)
+    detector = setting.detector(seed)
     selection, wrong = Selection.of(detector._findings, MAX_SUSPECTS), setting.wrong
     return {
         "fixed": 100 * wrong[detector.next_rows([], [], size=count)].mean(),

@@ -3,11 +3,10 @@
 python -m experiments.mislabel.shapes
 """
 
-import argparse
-
 import numpy as np
 
 from exgrad.mislabel import MislabelDetector
+from experiments import quick
 from experiments.mislabel.tables import show
 
 
@@ -24,6 +23,7 @@ def targets(signal, rng):
         "Pareto": np.exp(0.5 * signal) * (1 + rng.pareto(1.5, size)),
         "Student's t, 2 degrees": 3 * signal + rng.standard_t(2, size),
         "Cauchy": 3 * signal + rng.standard_cauchy(size),
+        "similar prices": np.exp(12 + 0.3 * signal + 0.15 * rng.normal(size=size)).round(-2),
     }
 
 
@@ -36,7 +36,7 @@ def measure(size, seed, only=None):
             continue
         detector = MislabelDetector(seed, task="regression")
         rows[name] = {"clean rows flagged, %": 100 * detector.fit(inputs, clean).flagged_.mean()}
-        if name in ("prices", "mostly zero"):
+        if name in ("prices", "similar prices", "mostly zero"):
             slipped = rng.choice(np.flatnonzero(clean), size // 50, replace=False)
             labels = clean.copy()
             labels[slipped] *= np.resize([10, 0.1], len(slipped))
@@ -47,10 +47,9 @@ def measure(size, seed, only=None):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = quick.parser(__doc__)
     parser.add_argument("--rows", type=int, default=800)
-    parser.add_argument("--seed", type=int, default=1, help="the defaults were chosen with 0")
-    parser.add_argument("--quick", action="store_true", help="one small data set")
+    parser.add_argument("--seed", type=int, default=5, help="the defaults were chosen with 0 to 4")
     asked = parser.parse_args()
     rows = measure(100, asked.seed, "counts") if asked.quick else measure(asked.rows, asked.seed)
     show("Regression by the shape of the labels", rows)

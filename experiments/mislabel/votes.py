@@ -6,7 +6,6 @@ FOLDER is that of `experiments.mislabel.compare`. The method's constants were ch
 sets and other draws of the annotators.
 """
 
-import argparse
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,7 @@ from exgrad.mislabel.features.examples import as_examples
 from exgrad.mislabel.labels import as_vote_table
 from exgrad.mislabel.signals.consensus import class_beliefs
 from exgrad.mislabel.signals.neighbours import nearest_neighbours
-from experiments import datasets
+from experiments import datasets, quick
 from experiments.mislabel.crowds import CROWDS, simulate
 from experiments.mislabel.tables import show
 
@@ -41,6 +40,7 @@ def data_sets(folder, tuning):
         yield "news", *texts("noisy_ag_news.csv.gz")
         yield "TREC", *texts("weak_trec.csv.gz")
         yield "credit", *table("credit_data", "Status")
+        yield "churn", *table("mlc_churn", "churn")
         yield "Fashion", *map(np.asarray, datasets.fashion_mnist("test"))
         yield "letter", *map(np.asarray, datasets.letter(folder / "letter.csv.gz"))
     else:
@@ -110,12 +110,11 @@ def compare(folder, tuning):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = quick.parser(__doc__)
     parser.add_argument("folder", type=Path, nargs="?", default=Path())
     parser.add_argument(
         "--tuning", action="store_true", help="the data sets on which the constants were chosen"
     )
-    parser.add_argument("--quick", action="store_true", help="one crowd on the digits, without cleanlab")
     asked = parser.parse_args()
     if asked.quick:
         show("Right labels, %", dict(accuracies(*map(np.asarray, datasets.digits()), ["platform"], 0, False)))

@@ -64,6 +64,26 @@ def test_a_single_vote_stands_against_features_that_say_nothing():
     assert np.mean(beliefs(votes).argmax(1) == TRUTH) > 0.99
 
 
+def test_weak_features_do_not_overrule_the_single_votes_of_good_annotators():
+    rng = np.random.default_rng(0)
+    features = torch.from_numpy(rng.normal(size=(300, 6)) + 0.9 * np.eye(3, 6)[TRUTH]).float()
+    votes = Votes(
+        np.arange(300), rng.integers(60, size=300), annotator(rng, 0.95).astype(int), pd.RangeIndex(60)
+    )
+    found = class_beliefs(votes, features, nearest_neighbours(features, 15, 0), None, 0)
+    assert np.mean(found.argmax(1) == TRUTH) >= np.mean(votes.labels == TRUTH) - 0.01
+
+
+def test_a_consensus_of_one_class_still_ranks_the_items():
+    votes = np.zeros((40, 5), int)
+    votes[[3, 17], [0, 1]] = 1
+    detector = MislabelDetector(0, checkpoints=2).fit_votes(
+        np.random.default_rng(0).normal(size=(40, 3)), votes
+    )
+    assert not detector.consensus_.any() and detector.classes_.tolist() == [0, 1]
+    assert set(np.argsort(-detector.scores_)[:2]) == {3, 17}
+
+
 def test_repeating_a_vote_gives_no_more_say():
     votes = Votes(np.zeros(4, int), np.array([0, 0, 0, 1]), np.array([0, 0, 0, 1]), pd.RangeIndex(2))
     np.testing.assert_allclose(votes.tally(), [[1, 1]])

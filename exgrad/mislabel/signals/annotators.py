@@ -11,19 +11,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.special import softmax
 
 from exgrad.mislabel.votes import Votes
 
-_STYLE_PRIOR = np.array([2.0, 1.5, 1.0])  # imagined votes of each of the three ways
-_STRENGTHS = (2.0, 10.0, 100.0)  # how many votes on a class an annotator's style may be worth
-
-
-def sums(groups: NDArray[Any], values: NDArray[Any], size: int = 0) -> NDArray[Any]:
-    """The sum of the rows of `values` in each group."""
-    rows = np.arange(len(groups))
-    shape = max(size, groups.max() + 1), len(groups)
-    return np.asarray(sparse.csr_array((np.ones(len(rows)), (groups, rows)), shape) @ values)
+_STYLE_PRIOR = np.array([6.0, 3.0, 1.0])  # imagined votes of each of the three ways
+_STRENGTH = 8.0  # how many votes on a class an annotator's style is worth
 
 
 class Habits:
@@ -33,23 +25,20 @@ class Habits:
         # Only the columns of a matrix that its annotator has used are ever formed.
         self._columns, _ = pd.factorize(votes.annotators * self._classes + votes.labels)
         self._ways = np.tile(_STYLE_PRIOR / _STYLE_PRIOR.sum(), (len(votes.items), 1))
-        self._strength_shares = np.full(len(_STRENGTHS), 1 / len(_STRENGTHS))
-        self.chances = np.ones((len(votes.items), self._classes))  # of each vote, by true class
+        self._chances = np.ones((len(votes.items), self._classes))  # of each vote, by true class
 
-    def update(self, beliefs: NDArray[Any]) -> None:
-        """One step of EM from `beliefs` `(item, class)`. No vote counts towards its own chance."""
-        votes = self._votes
-        truth = beliefs[votes.items]
-        without_vote = truth / self.chances**self._weights
-        without_vote /= without_vote.sum(1, keepdims=True)
+    def update(self, beliefs: NDArray[Any]) -> NDArray[Any]:
+        """One step of EM from `beliefs` `(item, class)`, to the log-likelihood of each item's votes by true class.
+
+        No vote counts towards its own chance.
+        """
+        truth = beliefs[self._votes.items]
         mass = truth * self._weights
-        style = self._style(mass, without_vote)
-        alike, seen = _others(self._columns, mass), _others(votes.annotators, mass)
-        options = [(alike + strength * style) / (seen + strength) for strength in _STRENGTHS]
-        fits = np.column_stack([np.log((option * without_vote).sum(1)) for option in options])
-        shares = softmax(sums(votes.annotators, fits * self._weights) + np.log(self._strength_shares), axis=1)
-        self._strength_shares = (shares.sum(0) + 1) / (len(shares) + len(_STRENGTHS))
-        self.chances = np.einsum("svk,vs->vk", options, shares[votes.annotators])
+        without_vote = truth / self._chances**self._weights
+        style = self._style(mass, without_vote / without_vote.sum(1, keepdims=True))
+        alike, seen = _others(self._columns, mass), _others(self._votes.annotators, mass)
+        self._chances = (alike + _STRENGTH * style) / (seen + _STRENGTH)
+        return _sums(self._votes.items, self._weights * np.log(self._chances))
 
     def _style(self, mass: NDArray[Any], without_vote: NDArray[Any]) -> NDArray[Any]:
         votes, classes = self._votes, self._classes
@@ -65,6 +54,11 @@ class Habits:
         return np.asarray(sum(parts))
 
 
+def _sums(groups: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+    """The sum of the rows of `values` in each group."""
+    return np.asarray(sparse.csr_array((np.ones(len(groups)), (groups, np.arange(len(groups))))) @ values)
+
+
 def _others(groups: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
     """For each row, the sum of the other rows of its group."""
-    return np.asarray((sums(groups, values)[groups] - values).clip(0))
+    return np.asarray((_sums(groups, values)[groups] - values).clip(0))

@@ -86,10 +86,10 @@ def _classes(evidence: Evidence, history: History, verdict: Verdict) -> Verdict:
 
 
 def _values(evidence: Evidence, history: History, verdict: Verdict) -> Verdict:
-    labels, network = verdict.labels.double().numpy(), verdict.suggested.double().numpy()
-    theirs = (history.labels[:, :0] if evidence.predictions is None else evidence.predictions).numpy()
+    theirs = [] if evidence.predictions is None else [evidence.predictions]
+    columns = torch.column_stack([verdict.labels, verdict.suggested, *theirs]).double().numpy()
     assert evidence.grain is not None
-    found = judge_values(evidence.features, labels, network, theirs, evidence.grain, evidence.seed)
+    found = judge_values(evidence.features, columns, evidence.grain, evidence.seed)
     predicted, residuals, scores = map(torch.from_numpy, found[:3])
     signals = verdict.signals | {"held_out_residual": residuals}
     return Verdict(

@@ -9,15 +9,14 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax, logsumexp, softmax
 from torch import Tensor
 
-from exgrad.mislabel.signals.annotators import Habits, sums
+from exgrad.mislabel.signals.annotators import Habits
 from exgrad.mislabel.signals.held_out import influence
 from exgrad.mislabel.votes import Votes
 
 _ROUNDS = 3
-_STEPS = 8  # of EM in each round
-_CORRELATION = (
-    0.1  # between the errors of two annotators: an item that misleads one tends to mislead the next
-)
+_STEPS = 6  # of EM in each round
+_CORRELATION = 0.1  # of two annotators' errors: an item that misleads one tends to mislead the next
+_TRUSTED = 0.5  # the share of the classes' variance that features must explain to count in full
 _LANDMARKS = 1000
 _KERNEL_ENTRIES = 100_000_000
 _FIT_ROWS = 5_000
@@ -32,17 +31,18 @@ def class_beliefs(
     worth = 1 / (1 + _CORRELATION * (tally.sum(1, keepdims=True) - 1))
     beliefs = tally / tally.sum(1, keepdims=True)
     prior = np.log(beliefs.mean(0))
-    kernel, weights = _kernel_features(features, seed), votes.weights[:, None]
+    kernel = _kernel_features(features, seed)
     theirs = [] if predictions is None else [predictions.numpy()]
     for rounds_left in range(_ROUNDS, -1, -1):
         for _ in range(_STEPS):
-            habits.update(beliefs)
-            evidence = sums(votes.items, weights * np.log(habits.chances))
+            evidence = habits.update(beliefs)
             beliefs = softmax(prior + evidence, axis=1)
         if rounds_left:
             # The models learn from the votes alone, or an item's own votes would come back to it through others.
             targets = softmax(np.log(beliefs.mean(0) + 1e-9) + worth * evidence, axis=1)
-            prior = _blended([*_opinions(targets, features, kernel, neighbours), *theirs], evidence)
+            prior = _tempered(
+                _blended([*_opinions(targets, features, kernel, neighbours), *theirs], evidence)
+            )
     return np.asarray(softmax(prior + worth * evidence, axis=1))
 
 
@@ -78,10 +78,17 @@ def _blended(opinions: list[NDArray[Any]], evidence: NDArray[Any]) -> NDArray[An
         prior = log_softmax(some @ weights[:count] + weights[count:], axis=1)
         surprise = np.exp(prior) - softmax(prior + seen, axis=1)
         slope = np.concatenate([np.tensordot(surprise, some, 2), surprise.sum(0)])
-        return _PENALTY * weights @ weights / 2 - logsumexp(
-            prior + seen, axis=1
-        ).sum(), slope + _PENALTY * weights
+        fit = logsumexp(prior + seen, axis=1).sum()
+        return _PENALTY * weights @ weights / 2 - fit, slope + _PENALTY * weights
 
     bounds = [(0, None)] * count + [(None, None)] * evidence.shape[1]
     weights = minimize(objective, np.zeros(len(bounds)), jac=True, bounds=bounds, options={"maxiter": 50}).x
     return np.asarray(log_softmax(stacked @ weights[:count] + weights[count:], axis=1))
+
+
+def _tempered(prior: NDArray[Any]) -> NDArray[Any]:
+    """Drawn towards the classes' shares. Features that explain little may show only what misleads annotators."""
+    chances = np.exp(prior)
+    shares = chances.mean(0)
+    trust = min(1, chances.var(0).sum() / (1 - shares @ shares) / _TRUSTED)
+    return np.asarray(trust * prior + (1 - trust) * np.log(shares))

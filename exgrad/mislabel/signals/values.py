@@ -17,11 +17,10 @@ from exgrad.mislabel.signals import held_out
 from exgrad.mislabel.signals.verdicts import robust_scale
 
 _FAR = 5.0  # standard deviations: the errors of right labels have heavy tails too
+_STRAY = 4.0  # the same, where there clearly are stray errors, which inflate the deviation
 _TAIL = 0.015  # the share of rows that may be flagged although the others' errors lead up to theirs
 _CLEAR = 7.0  # the gain in log-likelihood from stray errors that a heavy tail alone seldom gives
-_OUT_OF_PLACE = (
-    2.5  # by this much, in logarithms, the features speak against being in the spike, or outside it
-)
+_OUT_OF_PLACE = 2.5  # in logarithms: how much the features speak against being in the spike, or outside it
 
 
 class Grain(NamedTuple):
@@ -38,23 +37,17 @@ class Surprise(NamedTuple):
     wrong: int
 
 
-def judge_values(
-    features: Tensor,
-    labels: NDArray[Any],
-    network: NDArray[Any],
-    theirs: NDArray[Any],
-    grain: Grain,
-    seed: int,
-) -> Surprise:
-    """`theirs` has a column of the user's predictions, or none. A spike is judged apart from the other values."""
+def judge_values(features: Tensor, columns: NDArray[Any], grain: Grain, seed: int) -> Surprise:
+    """`columns` has the labels, the network's predictions and perhaps the user's. A spike is judged apart."""
+    labels, network = columns.T[:2]
     allowed = max(1, int(_TAIL * len(labels)))
     if not grain.spike.any():
-        return _judge(features, labels, network, theirs, grain.steps, allowed, seed)
+        return _judge(features, columns, grain.steps, allowed, seed)
     rest = ~grain.spike
-    part = features[torch.from_numpy(rest)]
+    part, others = features[torch.from_numpy(rest)], columns[rest]
     # The network answers with the spike wherever that is the likeliest, which says nothing of the other values.
-    first = _first_guess(part, labels[rest], seed)
-    found = _judge(part, labels[rest], first, theirs[rest], grain.steps[rest], allowed, seed)
+    others[:, 1] = _first_guess(part, labels[rest], seed)
+    found = _judge(part, others, grain.steps[rest], allowed, seed)
 
     opinions, _ = held_out.values(features, 1.0 * rest, None, seed)
     odds = np.column_stack([opinions, logit(opinions.clip(0.02, 0.98))])
@@ -65,35 +58,29 @@ def judge_values(
     predicted[rest] = np.where(misplaced[rest] > _OUT_OF_PLACE, predicted[rest], found.predicted)
     residuals[rest] = found.residuals
     scores[rest] += found.scores
-    further = int(np.sum((misplaced > _OUT_OF_PLACE) & (residuals < _FAR)))
+    further = int(np.sum((misplaced > _OUT_OF_PLACE) & (residuals < _STRAY)))
     return Surprise(predicted, residuals, scores, found.wrong + further)
 
 
 def _first_guess(features: Tensor, labels: NDArray[Any], seed: int) -> NDArray[Any]:
-    """By the better of two held-out models, fitted again and again with the labels that lie far off drawn in."""
+    """By held-out models, fitted again and again with the labels that lie far off drawn in."""
     guess = np.full(len(labels), np.median(labels))
     for _ in range(3):
-        limit = 2 * robust_scale(torch.from_numpy(labels - guess))
-        opinions, _ = held_out.values(features, guess + (labels - guess).clip(-limit, limit), None, seed)
-        guess = opinions[:, np.abs(opinions - labels[:, None]).mean(0).argmin()]
+        limit = 2 * robust_scale(labels - guess)
+        tamed = guess + (labels - guess).clip(-limit, limit)
+        opinions = held_out.values(features, tamed, None, seed)[0] - tamed.mean()
+        guess = tamed.mean() + opinions @ nnls(opinions, tamed - tamed.mean())[0]
     return guess
 
 
-def _judge(
-    features: Tensor,
-    labels: NDArray[Any],
-    network: NDArray[Any],
-    theirs: NDArray[Any],
-    steps: NDArray[Any],
-    allowed: int,
-    seed: int,
-) -> Surprise:
+def _judge(features: Tensor, columns: NDArray[Any], steps: NDArray[Any], allowed: int, seed: int) -> Surprise:
+    labels, network = columns.T[:2]
     # The labels that the network finds far off hardly count in the other models.
-    scale = np.hypot(robust_scale(torch.from_numpy(labels - network)), steps / 3)
+    scale = np.hypot(robust_scale(labels - network), steps / 3)
     weights = (1 + ((labels - network) / (3 * scale)) ** 2) ** -2
     tamed = network + (labels - network).clip(-2.5 * scale, 2.5 * scale)
-    opinions, columns = held_out.values(features, tamed, weights, seed)
-    opinions = np.column_stack([opinions, theirs])
+    opinions, telling = held_out.values(features, tamed, weights, seed)
+    opinions = np.column_stack([opinions, columns[:, 2:]])
     shares = nnls(opinions * np.sqrt(weights)[:, None], tamed * np.sqrt(weights))[0]
     # The network has seen the labels, so no fit can weigh it. It gets half of what the user's model leaves.
     own = (1 - min(shares[2:].sum(), 1)) / 2
@@ -102,14 +89,13 @@ def _judge(
     # Errors are larger on some rows than on others. Capped and under a root, wrong labels count for little.
     errors = np.abs(labels - predicted)
     cap = 6 * (np.median(errors) or errors.mean() or 1)
-    roots = held_out.forest_values(
-        np.column_stack([columns, predicted]), np.sqrt(errors.clip(cap / 1000, cap)), seed
-    )
+    roots = np.sqrt(errors.clip(cap / 1000, cap))
+    roots = held_out.forest_values(np.column_stack([telling, predicted]), roots, seed)
     usual = np.hypot(1.48 * roots**2, steps / 3)  # the standard deviation, if the errors are normal
     residuals = errors / usual
     scores = 3 * np.log1p(residuals**2 / 4) + np.log(usual / np.median(usual))  # −log of Student's t density
-    strays = max(math.ceil(_stray_share(residuals) * len(labels)), allowed)
-    return Surprise(predicted, residuals, scores, min(int((residuals > _FAR).sum()), strays))
+    strays = min(math.ceil(_stray_share(residuals) * len(labels)), int((residuals > _STRAY).sum()))
+    return Surprise(predicted, residuals, scores, max(strays, min(int((residuals > _FAR).sum()), allowed)))
 
 
 def _stray_share(residuals: NDArray[Any]) -> float:

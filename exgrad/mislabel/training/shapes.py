@@ -24,9 +24,9 @@ class Shape(NamedTuple):
     knee: float = 1.0
 
     def bend(self, values: Any) -> Any:
-        return (
-            values if self.power == 1 else np.sign(values) * boxcox1p(np.abs(values) / self.knee, self.power)
-        )
+        if self.power == 1:
+            return values
+        return np.sign(values) * boxcox1p(np.abs(values) / self.knee, self.power)
 
     def unbend(self, bent: Any) -> Any:
         return bent if self.power == 1 else np.sign(bent) * self.knee * inv_boxcox1p(np.abs(bent), self.power)
@@ -64,5 +64,9 @@ def choose_shape(values: NDArray[Any], features: Tensor, seed: int) -> Shape:
         # Student's t, under which wrong labels count for little.
         return float(np.mean(np.log(steps / scale) - 2.5 * np.log1p((errors / scale) ** 2 / 4)))
 
-    best = max([Shape(0.5, low), *(Shape(0.0, knee) for knee in (middle, low, low / 20))], key=likelihood)
-    return best if likelihood(best) > likelihood(Shape()) + _BETTER else Shape()
+    bent = [Shape(0.5, low), *(Shape(0.0, knee) for knee in (middle, low, low / 20))]
+    handicaps = {Shape(): 0.0} | dict.fromkeys(bent, _BETTER)
+    if values.min() > 0:
+        # A knee brings a value that is ten times too small near the others, so such slips would vote for one.
+        handicaps[Shape(0.0, low / 1000)] = _BETTER / 2
+    return max(handicaps, key=lambda shape: likelihood(shape) - handicaps[shape])

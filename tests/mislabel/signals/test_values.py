@@ -8,7 +8,7 @@ from exgrad.mislabel import MislabelDetector
 from exgrad.mislabel.labels import as_labels
 from exgrad.mislabel.signals import held_out
 from exgrad.mislabel.signals.values import judge_values
-from exgrad.mislabel.training.shapes import Shape
+from exgrad.mislabel.training.shapes import Shape, choose_shape
 from exgrad.mislabel.training.targets import Targets
 
 RNG = np.random.default_rng(0)
@@ -28,7 +28,7 @@ def judged(labels, monkeypatch):
     targets = Targets.of(as_labels(labels, "regression"), features, 0)
     values = targets.values[:, 0].double().numpy()
     guess = held_out.values(features, values.clip(-3, 3), None, 0)[0].mean(1)
-    return judge_values(features, values, guess, np.empty((400, 0)), targets.grain, 0)
+    return judge_values(features, np.column_stack([values, guess]), targets.grain, 0)
 
 
 @pytest.mark.parametrize("kind", CLEAN)
@@ -42,6 +42,22 @@ def test_among_zeros_both_slips_and_misplaced_zeros_are_found(monkeypatch):
     labels[rows] *= [10, 0.1, 0.1, 0]
     found = judged(labels, monkeypatch)
     assert set(rows) <= set(np.argsort(-found.scores)[: found.wrong]) and found.wrong < 8
+
+
+def test_many_slips_among_few_amounts_are_all_found(monkeypatch):
+    labels = PRICES * (INPUTS[:, 0] > 0.4)
+    rows = np.flatnonzero(labels)[::12]
+    labels[rows] *= np.resize([10, 0.1], len(rows))
+    found = judged(labels, monkeypatch)
+    assert set(rows) <= set(np.argsort(-found.scores)[: found.wrong]) and found.wrong <= len(rows) + 2
+
+
+@pytest.mark.parametrize("spread", [0.3, 0.5, 1])
+def test_slips_cannot_choose_a_scale_that_hides_them(spread):
+    labels = (1000 * PRICES**spread).round()
+    labels[:16] *= np.resize([10, 0.1], 16)
+    shape = choose_shape(labels, torch.from_numpy(INPUTS).float(), 0)
+    assert np.corrcoef(shape.bend(labels), np.log(labels))[0, 1] > 0.99999
 
 
 def test_slipped_decimal_points_are_found_at_any_price():
