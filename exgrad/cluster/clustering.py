@@ -82,6 +82,7 @@ class Clustering:
 
     @property
     def n_clusters(self) -> int:
+        """K, the number of clusters."""
         return len(self.sizes)
 
     def __repr__(self) -> str:
@@ -162,6 +163,14 @@ def check_clustering(value: Any, name: str = "clustering") -> None:
         raise ExgradError(
             f"{name} is a {type(value).__name__}, not a Clustering. "
             "Pass what cluster_gradients() returned, or wrap your own labels: Clustering(labels)."
+        )
+
+
+def require_same_examples(name: str, covered: int, size: int) -> None:
+    if covered != size:
+        raise ExgradError(
+            f"{name} covers {covered} examples, but the data has {size} examples: it belongs to other data. "
+            "Pass the data that it was made for, or make a new one."
         )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Sampler
 
 from exgrad.checks import require_count, require_state
-from exgrad.cluster.clustering import FORMAT_VERSION, Clustering, check_clustering
+from exgrad.cluster.clustering import FORMAT_VERSION, Clustering, check_clustering, require_same_examples
 from exgrad.cluster.strata import Strata
 from exgrad.cluster.weighted import Draw, WeightedSampler
 from exgrad.data import Group, Ranks
@@ -64,10 +64,12 @@ class StratifiedSampler(WeightedSampler, Sampler[list[int]]):
 
     @property
     def clustering(self) -> Clustering:
+        """The one that it draws from now."""
         return self._clustering
 
     @property
     def weights(self) -> Tensor:
+        """(N,): each example's weight in a batch, under that clustering."""
         return self._weights
 
     def __len__(self) -> int:
@@ -112,11 +114,7 @@ class StratifiedSampler(WeightedSampler, Sampler[list[int]]):
 
     def _adopt(self, clustering: Clustering, seed: int, step: int) -> None:
         check_clustering(clustering)
-        if len(clustering.labels) != self._size:
-            raise ExgradError(
-                f"The clustering covers {len(clustering.labels)} examples, but this sampler draws from "
-                f"{self._size}: it belongs to other data. Cluster the same data, or build a new sampler."
-            )
+        require_same_examples("The clustering", len(clustering.labels), self._size)
         if self._open_iterators:
             raise ExgradError(
                 "The sampler is in mid-epoch as a plain batch_sampler, so batches fetched ahead would be "

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from exgrad.checks import require_count, require_finite_rows, working_dtype
-from exgrad.cluster.clustering import Clustering, check_clustering, numbered
+from exgrad.cluster.clustering import Clustering, check_clustering, numbered, require_same_examples
 from exgrad.cluster.geometry import directions
 from exgrad.cluster.partition import partition
 from exgrad.data import Batch, Data, Group, Loss, Ranks, Runner
@@ -81,11 +81,14 @@ def cluster_gradients(
             runner = Runner(model, data, loss, chunk_size, seed, progress, group, ordered=True)
             runner.description = "Sketching"
             size = runner.size
-        fixed = None if labels is None else _covering(numbered(labels, "labels"), size, "labels")
-        start = None
+        fixed = start = None
+        if labels is not None:
+            fixed = numbered(labels, "labels")
+            require_same_examples("labels", len(fixed), size)
         if warm_start is not None:
             check_clustering(warm_start, "warm_start")
-            start = _covering(warm_start.labels, size, "warm_start")
+            start = warm_start.labels
+            require_same_examples("warm_start", len(start), size)
         if n_clusters is not None:
             why = f": no cluster is empty, so there are at least 1 and no more than the {size} examples"
             require_count(n_clusters, "n_clusters", most=size, why=why)
@@ -112,15 +115,6 @@ def cluster_gradients(
         clustering = Clustering.from_state_dict(ranks.from_first(cluster))
     clustering.features = features
     return clustering
-
-
-def _covering(labels: Tensor, size: int, name: str) -> Tensor:
-    if len(labels) != size:
-        raise ExgradError(
-            f"{name} covers {len(labels)} examples, but the data has {size}: it belongs to other "
-            "data. Pass one that matches, or leave it out."
-        )
-    return labels
 
 
 def _cluster_count(

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 import exgrad
 from exgrad.checks import require_count, require_finite_rows
+from exgrad.cluster.clustering import require_same_examples
 from exgrad.cluster.sampler import StratifiedSampler
 from exgrad.data import Data, Group, Loss, Runner
 from exgrad.data.layers import chosen_parameters
 from exgrad.errors import ExgradError
+from exgrad.flat import FlatSpace
 from exgrad.store.sketches import for_each_part
 
 _ENTRIES_AT_ONCE = 2**21
@@ -71,18 +73,22 @@ def gradient_variance(
     runner = Runner(model, data, loss, chunk_size, seed, progress, group, ordered=True)
     runner.description = "Summing gradients"
     with runner.measuring():
-        _check_sampler(sampler, runner.size)
-        parameters = chosen_parameters(runner.model, None)
+        if not isinstance(sampler, StratifiedSampler):
+            raise ExgradError(
+                f"sampler is a {type(sampler).__name__}, whose probabilities are unknown. "
+                "Pass a StratifiedSampler(clustering, batch_size)."
+            )
+        require_same_examples("The sampler", len(sampler.weights), runner.size)
+        space = FlatSpace(chosen_parameters(runner.model, None), torch.float64, torch.device("cpu"))
         strata = torch.from_numpy(sampler._strata.labels)
         size, count = runner.size, sampler.batch_size
-        entries = sum(parameter.numel() for parameter in parameters.values())
-        at_once = max(1, require_count(max_bytes, "max_bytes") // (8 * entries))
+        at_once = max(1, require_count(max_bytes, "max_bytes") // (8 * space.size))
 
         squared_norms = torch.zeros(size, dtype=torch.float64)
-        total, squared_sums = torch.zeros(entries, dtype=torch.float64), 0.0
+        total, squared_sums = space.zeros(), 0.0
         for first in range(0, count, at_once):
-            sums = torch.zeros(min(at_once, count - first), entries, dtype=torch.float64)
-            _add_gradients(runner, parameters, strata - first, sums, squared_norms)
+            sums = space.zeros(min(at_once, count - first))
+            _add_gradients(runner, space, strata - first, sums, squared_norms)
             runner.ranks.sum_([sums])
             total += sums.sum(0)
             squared_sums += float(sums.norm()) ** 2
@@ -98,41 +104,28 @@ def gradient_variance(
 
 
 def _add_gradients(
-    runner: Runner, parameters: dict[str, Tensor], places: Tensor, sums: Tensor, squared_norms: Tensor
+    runner: Runner, space: FlatSpace, places: Tensor, sums: Tensor, squared_norms: Tensor
 ) -> None:
     """Add each example's gradient to `sums[places[row]]`, if that exists.
 
     The variance is a difference of these two results, so both come from the same numbers, in float64.
     """
     wanted = (places >= 0) & (places < len(sums))
-    blocks = dict(zip(parameters, sums.split([p.numel() for p in parameters.values()], 1), strict=True))
+    blocks = space.views(sums)
 
     def add(rows: Tensor, part: exgrad.Gradients, names: list[str]) -> None:
-        step = max(1, _ENTRIES_AT_ONCE // max(1, sum(parameters[name].numel() for name in names)))
+        step = max(1, _ENTRIES_AT_ONCE // max(1, sum(space.parameters[name].numel() for name in names)))
         for some in wanted[rows].nonzero()[:, 0].split(step):
             for name, stack in part[some].stack().items():
-                flat = stack.reshape(len(some), -1).cpu().double()
-                blocks[name].index_add_(0, places[rows[some]], flat)
-                squared_norms.index_add_(0, rows[some], flat.norm(dim=1).square())
+                wide = stack.cpu().double()
+                blocks[name].index_add_(0, places[rows[some]], wide)
+                squared_norms.index_add_(0, rows[some], wide.reshape(len(some), -1).norm(dim=1).square())
 
     for batch in runner:
         if wanted[batch.rows].any():
-            for_each_part(runner.forward(batch)[0], parameters, partial(add, batch.rows))
+            for_each_part(runner.forward(batch)[0], space.parameters, partial(add, batch.rows))
 
 
 def _difference(larger: float, smaller: float) -> float:
     """`larger − smaller`, or 0 where only rounding tells them apart."""
     return larger - smaller if larger - smaller > 1e-13 * larger else 0.0
-
-
-def _check_sampler(sampler: object, size: int) -> None:
-    if not isinstance(sampler, StratifiedSampler):
-        raise ExgradError(
-            f"sampler is a {type(sampler).__name__}, whose probabilities are unknown. "
-            "Pass a StratifiedSampler(clustering, batch_size)."
-        )
-    if len(sampler.weights) != size:
-        raise ExgradError(
-            f"The sampler draws from {len(sampler.weights)} examples, but the data has {size}. "
-            "Pass the data that was clustered."
-        )

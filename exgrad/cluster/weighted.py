@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_convert
 
 from exgrad.checks import require_count
+from exgrad.cluster.clustering import require_same_examples
 from exgrad.data import Ranks
 from exgrad.data.batch import as_arrays, count_rows, take_rows
 from exgrad.errors import ExgradError
@@ -94,11 +95,7 @@ class WeightedLoader:
                 f"A {type(dataset).__name__} cannot be read by row, which drawing from clusters needs. "
                 "Pass a map-style Dataset (for a DataLoader, its .dataset), or a pair (inputs, targets)."
             )
-        if len(dataset) != sampler._size:
-            raise ExgradError(
-                f"The dataset has {len(dataset)} examples, but the sampler covers {sampler._size}. "
-                "Pass the data that it was made for, and all of it on every rank."
-            )
+        require_same_examples("The sampler, on every rank,", sampler._size, len(dataset))
         self._sampler, self._ahead = sampler, _BatchSampler()
         self._loader = DataLoader(dataset, batch_sampler=self._ahead, **options)
 

@@ -16,7 +16,7 @@ from exgrad.checks import require_finite_rows, require_memory
 from exgrad.data import Batch, Runner
 from exgrad.data.batch import leaves
 from exgrad.errors import ExgradError
-from exgrad.store.folder import Folder
+from exgrad.store.folder import SMALL_COLUMNS, Folder
 from exgrad.store.origin import difference
 from exgrad.store.probe import Probe
 from exgrad.store.rows import Description, Records, gradients_differ, losses_differ, measure, rounding_of
@@ -96,9 +96,7 @@ def _prepare(path: Path, about: Description) -> tuple[Folder, NDArray[np.bool_],
         raise _another_store(path, found)
     folder.make_missing_files()
     folder.is_complete &= folder.broken_file() is None
-    earlier = folder.records()
-    del earlier["sketches"]
-    return folder, folder.whole_rows(), earlier
+    return folder, folder.whole_rows(), folder.read(SMALL_COLUMNS)
 
 
 def _require_same_rows(

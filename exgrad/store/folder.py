@@ -9,8 +9,8 @@ import math
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,7 +28,7 @@ FORMAT_VERSION = 1
 BLOCK_BYTES = 2**24
 _INDEX, _PROBE = "store.json", "probe.pt"
 _BUILD_AGAIN = "Call GradientStore.build again with the same arguments, which computes only what is missing."
-_SMALL_COLUMNS = "norms", "losses", "classes", "digests"
+SMALL_COLUMNS = "norms", "losses", "classes", "digests"
 _WRITTEN = 2**32  # added to each checksum, so that the zeros of a new file never pass for one
 
 
@@ -38,11 +38,11 @@ def folder_path(folder: Any) -> Path:
             f"folder is {describe(folder)}, not a path. Open a store with GradientStore(folder), and make one with "
             "GradientStore.build(model, data, folder)."
         )
-    return Path(folder).expanduser().absolute()
+    return Path(os.path.expanduser(folder)).absolute()  # which, like a shell, keeps an unknown ~name
 
 
 class Folder:
-    """Checks map a file for one block at a time, which keeps the rows out of this process's memory."""
+    """Rows go through plain files. A map would keep them in memory, and turn a disk's error into a crash."""
 
     def __init__(self, path: Path, about: Description) -> None:
         self.path, self.about = path, about
@@ -57,8 +57,8 @@ class Folder:
             if not (path / _INDEX).exists():
                 return None
             text = (path / _INDEX).read_bytes()
-        version = None
-        with suppress(ValueError, KeyError, TypeError):
+        version, cause = None, "its values were changed after it was written"
+        try:
             index = json.loads(text)
             version = index["format_version"]
             origin = Origin(index["weights"], index["parameters"])
@@ -67,10 +67,12 @@ class Folder:
                 folder = cls(path, about)
                 folder.is_complete, folder._probe_checksum = index["complete"] is True, index.get("probe")
                 return folder
+        except (ValueError, KeyError, TypeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else f"it is no JSON object ({error})"
         require_format_version(version, FORMAT_VERSION, f"The store in {path}")
         raise ExgradError(
-            f"{path / _INDEX} is damaged, or is not the file of a gradient store. Restore it, or build the store "
-            "again in an empty folder."
+            f"{path / _INDEX} is damaged, or is not the file of a gradient store: {cause}. Restore it, or build the "
+            "store again in an empty folder."
         )
 
     def require_whole(self, verify: bool) -> None:
@@ -116,26 +118,27 @@ class Folder:
     def probe(self) -> Probe | None:
         return None if self._probe_checksum is None else Probe.loaded(self._probe_file())
 
-    def records(self) -> Records:
-        """The sketches are mapped, and the other columns are in memory."""
-        small = {name: np.array(self.mapped(name)) for name in _SMALL_COLUMNS}
-        return small | {"sketches": self.mapped("sketches")}
-
-    def mapped(self, name: str) -> np.memmap[Any, Any]:
-        with _reporting(self.path):
-            return np.lib.format.open_memmap(self._file(name), "r")
+    def read(self, names: Iterable[str], start: int = 0, count: int | None = None) -> Records:
+        records = {}
+        for name in names:
+            (size, *row), dtype = self._columns[name]
+            width = math.prod(row)
+            with _reporting(self.path):
+                offset = self._offset(name) + start * width * dtype.itemsize
+                values = np.fromfile(self._file(name), dtype, (count or size) * width, offset=offset)
+            records[name] = values.reshape(-1, *row)
+        return records
 
     def whole_rows(self) -> NDArray[np.bool_]:
         whole = np.zeros(self.about.size, bool)
         step = max(1, min(2**16, BLOCK_BYTES // (4 * self.about.sketch_dim)))
         for start in range(0, len(whole), step):
-            records = {name: self.mapped(name)[start : start + step] for name in self._columns}
-            rows = start + np.arange(len(records["checksums"]))
+            rows = np.arange(start, min(start + step, len(whole)))
+            records = self.read(self._columns, start, len(rows))
             whole[rows] = records["checksums"] == self._checksums(rows, records)
         return whole
 
     def write(self, rows: NDArray[np.int64], columns: Records) -> None:
-        """Not through a map, where a full disk would kill the process."""
         columns = columns | {"checksums": self._checksums(rows, columns)}
         starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)  # of runs of adjacent rows
         with _reporting(self.path):
@@ -159,7 +162,7 @@ class Folder:
     def _is_intact(self, name: str) -> bool:
         """False if a column's file is missing, cut short or something else."""
         try:
-            array = self.mapped(name)
+            array = np.lib.format.open_memmap(self._file(name), "r")
         except Exception:  # NumPy parses the header as Python, and so can fail in any way
             return False
         fits = (array.shape, array.dtype) == self._columns[name] and array.flags.c_contiguous
@@ -170,7 +173,7 @@ class Folder:
             return (self.path / _PROBE).read_bytes() if (self.path / _PROBE).exists() else b""
 
     def _checksums(self, rows: NDArray[np.int64], columns: Records) -> NDArray[np.int64]:
-        small = [rows, *(columns[name] for name in _SMALL_COLUMNS)]
+        small = [rows, *(columns[name] for name in SMALL_COLUMNS)]
         joined = np.concatenate([np.ascontiguousarray(values[:, None]).view(np.uint8) for values in small], 1)
         return hash_rows([joined, columns["sketches"]], len(rows), _checksum(self.about)) + _WRITTEN
 

@@ -16,7 +16,7 @@ from exgrad.data import Data, Group, Loss, Runner
 from exgrad.data.layers import Layers, chosen_parameters
 from exgrad.errors import ExgradError
 from exgrad.store.building import build_in_folder, build_in_memory
-from exgrad.store.folder import BLOCK_BYTES, Folder, folder_path
+from exgrad.store.folder import BLOCK_BYTES, SMALL_COLUMNS, Folder, folder_path
 from exgrad.store.origin import Origin
 from exgrad.store.probe import Probe
 from exgrad.store.rows import Description, Records
@@ -43,11 +43,12 @@ class GradientStore:
         path = folder_path(folder)
         if (files := Folder.open(path)) is None:
             raise ExgradError(
-                f"{path} holds no gradient store: it has no store.json. Check the path, which all ranks must share, "
-                "or make one with GradientStore.build(model, data, folder)."
+                f"{path} holds no gradient store: it is no folder with a store.json. Check the path, which all ranks "
+                "must share, or make one with GradientStore.build(model, data, folder)."
             )
         files.require_whole(verify)
-        self._adopt(files.about, files.records(), files.probe(), path)
+        records = files.read(SMALL_COLUMNS) | {"sketches": np.load(path / "sketches.npy", "r")}
+        self._adopt(files.about, records, files.probe(), path)
 
     @classmethod
     def build(

@@ -84,7 +84,7 @@ def test_bad_input():
     sampler = StratifiedSampler(Clustering([0] * 8), 2)
     with pytest.raises(ExgradError, match="Pass a StratifiedSampler"):
         gradient_variance(MODEL, DATA, sampler.clustering)
-    with pytest.raises(ExgradError, match="draws from 8 examples, but the data has 24"):
+    with pytest.raises(ExgradError, match="covers 8 examples, but the data has 24"):
         gradient_variance(*problem(), sampler)
     inputs = DATA[0].clone()
     inputs[6] = torch.nan

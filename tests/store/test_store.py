@@ -150,9 +150,15 @@ def test_an_index_that_is_damaged_or_newer_is_refused(built, tmp_path):
         with pytest.raises(ExgradError, match=message):
             GradientStore(tmp_path)
         (tmp_path / "store.json").write_bytes(original)
-    for text in (original[:40], b"[]", b"{}", b"\xff\xfe\xfd"):
+    for text, cause in [
+        (original[:40], "no JSON object .*line 3"),
+        (b"[]", "no JSON object"),
+        (b"{}", "no 'format_version'"),
+        (b"\xff\xfe\xfd", "no JSON object"),
+        (original.replace(b'"seed": 0', b'"seed": 0.0'), "values were changed"),
+    ]:
         (tmp_path / "store.json").write_bytes(text)
-        with pytest.raises(ExgradError, match="damaged"):
+        with pytest.raises(ExgradError, match=f"damaged.*{cause}"):
             GradientStore.build(model, data, tmp_path, **OPTIONS)
 
 
@@ -222,8 +228,9 @@ def test_other_files_are_left_alone(tmp_path):
         GradientStore.build(model, data, tmp_path)
     with pytest.raises(ExgradError, match="could not be read or written"):
         GradientStore.build(model, data, tmp_path / "losses.npy")
-    with pytest.raises(ExgradError, match="holds no gradient store"):
-        GradientStore(tmp_path / "absent")
+    for path in (tmp_path / "absent", tmp_path / "losses.npy", "~no-such-user/store"):
+        with pytest.raises(ExgradError, match="holds no gradient store: it is no folder"):
+            GradientStore(path)
     with pytest.raises(ExgradError, match="not a path"):
         GradientStore(model)
     assert files(tmp_path) == before

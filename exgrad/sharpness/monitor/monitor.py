@@ -163,9 +163,8 @@ class Monitor:
         self._catch_up_alone()
         self._step = self._call = self._gradient = None
         self._calls = state_dict["calls"]
-        self._eigenvectors = dict(
-            state_dict.get("other_eigenvectors", {}), sharpness=state_dict["eigenvector"]
-        )
+        self._eigenvectors = dict(state_dict.get("other_eigenvectors", {}))
+        self._eigenvectors["sharpness"] = state_dict["eigenvector"]
         self._history = History(state_dict["history"])
         self._noise.load_state_dict(state_dict["noise"])
 
@@ -211,12 +210,11 @@ class Monitor:
             if self._wants_sharpness(step.number):
                 if self._accumulation > 1:
                     step.lasting = step.lasting or LastingProducts(self._model, self._accumulation)
-                call.hessian = BatchHessian(
-                    losses, FlatWeights(trainable, ranks), step.lasting, self._optimizer
-                )
-                if self._accumulation == 1:  # now, since the backward pass frees the graph
-                    step.readings |= edge_readings([call.hessian], self._eigenvectors)
-                    call.hessian = None
+                hessian = BatchHessian(losses, FlatWeights(trainable, ranks), step.lasting, self._optimizer)
+                if step.lasting:
+                    call.hessian = hessian
+                else:  # now, since the backward pass frees the graph
+                    step.readings |= edge_readings([hessian], self._eigenvectors)
         self._noise.move_to(ranks.gather_objects(self._weights)[0])
         return call
 
