@@ -142,9 +142,10 @@ class OnlineSampler(WeightedSampler):
             )
             seed, epochs, position = (require_count(state[name], name, least=0) for name in _COUNTERS)
             seen = Observations(*arrays(Observations._fields))
-            order, *of_all = epoch = _Epoch(*arrays(_Epoch._fields))
+            epoch = _Epoch(*arrays(_Epoch._fields))
+            order, by_example = epoch.order, (*seen, epoch.probabilities, epoch.weights)
             fits = order.ndim == 1 and position <= len(order) and ((order >= 0) & (order < self._size)).all()
-            if not fits or any(array.shape != (self._size,) for array in (*seen, *of_all)):
+            if not fits or any(array.shape != (self._size,) for array in by_example):
                 raise ExgradError(
                     f"The state covers {seen.losses.size} examples and this sampler {self._size}, or its parts do "
                     "not fit together. Load an unchanged state of the same data."

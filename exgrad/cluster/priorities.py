@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from exgrad.cluster.strata import Floats, Integers, bounded_rates
 
@@ -41,7 +42,7 @@ def probabilities(
     return bounded_rates(priorities, least, 1.001 * count, halvings=18, most=most), trust
 
 
-def correction_behind(chances: Floats, weights: Floats) -> float:
+def correction_behind(chances: Floats, weights: NDArray[np.float32]) -> float:
     """The exponent of an epoch's weights, for a state that does not name it. A suspect's weight is smaller."""
     rare = chances <= chances.mean()
     return round(float((np.log(weights[rare]) / -np.log(chances[rare])).max()), 5)

@@ -56,7 +56,8 @@ class Strata:
         self.labels: Integers = np.empty(total, dtype=np.int64)
         self.probabilities: Floats = np.empty(total)
         self.labels[self.order], self.probabilities[self.order] = strata, probabilities
-        self.weights = torch.from_numpy(1 / (total * self.probabilities)).to(clustering.variances.dtype)
+        weights = torch.from_numpy(1 / (total * self.probabilities))
+        self.weights: torch.Tensor = weights.to(clustering.variances.dtype)
 
     def draw(self, generator: np.random.Generator, turn: int = 0) -> Integers:
         """One row from each stratum, with the stated probabilities whatever `turn` is.

@@ -1,7 +1,7 @@
 """The few collectives that the tools need, on `torch.distributed`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -73,8 +73,8 @@ class Ranks:
         result: Any = compute() if self.rank == 0 else None
         return cast(T, self.gather_objects(result)[0])
 
-    def agree(self, *values: Hashable) -> bool:
-        """Whether all ranks have passed the same."""
+    def agree(self, *values: object) -> bool:
+        """Whether all ranks have passed the same hashable values."""
         return len(set(self.gather_objects(values))) == 1
 
     @contextmanager

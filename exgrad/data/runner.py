@@ -55,7 +55,6 @@ class Runner:
         group: Group = None,
         *,
         ordered: bool = False,
-        description: str = "Measuring",
         takes_sharded: bool = False,
     ) -> None:
         self.ranks = Ranks(group)
@@ -83,7 +82,7 @@ class Runner:
         self.local_size = sum(len(rows) for rows in self._share.rows)
         self.largest_batch = max(map(len, self._share.rows), default=0)
         self.progress = progress and self.ranks.rank == 0
-        self.description = description
+        self.description = "Measuring"  # beside the progress bar
 
     @property
     def device(self) -> torch.device:
@@ -118,10 +117,10 @@ class Runner:
 
         An encoder-decoder gets its decoder's inputs from `targets`.
         """
+        keywords = dict(inputs) if isinstance(inputs, Mapping) else {}
+        arguments = inputs if type(inputs) in (tuple, list) else (inputs,)
         if isinstance(inputs, Mapping):
-            arguments, keywords = (), dict(inputs)
-        else:
-            arguments, keywords = inputs if type(inputs) in (tuple, list) else (inputs,), {}
+            arguments = ()
         if len(arguments) < 3:  # or the third is the decoder's input
             keywords |= decoder_keywords(self.model, keywords, targets)
         outputs = self.model(*arguments, **keywords)
@@ -185,7 +184,7 @@ class Runner:
             padding = IGNORED_CLASS if widest.dtype == torch.int64 else 0
             result = widest.new_full((self.size, *widest.shape[1:]), padding)
             for rows, piece in pieces:
-                result[rows, *map(slice, piece.shape[1:])] = piece
+                result[(rows, *[slice(length) for length in piece.shape[1:]])] = piece
             results.append(result)
         return results
 

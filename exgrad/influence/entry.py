@@ -145,7 +145,8 @@ def _searching(
             return
         curvature = options.curvature
         reading |= {"loss": options.loss, "progress": options.progress, "group": options.group}
-        runner = Runner(model, train, ordered=True, description="Scoring", **reading)
+        runner = Runner(model, train, ordered=True, **reading)
+        runner.description = "Scoring"
         if isinstance(curvature, str):
             curvature = EKFAC(model, train, layers=list(parameters), **reading)
         blocks = exact_blocks(runner, asked, parameters, curvature, options)

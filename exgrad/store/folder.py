@@ -178,8 +178,13 @@ class Folder:
         return hash_rows([joined, columns["sketches"]], len(rows), _checksum(self.about)) + _WRITTEN
 
     def _write_index(self, complete: bool, probe: int | None) -> None:
-        index = {"format_version": FORMAT_VERSION, "complete": complete, "checksum": _checksum(self.about)}
-        index |= {"probe": probe, **self.about._asdict(), **self.about.origin._asdict()}
+        state = {"complete": complete, "checksum": _checksum(self.about), "probe": probe}
+        index = {
+            "format_version": FORMAT_VERSION,
+            **state,
+            **self.about._asdict(),
+            **self.about.origin._asdict(),
+        }
         del index["origin"]
         with replacing(self.path / _INDEX) as (draft,):
             draft.write_text(json.dumps(index, indent=1), "utf-8")

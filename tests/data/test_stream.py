@@ -257,7 +257,9 @@ def test_results_of_different_widths_are_padded():
 
 
 def test_progress_goes_to_standard_error(capsys):
-    losses_of(Runner(MODEL, (X, Y), progress=True, description="[b]Sketching"))
+    runner = Runner(MODEL, (X, Y), progress=True)
+    runner.description = "[b]Sketching"
+    losses_of(runner)
     captured = capsys.readouterr()
     assert "[b]Sketching" in captured.err
     assert not captured.out

@@ -58,6 +58,13 @@ class RunningNoise:
         self._weight = 0.0
         self._start_pool([])
 
+    def _start_pool(self, weights: list[float]) -> None:
+        self._weights = weights  # their fingerprint
+        self._count = 0
+        self._total: dict[str, Tensor] = {}  # Σ g_i
+        self._squares: Floats = np.zeros(len(self._names))  # Σ ‖g_i‖², for each parameter
+        self._total_squares: Floats = np.zeros(len(self._names))  # ‖Σ g_i‖², likewise
+
     def add(self, sample: Sample) -> None:
         """It was taken at the weights of the last ``move_to``."""
         if not (np.isfinite(sample.squares).all() and np.isfinite(sample.total_squares).all()):
@@ -114,13 +121,6 @@ class RunningNoise:
             self._count, self._squares = state["count"], np.array(state["squares"])
             self._total = dict(state["total"])
             self._total_squares = squared_norms(self._total)
-
-    def _start_pool(self, weights: list[float]) -> None:
-        self._weights = weights  # their fingerprint
-        self._count = 0
-        self._total: dict[str, Tensor] = {}  # Σ g_i
-        self._squares: Floats = np.zeros(len(self._names))  # Σ ‖g_i‖², for each parameter
-        self._total_squares: Floats = np.zeros(len(self._names))  # ‖Σ g_i‖², likewise
 
     def _sums(self) -> tuple[Floats, float]:
         if (n := self._count) < 2:
