@@ -86,9 +86,8 @@ class Tracker(Reviewable):
         self._task = task
         seed = require_count(seed, "seed", least=0, most=MAX_SEED)
         loss = DEFAULT_LOSSES.get(task) if loss is None else loss
-        self._runner = Runner(
-            model, data, loss, chunk_size, seed, progress, group, ordered=True, description="Recording"
-        )
+        self._runner = Runner(model, data, loss, chunk_size, seed, progress, group, ordered=True)
+        self._runner.description = "Recording"
         if self._runner.size < 2:
             raise ExgradError("data holds one example, which has no neighbours. Pass the whole data set.")
         self._settings: dict[str, Any] = {
