@@ -42,11 +42,6 @@ def _sum(g: ParameterGradients) -> EinsumSum:
     return g.array.keeping(slice(1, None))
 
 
-def _squares(g: ParameterGradients) -> Product:
-    """Σ_i g_i², entry by entry."""
-    return g.times_itself((g.example, *g.axes), g.axes)
-
-
 def _gram(g: ParameterGradients, other: ParameterGradients | None = None) -> Product:
     return g.inner_products(other or g)
 
@@ -187,20 +182,20 @@ class Gradients(GradientsBase):
         """The tree of the mean gradient."""
         return self._tree(lambda g: self._averaged(g.evaluate(_sum(g))))
 
-    @quantity(_squares, bundles=True, averages=True)
+    @quantity(ParameterGradients.entry_squares, bundles=True, averages=True)
     def second_moment(self) -> Tree:
         """The tree of the mean of g_i², entry by entry."""
         guard_together(self._bundles, by_entry=True)
-        return self._tree(lambda g: self._averaged(_not_negative(_squares(g))))
+        return self._tree(lambda g: self._averaged(_not_negative(g.entry_squares())))
 
-    @quantity(_squares, bundles=True, averages=True)
+    @quantity(ParameterGradients.entry_squares, bundles=True, averages=True)
     def moments(self) -> tuple[Tree, Tree]:
         """``mean()`` and ``second_moment()``, for less than both calls cost where gradients must be materialized."""
         guard_together(self._bundles, by_entry=True)
         pairs = {g: self._moments(g) for g in self._bundles}
         return self._tree(lambda g: pairs[g][0]), self._tree(lambda g: pairs[g][1])
 
-    @quantity(_squares, bundles=True, averages=True)
+    @quantity(ParameterGradients.entry_squares, bundles=True, averages=True)
     def variance(self) -> Tree:
         """The tree of the mean of (g_i − mean g)², entry by entry."""
         guard_together(self._bundles, by_entry=True)
@@ -364,7 +359,7 @@ class Gradients(GradientsBase):
         return buffers
 
     def _moments(self, g: ParameterGradients) -> tuple[Tensor, Tensor]:
-        product = _squares(g)
+        product = g.entry_squares()
         if product.route.factored or g.array.requires_grad or g.array.stored is not None:
             total, squares = g.evaluate(_sum(g)), _not_negative(product)
         else:

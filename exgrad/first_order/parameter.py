@@ -76,6 +76,14 @@ class ParameterGradients:
     def times_itself(self, indices: Indices, output: Indices) -> Product:
         return self._guarded(self.times(self.array, indices, output), self)
 
+    def entry_squares(self) -> Product:
+        """Σ_i g_i², entry by entry. An accelerator balances the factors if it can, since the guard makes it wait."""
+        product = self.times(self.array, self.array.indices, self.axes)
+        if self.array.device.type == "cpu" or not (product.route.factored and self._is_outer_product):
+            return self._guarded(product, self)
+        balanced = self.with_array(self._balanced())
+        return balanced.times(balanced.array, self.array.indices, self.axes)
+
     def inner_products(self, other: ParameterGradients) -> Product:
         """(example, the other's example). The two may split the parameter's axes in different ways."""
         device = self.array.device
@@ -96,6 +104,26 @@ class ParameterGradients:
             window.copy_(
                 self.array.narrow(0, start, len(window)).dense(dtype, self.max_bytes // 2).reshape_as(window)
             )
+
+    @property
+    def _is_outer_product(self) -> bool:
+        return self.array.terms[0].is_plain and not self.array.can_cancel
+
+    def _balanced(self) -> EinsumSum:
+        """With the factors' sizes as one more factor, no square leaves the range unless the result does."""
+        term, dtype = self.array.terms[0], self.leaf.working
+        shared = tuple(
+            [i for i in term.output if i == self.example or sum(i in own for own in term.inputs) > 1]
+        )
+        peaks, units = [], []
+        for factor, indices in zip(term.tensors(), term.inputs, strict=True):
+            peak = factor.detach().to(dtype).abs()
+            if own := [dim for dim, index in enumerate(indices) if index not in shared]:
+                peak = peak.amax(own, keepdim=True)
+            peaks.append(peak.nan_to_num(1, 1).clamp(min=torch.finfo(dtype).tiny))
+            units.append(factor / peaks[-1])
+        sizes = EinsumSum([term._replace(operands=tuple(peaks), output=shared)]).dense(dtype)
+        return EinsumSum([term._replace(operands=tuple(units)).times(sizes, shared)])
 
     def _guarded(self, product: Product, other: ParameterGradients) -> Product:
         """The planner's choice, unless that is the factored route and it would lose digits."""
@@ -126,10 +154,11 @@ def squares_of(parameters: Sequence[ParameterGradients]) -> list[Squares]:
 def guard_together(parameters: Sequence[ParameterGradients], by_entry: bool = False) -> None:
     """Before products of each with itself. An accelerator then waits once for all their guards, and not for each."""
     away = [g for g in parameters if not g.array.tensors()[0].is_cpu and g.array.stored is None]
+    if by_entry:
+        away = [g for g in away if g.times(g.array, g.array.indices, g.axes).route.factored]
+        away = [g for g in away if not g._is_outer_product]
     if away:
-        squares_of(
-            [g for g in away if not by_entry or g.times(g.array, g.array.indices, g.axes).route.factored]
-        )
+        squares_of(away)
 
 
 def sum_and_squares(squares: Product, centre: Tensor | None = None) -> tuple[Tensor, Tensor]:
