@@ -4,7 +4,7 @@ from exgrad.optim.adagrad import ExactAdaGrad
 from exgrad.optim.adam import ExactAdam
 from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.comparing.call import compare
-from exgrad.optim.form_comparison import FormComparison, compare_forms
+from exgrad.optim.comparing.forms import FormComparison, compare_forms
 from exgrad.optim.full_matrix import FullMatrixAdaGrad
 from exgrad.optim.kfac import KFAC
 from exgrad.optim.least_squares.levenberg_marquardt import LevenbergMarquardt

@@ -1,5 +1,6 @@
 """AdaGrad as Duchi, Hazan and Singer state it: on the gradients of single examples."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,9 +10,8 @@ from torch.optim.optimizer import ParamsT
 from exgrad import Gradients
 from exgrad.data import Group
 from exgrad.optim.base import PerExampleOptimizer
-from exgrad.optim.engine import diagonal
 from exgrad.optim.engine.batch import Batch
-from exgrad.optim.engine.options import FLAG, NON_NEGATIVE, shared
+from exgrad.optim.engine.options import FLAG, NON_NEGATIVE
 from exgrad.optim.engine.slots import Slot
 
 
@@ -28,7 +28,7 @@ class ExactAdaGrad(PerExampleOptimizer):
     -1.4
     """
 
-    _rules = PerExampleOptimizer._rules | {"eps": NON_NEGATIVE, "per_example": shared(FLAG)}
+    _rules = PerExampleOptimizer._rules | {"eps": NON_NEGATIVE, "per_example": FLAG}
     _follows_sum = _is_diagonal = True
 
     def __init__(
@@ -48,13 +48,23 @@ class ExactAdaGrad(PerExampleOptimizer):
     def statistics(self, g: Gradients) -> dict[str, Any]:
         return {"square": g.second_moment()}
 
-    def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        squares = diagonal.mean_squares(batch, slots)
-        sums = [slot.buffer("sum") for slot in slots]
-        torch._foreach_add_(sums, squares, alpha=batch.size)
-        roots = diagonal.roots(sums, spent=squares)
-        diagonal.add_eps_(roots, slots)
-        return [torch.div(slot.grad, root, out=root) for slot, root in zip(slots, roots, strict=True)]
+    def directions(self, batch: Batch, slots: list[Slot]) -> Iterator[Tensor]:
+        for slot in slots:
+            square = mean_square(batch, slot)
+            total = slot.buffer("sum").add_(square, alpha=batch.size)
+            yield divide_by_root(slot.grad, total, slot.options["eps"], out=square)
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         return {"sum": slot.zeros()}
+
+
+def mean_square(batch: Batch, slot: Slot) -> Tensor:
+    """mean g_i², in a tensor that may be overwritten. The batch form has the mean gradient as its one example."""
+    square = batch.means["square"][slot.name] if "square" in batch.means else slot.grad.square()
+    return square.to(slot.parameter.device)  # FSDP2 may offload shards
+
+
+def divide_by_root(numerator: Tensor, square: Tensor, eps: float, out: Tensor) -> Tensor:
+    """numerator / (√square + eps). With eps=0, an entry that never had a gradient gives 0."""
+    root = torch.rsqrt(square, out=out).reciprocal_()  # on a CPU, zeros slow `sqrt` down fivefold
+    return torch.div(numerator, root.add_(eps or torch.finfo(root.dtype).tiny ** 0.5), out=out)

@@ -1,5 +1,6 @@
 """Adam, with the second moment taken over examples."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from torch.optim.optimizer import ParamsT
 from exgrad import Gradients
 from exgrad.data import Group
 from exgrad.errors import ExgradError
+from exgrad.optim.adagrad import divide_by_root, mean_square
 from exgrad.optim.base import PerExampleOptimizer
-from exgrad.optim.engine import diagonal
 from exgrad.optim.engine.batch import Batch
-from exgrad.optim.engine.options import BETAS, FLAG, NON_NEGATIVE, one_of, shared
+from exgrad.optim.engine.options import BETAS, FLAG, NON_NEGATIVE, one_of
 from exgrad.optim.engine.slots import Slot
 
 # The mean square bounds the mean. These two can be zero beside a large mean, or even estimated below zero,
@@ -39,8 +40,8 @@ class ExactAdam(PerExampleOptimizer):
     _rules = PerExampleOptimizer._rules | {
         "betas": BETAS,
         "eps": NON_NEGATIVE,
-        "per_example": shared(FLAG),
-        "statistic": one_of("mean_square", *_LONGEST_STEP)._replace(former="mean_square"),
+        "per_example": FLAG,
+        "statistic": one_of("mean_square", *_LONGEST_STEP),
     }
     _is_diagonal = True
 
@@ -63,25 +64,20 @@ class ExactAdam(PerExampleOptimizer):
     def statistics(self, g: Gradients) -> dict[str, Any]:
         return {"square": g.second_moment()}
 
-    def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        steps = [slot.count_step() for slot in slots]
-        first, second = zip(*(slot.options["betas"] for slot in slots), strict=True)
-        means = [slot.buffer("exp_avg") for slot in slots]
-        squares = [slot.buffer("exp_avg_sq") for slot in slots]
-        torch._foreach_lerp_(means, [slot.grad for slot in slots], [1 - beta for beta in first])
-        mean_squares = diagonal.mean_squares(batch, slots)
-        latest = [_estimate(s, square, batch.size) for s, square in zip(slots, mean_squares, strict=True)]
-        torch._foreach_lerp_(squares, latest, [1 - beta for beta in second])
-
-        # Only the copy is cut off at zero, so that the running average stays unbiased.
-        limits = [_LONGEST_STEP.get(slot.options["statistic"]) for slot in slots]
-        squares = [v.clamp(min=0) if limit else v for v, limit in zip(squares, limits, strict=True)]
-        roots = diagonal.roots(squares, spent=latest)
-        torch._foreach_div_(roots, [(1 - beta**t) ** 0.5 for beta, t in zip(second, steps, strict=True)])
-        diagonal.add_eps_(roots, slots)
-        torch._foreach_mul_(roots, [1 - beta**t for beta, t in zip(first, steps, strict=True)])
-        directions = [torch.div(mean, root, out=root) for mean, root in zip(means, roots, strict=True)]
-        return [d.clamp_(-limit, limit) if limit else d for d, limit in zip(directions, limits, strict=True)]
+    def directions(self, batch: Batch, slots: list[Slot]) -> Iterator[Tensor]:
+        for slot in slots:
+            step = slot.count_step()
+            beta1, beta2 = slot.options["betas"]
+            limit = _LONGEST_STEP.get(slot.options["statistic"])
+            latest = _statistic(batch, slot)
+            mean = slot.buffer("exp_avg").lerp_(slot.grad, 1 - beta1)
+            square = slot.buffer("exp_avg_sq").lerp_(latest, 1 - beta2)
+            # Only a copy is cut off at zero, so that the running average stays unbiased.
+            square = square.clamp(min=0) if limit else square
+            root_bias = (1 - beta2**step) ** 0.5
+            direction = divide_by_root(mean, square, slot.options["eps"] * root_bias, out=latest)
+            direction.mul_(root_bias / (1 - beta1**step))
+            yield direction.clamp_(-limit, limit) if limit else direction
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         return {"step": 0, "exp_avg": slot.zeros(), "exp_avg_sq": slot.zeros()}
@@ -98,14 +94,12 @@ class ExactAdam(PerExampleOptimizer):
     def _refuse_split(self, cause: str) -> None:
         """Raise if a group's statistic separates the mean from the variance."""
         for statistic in {group["statistic"] for group in self.param_groups} & _LONGEST_STEP.keys():
-            raise ExgradError(
-                f"statistic is {statistic!r}, an estimate from how examples differ, but {cause}."
-            )
+            raise ExgradError(f"statistic is {statistic!r}, which compares the examples, but {cause}.")
 
 
-def _estimate(slot: Slot, mean_square: Tensor, count: int) -> Tensor:
-    statistic = slot.options["statistic"]
-    if statistic == "mean_square":
-        return mean_square
-    variance = torch.addcmul(mean_square, slot.grad, slot.grad, value=-1).mul_(count / (count - 1))
-    return variance if statistic == "variance" else mean_square.sub_(variance)
+def _statistic(batch: Batch, slot: Slot) -> Tensor:
+    square = mean_square(batch, slot)
+    if slot.options["statistic"] == "mean_square":
+        return square
+    variance = torch.addcmul(square, slot.grad, slot.grad, value=-1).mul_(batch.size / (batch.size - 1))
+    return variance if slot.options["statistic"] == "variance" else square.sub_(variance)

@@ -3,26 +3,35 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from exgrad import Gradients
+from exgrad.checks import working_dtype
 from exgrad.data import Group
 from exgrad.eager import eager
 from exgrad.errors import ExgradError
-from exgrad.optim.engine import checkpoint, diagonal, groups
+from exgrad.optim.engine import checkpoint
 from exgrad.optim.engine.batch import Batch, Law
 from exgrad.optim.engine.changes import Factors
-from exgrad.optim.engine.options import NON_NEGATIVE, Rule, one_of, shared
-from exgrad.optim.engine.passes import CallersPass, Examples, Reading, own_pass
+from exgrad.optim.engine.examples import CallersPass, Examples, Reading
+from exgrad.optim.engine.options import (
+    NON_NEGATIVE,
+    Rule,
+    add_group,
+    check_groups,
+    initialize,
+    one_of,
+    shared,
+)
+from exgrad.optim.engine.peaks import Peaks, described, require_finite
 from exgrad.optim.engine.pending import Pending
-from exgrad.optim.engine.slots import Slot, slots_of
+from exgrad.optim.engine.slots import Slot, Tree, local, slots_of
 from exgrad.optim.engine.subclasses import Probe, checked_directions, is_ours
-from exgrad.optim.engine.team import Team, has_replicas, joined, joined_as_averaged
-from exgrad.optim.engine.trees import Tree, grads_of, local, peaks, require_finite, wide
+from exgrad.optim.engine.team import Team, joined, joined_as_averaged
 from exgrad.streaming import registered
 
 Closure = Callable[[], Tensor | tuple[Tensor, Tensor] | None]
@@ -54,14 +63,12 @@ class PerExampleOptimizer(Optimizer):
     _rules: ClassVar[dict[str, Rule]] = {
         "lr": NON_NEGATIVE,
         "weight_decay": NON_NEGATIVE,
-        "mixing": shared(one_of("exact", "split"))._replace(former="exact"),
+        "mixing": shared(one_of("exact", "split")),
     }
     # Whether the step follows the sum of the gradients, as in the AdaGrad family, or their mean.
     _follows_sum = False
     # Whether the one statistic is "square", the second moment, which is taken layer by layer and can be sharded.
     _is_diagonal = False
-    # How the statistics follow a factor on the gradients. Those of a user's subclass are found by a probe.
-    _laws: ClassVar[dict[str, Law]] = {}
 
     def __init__(
         self,
@@ -73,9 +80,8 @@ class PerExampleOptimizer(Optimizer):
         group: Group = None,
         **options: Any,
     ) -> None:
-        groups.initialize(
-            self, params, self._rules, lr=lr, weight_decay=weight_decay, mixing=mixing, **options
-        )
+        defaults = {"lr": lr, "weight_decay": weight_decay, "mixing": mixing, **options}
+        initialize(self, params, self._rules, defaults | checkpoint.signature(self))
         # These have no default in the class, so a wrapper that subclasses ours, as Lightning's does, shares them.
         self._team, self._probe, self._pending = Team(group), Probe(), Pending(self._parameters())
         self._team.ranks(self)
@@ -110,22 +116,26 @@ class PerExampleOptimizer(Optimizer):
         return mean
 
     @eager
-    def backward(self, losses: Tensor, outputs: Tensor | None = None) -> None:
-        """Gather the statistics of one loss per example, and leave the mean gradient in `.grad`.
+    def backward(
+        self, losses: Tensor, outputs: Tensor | None = None, *, retain_graph: bool | None = None
+    ) -> None:
+        """`reduce` and a backward pass, which leaves the mean gradient in `.grad` of these parameters alone.
 
-        Calls between two steps add up to one larger batch. With `group=`, every rank makes each call.
+        Calls between two steps add up to one larger batch. With `group=`, every rank makes each call. By default
+        the pass frees the graph if that has activation checkpoints, and otherwise keeps it.
         """
         ranks = self._team.ranks(self)
         with ranks.together(), self._full_precision():
             examples = self._examples(losses, outputs)
             earlier = self._pending.before_pass("backward", examples.parameters)
-            examples.earlier = earlier.size
-            batch, gradient = own_pass(examples, self._request)
+            read = examples.start("backward", self._request, earlier)
+            with examples.hooks:
+                gradient = examples.take_pass(retain_graph)
+            batch = read()
             if earlier.refusal:  # only now, since under FSDP2 the other ranks need this one in the pass
                 raise ExgradError(earlier.refusal)
-            require_finite(gradient, batch.means)
-            if has_replicas(ranks, examples.parameters):
-                self._team.require_same_weights(ranks, examples.parameters)
+            require_finite(described(gradient, batch.means))
+            if self._team.check_replicas(ranks, examples.parameters):
                 batch, gradient = joined(batch, gradient, ranks, examples.parameters)
             if not batch.size:
                 raise ExgradError(_EMPTY)
@@ -138,14 +148,13 @@ class PerExampleOptimizer(Optimizer):
 
         If it returns None, the step is on the pending batch, and none is taken if there is none.
         """
-        pending = self._pending
         with self._team.ranks(self).together():
             losses = None if closure is None else self._run(closure)
             # Until the step is taken. A refused one may be tried again, but no new batch adds to its own.
-            pending.step_was_refused = True
+            self._pending.step_was_refused = True
             parameters = self._trainable()
-            batch = pending.before_step(parameters)
-            if batch is None:
+            found = self._pending.before_step(parameters)
+            if found is None:
                 if (closure is not None and losses is None) or self._start_blank_if_asked():
                     return None
                 raise ExgradError(
@@ -153,21 +162,24 @@ class PerExampleOptimizer(Optimizer):
                     "and zero_grad() drop them. Call optimizer.backward(losses) before each step, or give your "
                     "trainer optimizer.reduce(losses) as the loss."
                 )
-            batch = self._completed(batch, parameters)
+            batch = self._completed(*found, parameters)
             slots = [s for s in slots_of(self) if s.name in batch.names and s.parameter.grad is not None]
             self._check_step(batch, slots)
         self._update(batch, slots)
-        pending.reset(self._parameters())
+        self._pending.reset(self._parameters())
         return losses
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """It drops the statistics of a pending batch too."""
         super().zero_grad(set_to_none)
-        self._pending.reset({})
+        self._pending.reset(self._parameters())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        groups.add(self, param_group, self._rules, self._check_groups)
+        """A group with an invalid hyper-parameter is refused."""
+        add_group(self, param_group, self._rules, self._check_groups)
 
     def state_dict(self) -> dict[str, Any]:
+        """It has a `format_version`, and loads with `weights_only=True`."""
         return checkpoint.save(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -189,9 +201,10 @@ class PerExampleOptimizer(Optimizer):
         if self._is_batch_form():
             return Batch().scaled
         if self._is_diagonal and is_ours(self.statistics):
-            return diagonal.request(examples)
-        kept = examples.ask().kept()
-        return lambda hooks: self._measure(kept.result(), hooks, examples)
+            squares, laws = examples.second_moment(), {"square": Law(2, is_entrywise=True)}
+            return lambda hooks: Batch(means={"square": squares()}, laws=laws).scaled(hooks)
+        gradients = examples.gradients()
+        return lambda hooks: self._measure(gradients(), hooks, examples)
 
     def _measure(self, g: Gradients, hooks: Factors, examples: Examples) -> Batch:
         """The statistics of gradients that are at hand all at once."""
@@ -199,43 +212,34 @@ class PerExampleOptimizer(Optimizer):
         (g,) = hooked["g"]
         with torch.no_grad(), self._full_precision():
             batch = Batch.of(self.statistics(g), g)
-            laws = (
-                self._laws
-                if is_ours(self.statistics)
-                else self._probe.laws(self.statistics, g, batch, examples)
-            )
+            laws = self._probe.laws(self.statistics, g, batch, examples)
         return replace(batch, laws=laws | batch.laws, masked=hooked.masked, refusal=hooked.refusal)
 
     def _run(self, closure: Closure) -> Tensor | None:
         calls = self._pending.calls
         with torch.enable_grad():
             result: Any = closure()
-            is_pair = isinstance(result, tuple | list) and len(result) == 2
-            losses: Tensor | None = result[0] if is_pair else result
-            outputs = result[1] if is_pair else None
+            losses, outputs = (
+                result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+            )
             # The closure may have run the backward pass already, as is the habit with torch's optimizers.
             if losses is not None and calls == self._pending.calls:
                 self.backward(losses, outputs)
-        return losses
+        return cast(Tensor | None, losses)
 
-    def _completed(self, batch: Batch, parameters: Tree) -> Batch:
-        """The statistics of all ranks' examples, whose mean gradient is `.grad`."""
-        ranks, gradient = self._team.ranks(self), grads_of(parameters)
-        was_reduced = self._pending.route == "reduce"
-        require_finite(gradient, batch.means if was_reduced else {})
-        if was_reduced:
-            if has_replicas(ranks, parameters):
-                self._team.require_same_weights(ranks, parameters)
-                batch = joined_as_averaged(batch, ranks, parameters)
+    def _completed(self, batch: Batch, peaks: Peaks, parameters: Tree) -> Batch:
+        """The statistics of all ranks' examples, whose mean gradient is `.grad`, with these `peaks`."""
+        if self._pending.route == "reduce":
+            if self._team.check_replicas(ranks := self._team.ranks(self), parameters):
+                batch = joined_as_averaged(batch, peaks, ranks, parameters)
             batch = replace(batch, weight=batch.weight * batch.size)
         batch = batch.with_weight(1.0)
         if batch.refusal or not batch.size:
             raise ExgradError(batch.refusal or _EMPTY)
-        strays = peaks({name: grad for name, grad in gradient.items() if name not in batch.names})
-        if any(strays.values()):
+        if strays := [name for name, peak in peaks.items() if peak and name not in batch.names]:
             raise ExgradError(
-                f"{max(strays, key=strays.__getitem__)} has a gradient but no statistics: none of the losses "
-                "depends on it. Call zero_grad() before each step, and add any other term to each loss."
+                f"{strays[0]} has a gradient but no statistics: none of the losses depends on it. Call zero_grad() "
+                "before each step, and add any other term to each loss."
             )
         return batch
 
@@ -248,13 +252,11 @@ class PerExampleOptimizer(Optimizer):
             batch = replace(batch, size=1)
         with self._full_precision():
             directions = checked_directions(self.directions(batch, slots), slots)
-        for group in self.param_groups:
-            if members := [at for at, slot in enumerate(slots) if slot.options is group]:
-                weights, lr = [local(slots[at].parameter) for at in members], float(group["lr"])
-                if group["weight_decay"]:
-                    torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
-                rate = lr * batch.size if self._follows_sum else lr
-                torch._foreach_add_(weights, [directions[at] for at in members], alpha=-rate)
+        for slot, direction in zip(slots, directions, strict=True):
+            weight, lr = local(slot.parameter), float(slot.options["lr"])
+            if slot.options["weight_decay"]:
+                weight.mul_(1 - lr * slot.options["weight_decay"])
+            weight.sub_(direction, alpha=lr * batch.size if self._follows_sum else lr)
 
     def _parameters(self) -> Tree:
         return {slot.name: slot.parameter for slot in slots_of(self)}
@@ -262,17 +264,16 @@ class PerExampleOptimizer(Optimizer):
     def _trainable(self) -> Tree:
         self._check_groups()
         parameters = {name: p for name, p in self._parameters().items() if p.requires_grad}
-        for name, parameter in parameters.items():
-            if parameter.dtype == torch.float16:
-                raise ExgradError(
-                    f"{name} is stored in float16, where the square of a gradient below 2e-4 is zero and the step "
-                    "would blow up. Keep the parameters in float32, and run the model under autocast."
-                )
+        if halves := [name for name, parameter in parameters.items() if parameter.dtype == torch.float16]:
+            raise ExgradError(
+                f"{halves[0]} is stored in float16, where the square of a gradient below 2e-4 is zero and the step "
+                "would blow up. Keep the parameters in float32, and run the model under autocast."
+            )
         return parameters
 
     def _check_groups(self) -> None:
         takes_shards = self._is_diagonal and is_ours(self.statistics) and is_ours(self.directions)
-        groups.check(self, self._rules, takes_shards)
+        check_groups(self, self._rules, takes_shards)
 
     def _option(self, name: str) -> Any:
         return self.param_groups[0][name]
@@ -292,8 +293,8 @@ class PerExampleOptimizer(Optimizer):
             )
         return False
 
-    def _state_dtype(self, key: str, saved: torch.dtype, parameter: Tensor) -> torch.dtype:
-        return wide(parameter.dtype) if is_ours(self.directions) else saved
+    def _state_dtype(self, key: str, saved: Tensor, parameter: Tensor) -> torch.dtype:
+        return working_dtype(parameter.dtype) if is_ours(self.directions) else saved.dtype
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         """State with the keys and shapes that steps would leave, and the effect of none."""
@@ -307,9 +308,12 @@ class PerExampleOptimizer(Optimizer):
             # Only a step shows what a subclass keeps. Like torch's optimizers, it takes one on gradients of zero.
             with torch.enable_grad():
                 total = torch.stack([slot.parameter.sum().to(slots[0].grad) for slot in slots]).sum()
-                batch, _ = own_pass(self._examples(total.repeat(2) * 0, None), self._request)
+                examples = self._examples(total.repeat(2) * 0, None)
+            read = examples.start("backward", self._request, Batch())
+            with examples.hooks:
+                examples.take_pass(retain_graph=False)
             weights = [slot.parameter.detach().clone() for slot in slots]
-            self._update(batch, slots)
+            self._update(read(), slots)
             torch._foreach_copy_([slot.parameter.data for slot in slots], weights)  # a direction may be 0 / 0
         return bool(slots)
 

@@ -1,8 +1,6 @@
 """AdaGrad with the whole matrix of gradient outer products, or a low-rank window of it."""
 
-import warnings
 from collections.abc import Callable
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +11,11 @@ from torch.optim.optimizer import ParamsT
 from exgrad import Gradients
 from exgrad.checks import as_float64, require_memory
 from exgrad.data import Group
+from exgrad.errors import warn
 from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine.batch import Batch
 from exgrad.optim.engine.options import FLAG, LIMIT, POSITIVE, shared
 from exgrad.optim.engine.slots import Slot, slots_of
-from exgrad.optim.engine.trees import wide
 from exgrad.optim.linalg.rounding import (
     FLOAT64_EPS,
     is_rounding_error,
@@ -25,7 +23,7 @@ from exgrad.optim.linalg.rounding import (
     share,
     warn_if_inaccurate,
 )
-from exgrad.optim.linalg.rows import Columns
+from exgrad.optim.linalg.rows import Float64Space
 from exgrad.solvers.dense import eigen
 
 _FLOAT64_ENTRIES_AT_ONCE = 2**20
@@ -45,11 +43,7 @@ class FullMatrixAdaGrad(PerExampleOptimizer):
     [0.2, -1.4]
     """
 
-    _rules = PerExampleOptimizer._rules | {
-        "eps": shared(POSITIVE),
-        "window": shared(LIMIT),
-        "per_example": shared(FLAG),
-    }
+    _rules = PerExampleOptimizer._rules | {"eps": shared(POSITIVE), "window": LIMIT, "per_example": FLAG}
     _follows_sum = True
 
     def __init__(
@@ -76,92 +70,74 @@ class FullMatrixAdaGrad(PerExampleOptimizer):
             self._require_memory()
         window = self._option("window")
         if self._option("per_example") and window is not None and window < batch.size:
-            warnings.warn(
+            warn(
                 f"window={window} is smaller than the batch of {batch.size} examples, so the gradients that "
                 "it leaves out are divided by eps alone and may blow up the step. Raise window or eps.",
-                stacklevel=2,
+                UserWarning,
             )
 
     def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        eps, window, columns = self._option("eps"), self._option("window"), self._columns()
+        window, space = self._option("window"), self._space()
         state = slots_of(self)[0].state
         state["members"] = self._members()
-        gradient = columns.flatten({slot.name: slot.grad for slot in slots})
+        grads = {slot.name: slot.grad for slot in slots}
         if self._option("per_example"):
-            rows = torch.cat(
-                [columns.in_model.flatten(g.stack(), len(g)) for g in _last(batch["rows"], window)]
-            )
+            last = slice(-(window or 0), None)
+            rows = torch.cat([space.in_model.flatten(g[last].stack(), len(g[last])) for g in batch["rows"]])[
+                last
+            ]
         else:
-            rows = columns.in_model.flatten({slot.name: slot.grad for slot in slots}, 1)
+            rows = space.in_model.flatten(grads, 1)
         # Summed again in float64, the gradient agrees with S even in its weakest directions.
-        total = rows.to(gradient.device).sum(0, dtype=torch.float64)
-        if (multiple := multiple_of(total, gradient, columns.eps)) is not None:
+        gradient, total = space.flatten(grads), rows.to(space.device).sum(0, dtype=torch.float64)
+        if (multiple := multiple_of(total, gradient, space.eps)) is not None:
             gradient = multiple * total
-        if window is None:
-            spectrum = _of_full_matrix(state, rows, gradient)
-        else:
-            spectrum = _of_window(state, rows, gradient, window)
-        direction = columns.unflatten(_divide(gradient, spectrum, eps, columns.eps))
+        spectrum = _of_window(state, rows, gradient, window) if window else _of_sum(state, rows, gradient)
+        direction = space.unflatten(_divide(gradient, spectrum, self._option("eps"), space.eps))
         for slot in slots:
             slot.count_step()
         return [direction[slot.name] for slot in slots]
 
-    def _state_dtype(self, key: str, saved: torch.dtype, parameter: Tensor) -> torch.dtype:
+    def _state_dtype(self, key: str, saved: Tensor, parameter: Tensor) -> torch.dtype:
         # A square root turns float32's rounding error of 1e-7 into 3e-4, which is about eps.
         return torch.float64 if key in ("sum", "gram") else super()._state_dtype(key, saved, parameter)
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         if slot.index:
             return {"step": 0}
-        size, window = self._columns().size, self._option("window")
+        size, window = self._space().size, self._option("window")
+        state = {"step": 0, "members": self._members()}
         if window is None:
-            matrices = {"sum": slot.zeros(size, size, dtype=torch.float64)}
-        else:
-            matrices = {
-                "rows": slot.zeros(window, size),
-                "gram": slot.zeros(window, window, dtype=torch.float64),
-            }
-        return {"step": 0, "members": self._members(), **matrices}
+            return state | {"sum": slot.zeros(size, size, dtype=torch.float64)}
+        return state | {
+            "rows": slot.zeros(window, size),
+            "gram": slot.zeros(window, window, dtype=torch.float64),
+        }
 
-    def _columns(self) -> Columns:
+    def _space(self) -> Float64Space:
         slots = slots_of(self)
-        return Columns({slots[index].name: slots[index].parameter for index in self._members()})
+        return Float64Space({slots[index].name: slots[index].parameter for index in self._members()})
 
     def _members(self) -> list[int]:
         """The parameters that the columns stand for. One that becomes trainable later joins at the end."""
         slots = slots_of(self)
         known: list[int] = slots[0].peek("members", [])
-        return known + [
-            slot.index for slot in slots if slot.parameter.requires_grad and slot.index not in known
-        ]
+        return known + [s.index for s in slots if s.parameter.requires_grad and s.index not in known]
 
     def _require_memory(self) -> None:
-        first, window = slots_of(self)[0].parameter, self._option("window")
-        size = self._columns().size if self._members() else 0
+        if not self._members():
+            return
+        space, window = self._space().in_model, self._option("window")
         # An eigendecomposition holds about four matrices, and moving the window two copies of it.
-        if window is None:
-            needed, remedy = 32 * size**2, "Pass window= to keep only the last so many gradients."
-        else:
-            needed = 32 * window**2 + 2 * window * size * wide(first.dtype).itemsize
-            remedy = "Pass a smaller window=."
-        require_memory(needed, first.device, f"Full-matrix AdaGrad on {size:,} parameter entries", remedy)
-
-
-def _last(pieces: list[Gradients], count: int | None) -> list[Gradients]:
-    """The last `count` examples, or all."""
-    surplus = 0 if count is None else sum(map(len, pieces)) - count
-    starts = accumulate(map(len, pieces), initial=0)
-    return [
-        g[max(surplus - start, 0) :]
-        for g, start in zip(pieces, starts, strict=False)
-        if start + len(g) > surplus
-    ]
-
-
-def _padded(matrix: Tensor, height: int, width: int) -> Tensor:
-    if matrix.shape == (height, width):
-        return matrix
-    return pad(matrix, (0, width - matrix.shape[1], 0, height - len(matrix)))
+        needed = (
+            32 * window**2 + 2 * window * space.size * space.dtype.itemsize if window else 32 * space.size**2
+        )
+        remedy = (
+            "Pass a smaller window=." if window else "Pass window= to keep only the last so many gradients."
+        )
+        require_memory(
+            needed, space.device, f"Full-matrix AdaGrad on {space.size:,} parameter entries", remedy
+        )
 
 
 class _Spectrum(NamedTuple):
@@ -195,9 +171,10 @@ def _divide(gradient: Tensor, spectrum: _Spectrum, eps: float, precision: float)
     return direction
 
 
-def _of_full_matrix(state: dict[str, Any], rows: Tensor, gradient: Tensor) -> _Spectrum:
-    rows, size = as_float64(rows), len(gradient)
-    state["sum"] = _padded(state.get("sum", rows.new_zeros(0, 0)), size, size).addmm_(rows.T, rows)
+def _of_sum(state: dict[str, Any], rows: Tensor, gradient: Tensor) -> _Spectrum:
+    rows, old = as_float64(rows), state.get("sum", gradient.new_zeros(0, 0))
+    joining = len(gradient) - len(old)
+    state["sum"] = pad(old, (0, joining, 0, joining)).addmm_(rows.T, rows)
     roots, vectors = _nonzero_roots(state["sum"])
     return _Spectrum(roots, gradient @ vectors, lambda coordinates: coordinates @ vectors.T)
 

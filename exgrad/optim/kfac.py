@@ -1,6 +1,5 @@
 """Natural gradient with a Kronecker-factored Fisher (Martens and Grosse, 2015)."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +11,13 @@ from exgrad.data import Group
 from exgrad.errors import warn
 from exgrad.factors import fisher_factors
 from exgrad.optim.base import PerExampleOptimizer
-from exgrad.optim.engine import fisher as fishers
 from exgrad.optim.engine.batch import Batch
 from exgrad.optim.engine.changes import Factors
-from exgrad.optim.engine.options import COUNT, FRACTION, LIMIT, POSITIVE, one_of, shared
-from exgrad.optim.engine.passes import Examples, Reading
+from exgrad.optim.engine.examples import Examples, Reading
+from exgrad.optim.engine.fisher import blank_counts, request_rows
+from exgrad.optim.engine.options import COUNT, FRACTION, LIMIT, POSITIVE, SEED, one_of, shared
 from exgrad.optim.engine.slots import Slot, slots_of
-from exgrad.optim.linalg.kronecker import SIDES, blank_sides, by_side, divide_in_eigenbasis
-from exgrad.optim.linalg.rounding import overall_error, warn_if_inaccurate
+from exgrad.optim.linalg.kronecker import SIDES, blank_sides, by_side, precondition
 from exgrad.solvers.dense import diagonal
 
 
@@ -41,11 +39,12 @@ class KFAC(PerExampleOptimizer):
     """
 
     _rules = PerExampleOptimizer._rules | {
-        **fishers.RULES,
         "fisher": shared(one_of("exact", "sampled", "empirical")),
+        "samples": shared(COUNT),
+        "seed": shared(SEED),
         "damping": POSITIVE,
         "decay": FRACTION,
-        "max_dim": shared(LIMIT),
+        "max_dim": LIMIT,
         "refresh_every": COUNT,
     }
 
@@ -78,26 +77,22 @@ class KFAC(PerExampleOptimizer):
         return by_side(pairs) | {"diagonal": g.select(others).second_moment() if others else {}}
 
     def _request(self, examples: Examples) -> Reading:
-        read_rows = fishers.request_rows(examples, slots_of(self)[0])
+        read_rows, _ = request_rows(examples, slots_of(self)[0])
 
         def read(hooks: Factors) -> Batch:
-            rows, _ = read_rows()
+            rows = read_rows()
             batch = Batch.of(self.statistics(rows), rows)
             for mean in (*batch.means["left"].values(), *batch.means["diagonal"].values()):
-                mean.mul_(len(rows) / len(examples.losses))  # an example's rows add up
+                mean.mul_(len(rows) / examples.size)  # an example's rows add up
             return batch.scaled(hooks)
 
         return read
 
     def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
-        names = [
-            slot.name
-            for slot in slots
-            if slot.name in batch.means.get("diagonal", {})
-            and _is_weight(slot.parameter)
-            and slot.peek("diagonal") is None
+        first_diagonals = [
+            s for s in slots if s.name in batch.means.get("diagonal", {}) and s.peek("diagonal") is None
         ]
-        if names:
+        if names := [s.name for s in first_diagonals if s.parameter.ndim > 1 and s.parameter.numel() > 1]:
             warn(
                 f"KFAC has no Kronecker factors for {', '.join(names)}, and uses only the Fisher's diagonal there. "
                 "Such a weight comes before a BatchNorm in training mode, is used in several ways (tied, or in a "
@@ -107,35 +102,28 @@ class KFAC(PerExampleOptimizer):
             )
 
     def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        results = []
         for slot in slots:
-            state, options = slot.state, slot.options
+            state, decay = slot.state, slot.options["decay"]
             latest = {key: tree[slot.name] for key, tree in batch.means.items() if slot.name in tree}
             if "diagonal" in latest or "diagonal" in state or "left" not in latest | state:
                 _fold_into_diagonal(latest, slot.grad)
                 _fold_into_diagonal(state, slot.grad)
-            # This weight makes the average unbiased from the first step.
-            weight = (1 - options["decay"]) / (1 - options["decay"] ** slot.count_step())
+            weight = (1 - decay) / (1 - decay ** slot.count_step())  # unbiased from the first step
             for key, mean in latest.items():
                 slot.buffer(key, like=mean).lerp_(mean, weight)
-            if "diagonal" in state:
-                results.append(
-                    (slot.grad / (state["diagonal"] + options["damping"]), slot.grad.new_zeros(()))
-                )
-            else:
-                spectrum = partial(_damped_product, damping=options["damping"])
-                results.append(divide_in_eigenbasis(slot, spectrum, slot.name in batch.masked))
-        fishers.count_step(slots_of(self)[0])
-        warn_if_inaccurate(overall_error(results), "damping")
-        return [direction for direction, _ in results]
+        slots_of(self)[0].count_step("steps_taken")
+        factored = [slot for slot in slots if "left" in slot.state]
+        found = iter(precondition(factored, _damped_product, "damping", batch.masked))
+        return [
+            next(found)
+            if "left" in slot.state
+            else slot.grad / (slot.state["diagonal"] + slot.options["damping"])
+            for slot in slots
+        ]
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         statistics = blank_sides(slot) if slot.parameter.ndim > 1 else {"diagonal": slot.zeros()}
-        return fishers.blank_state(slot) | statistics
-
-
-def _is_weight(parameter: Tensor) -> bool:
-    return parameter.ndim > 1 and parameter.numel() > 1
+        return blank_counts(slot) | statistics
 
 
 def _damped_product(left: Tensor, right: Tensor, damping: float) -> Tensor:

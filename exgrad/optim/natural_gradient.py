@@ -1,37 +1,28 @@
 """Natural gradient descent, solved exactly."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from exgrad import Gradients, stream
+from exgrad import stream
 from exgrad.checks import as_float64
 from exgrad.data import Group
 from exgrad.errors import ExgradError
 from exgrad.optim.base import PerExampleOptimizer
-from exgrad.optim.engine import fisher as fishers
 from exgrad.optim.engine.batch import Batch
-from exgrad.optim.engine.changes import Factors
-from exgrad.optim.engine.options import FLAG, POSITIVE, one_of, shared
-from exgrad.optim.engine.passes import Examples, Reading
-from exgrad.optim.engine.slots import Slot, slots_of
-from exgrad.optim.engine.trees import Tree, require_finite
+from exgrad.optim.engine.examples import Examples, Reading
+from exgrad.optim.engine.fisher import blank_counts, count_rows, request_rows
+from exgrad.optim.engine.options import COUNT, FLAG, POSITIVE, SEED, one_of, shared
+from exgrad.optim.engine.peaks import described, require_finite
+from exgrad.optim.engine.slots import Slot, Tree, slots_of
 from exgrad.optim.linalg.damped_fisher import DampedFisher
 from exgrad.optim.linalg.damped_system import require_room
-from exgrad.optim.linalg.rows import Columns, Rows
+from exgrad.optim.linalg.rows import Float64Space, Rows
 
 _DAMPING_FACTOR = 1.5
 _LOWEST_DAMPING, _HIGHEST_DAMPING = 1e-4, 1e4
-
-
-class _Piece(NamedTuple):
-    """The examples of one `backward` call on one rank."""
-
-    rows: Gradients
-    numbers: Tensor  # per row: its sign in the Fisher, or √s_i for the improved form
-    names: list[str]
 
 
 class NaturalGradient(PerExampleOptimizer):
@@ -54,10 +45,11 @@ class NaturalGradient(PerExampleOptimizer):
     """
 
     _rules = PerExampleOptimizer._rules | {
-        **fishers.RULES,
         "fisher": shared(one_of("exact", "sampled", "empirical", "improved")),
+        "samples": shared(COUNT),
+        "seed": shared(SEED),
         "damping": shared(POSITIVE),
-        "adapt_damping": shared(FLAG),
+        "adapt_damping": FLAG,
     }
 
     def __init__(
@@ -79,51 +71,41 @@ class NaturalGradient(PerExampleOptimizer):
         super().__init__(params, lr, group=group, damping=damping, **source, **options)
 
     def _request(self, examples: Examples) -> Reading:
-        self._check_rows(fishers.count_rows(examples, self.param_groups[0]), examples.parameters)
-        roots = _output_gradient_norms(examples) if self._option("fisher") == "improved" else None
-        read_rows = fishers.request_rows(examples, slots_of(self)[0])
-
-        def read(hooks: Factors) -> Batch:
-            rows, signs = read_rows()
-            piece = _Piece(rows, signs if roots is None else roots, list(examples.parameters))
-            return Batch(pieces={"rows": [piece]}).scaled(hooks)
-
-        return read
-
-    def _check_rows(self, count: int, parameters: Tree) -> None:
-        remedy = "Use a smaller batch, or fisher='sampled', which has one row per example and not per output."
-        columns = Columns(parameters)
-        require_room(count, columns.size, columns.device, f"a Fisher of {count:,} rows", remedy)
+        """For each call and rank: the Fisher's rows, their parameters, and each row's sign or its √s_i."""
+        _require_room(count_rows(examples, self.param_groups[0]), examples.parameters)
+        rows, signs = request_rows(examples, slots_of(self)[0])
+        numbers = _output_gradient_norms(examples) if self._option("fisher") == "improved" else signs
+        known: dict[str, list[Any]] = {"numbers": [numbers], "names": [list(examples.parameters)]}
+        return lambda hooks: Batch(pieces=known | {"rows": [rows()]}).scaled(hooks)
 
     def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
-        self._check_rows(sum(len(piece.rows) for piece in batch["rows"]), self._parameters_of(batch))
-        if any(piece.names != batch["rows"][0].names for piece in batch["rows"]):
+        _require_room(sum(map(len, batch["rows"])), self._parameters_of(batch))
+        if any(names != batch["names"][0] for names in batch["names"]):
             raise ExgradError(
                 "The trainable parameters changed between two backward calls, so their rows do not form one "
                 "matrix. Call zero_grad(), and freeze or add parameters only between steps."
             )
 
     def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        columns = Columns(self._parameters_of(batch))
+        space = Float64Space(self._parameters_of(batch))
         # An entry that a mask holds still is no column of the Fisher.
-        masks = dict.fromkeys(batch.masked, 0.0) | {
-            s.name: s.grad != 0 for s in slots if s.name in batch.masked
-        }
-        pieces = [piece.rows._times(masks) if masks else piece.rows for piece in batch["rows"]]
-        numbers = torch.cat([piece.numbers.to(columns.device).double() for piece in batch["rows"]])
-        gradient = columns.flatten({slot.name: slot.grad for slot in slots})
+        masks: dict[str, Any] = dict.fromkeys(batch.masked, 0.0)
+        masks |= {slot.name: slot.grad != 0 for slot in slots if slot.name in masks}
+        rows = Rows([g._times(masks) if masks else g for g in batch["rows"]], space)
+        numbers = torch.cat([piece.to(space.device).double() for piece in batch["numbers"]])
+        gradient = space.flatten({slot.name: slot.grad for slot in slots})
         ranks, damping = self._team.ranks(self), self._next_damping(slots)
         with ranks.together():
             if self._option("fisher") == "improved":
-                targets = numbers.square() * _scale_along_mean(Rows(pieces, columns), gradient)
-                flat = DampedFisher(pieces, columns, torch.ones_like(numbers), damping, ranks).fit(targets)
+                targets = numbers.square() * _scale_along_mean(rows, gradient)
+                flat = DampedFisher(rows, torch.ones_like(numbers), damping, ranks).fit(targets)
             else:
-                flat = DampedFisher(pieces, columns, numbers / batch.size, damping, ranks).solve(gradient)
-            direction = columns.unflatten(flat)
-            require_finite(direction, {})
+                flat = DampedFisher(rows, numbers / batch.size, damping, ranks).solve(gradient)
+            direction = space.unflatten(flat)
+            require_finite(described(direction, {}))
         for slot in slots:
             slot.count_step()
-        fishers.count_step(slots_of(self)[0])
+        slots_of(self)[0].count_step("steps_taken")
         if self._option("adapt_damping"):
             self._remember(slots, direction, damping)
         return [direction[slot.name] for slot in slots]
@@ -152,11 +134,16 @@ class NaturalGradient(PerExampleOptimizer):
 
     def _parameters_of(self, batch: Batch) -> Tree:
         known = self._parameters()
-        return {name: known[name] for name in batch["rows"][0].names}
+        return {name: known[name] for name in batch["names"][0]}
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         adapting = {"last_step": slot.zeros(), "slope": 0.0} if self._option("adapt_damping") else {}
-        return fishers.blank_state(slot) | adapting
+        return blank_counts(slot) | adapting
+
+
+def _require_room(count: int, parameters: Tree) -> None:
+    remedy = "Use a smaller batch, or fisher='sampled', which has one row per example and not per output."
+    require_room(count, Float64Space(parameters), f"a Fisher of {count:,} rows", remedy)
 
 
 def _inner(first: Tensor, second: Tensor) -> float:
@@ -164,7 +151,6 @@ def _inner(first: Tensor, second: Tensor) -> float:
 
 
 def _output_gradient_norms(examples: Examples) -> Tensor:
-    assert examples.outputs is not None
     try:
         with stream(examples.losses, examples.outputs) as g:  # which keeps float16 in range
             norms = g.norms()

@@ -1,6 +1,5 @@
 """Shampoo, with its two statistics taken over examples."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +10,10 @@ from exgrad import Gradients
 from exgrad.checks import as_float64
 from exgrad.data import Group
 from exgrad.optim.base import PerExampleOptimizer
-from exgrad.optim.engine.batch import Batch, Law
-from exgrad.optim.engine.options import COUNT, FLAG, LIMIT, POSITIVE, shared
+from exgrad.optim.engine.batch import Batch
+from exgrad.optim.engine.options import COUNT, FLAG, LIMIT, POSITIVE
 from exgrad.optim.engine.slots import Slot
-from exgrad.optim.linalg.kronecker import SIDES, blank_sides, by_side, divide_in_eigenbasis
-from exgrad.optim.linalg.rounding import overall_error, warn_if_inaccurate
+from exgrad.optim.linalg.kronecker import SIDES, blank_sides, by_side, outer_product, precondition
 from exgrad.solvers.dense import as_matrix
 
 
@@ -35,12 +33,11 @@ class ExactShampoo(PerExampleOptimizer):
 
     _rules = PerExampleOptimizer._rules | {
         "eps": POSITIVE,
-        "max_dim": shared(LIMIT),
+        "max_dim": LIMIT,
         "refresh_every": COUNT,
-        "per_example": shared(FLAG),
+        "per_example": FLAG,
     }
     _follows_sum = True
-    _laws = dict.fromkeys(SIDES, Law(2))
 
     def __init__(
         self,
@@ -64,26 +61,18 @@ class ExactShampoo(PerExampleOptimizer):
         return by_side(g.outer_moments(self._option("max_dim")))
 
     def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
-        results = []
         for slot in slots:
             slot.count_step()
             for side in SIDES:
                 mean = batch[side][slot.name] if slot.options["per_example"] else _side_of_mean(slot, side)
                 slot.buffer(side, like=mean).add_(mean, alpha=batch.size)
-            spectrum = partial(_fourth_roots, eps=slot.options["eps"])
-            results.append(divide_in_eigenbasis(slot, spectrum, slot.name in batch.masked))
-        warn_if_inaccurate(overall_error(results), "eps")
-        return [direction for direction, _ in results]
+        return precondition(slots, _fourth_roots, "eps", batch.masked)
 
-    def _state_dtype(self, key: str, saved: torch.dtype, parameter: Tensor) -> torch.dtype:
+    def _state_dtype(self, key: str, saved: Tensor, parameter: Tensor) -> torch.dtype:
         return super()._state_dtype(key, saved, parameter) if self._option("per_example") else torch.float64
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         return {"step": 0} | blank_sides(slot, None if self._option("per_example") else torch.float64)
-
-
-def outer_product(matrix: Tensor, max_dim: int | None) -> Tensor:
-    return matrix @ matrix.T if max_dim is None or len(matrix) <= max_dim else torch.square(matrix).sum(1)
 
 
 def _side_of_mean(slot: Slot, side: str) -> Tensor:

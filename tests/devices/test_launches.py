@@ -18,11 +18,12 @@ MODELS = [
 
 
 def step(build, reduces):
-    optimizers = {}
-
     def run(losses, model):
-        optimizer = optimizers.setdefault("only", build(model.parameters()))
+        optimizer = build(model.parameters())
         optimizer.reduce(losses).backward() if reduces else optimizer.backward(losses)
+        torch._foreach_mul_(
+            [p.grad for p in model.parameters() if p.grad is not None], 0.3
+        )  # as clipping does
         optimizer.step()
 
     return run
@@ -45,8 +46,7 @@ def test_the_host_waits_a_few_times_whatever_the_model(name, call, device):
         model, losses, _ = CASES[name].build(5, torch.float32, device)
         with counting() as counts:
             CALLS[call]()(losses, model)
-    # An optimizer also looks at what was done to .grad.
-    assert counts.syncs.total() <= (8 if call.startswith("Exact") else 2), counts.syncs
+    assert counts.syncs.total() <= 2, counts.syncs
 
 
 @pytest.mark.parametrize(("name", "most"), [("rows_permuted", 2), ("packed_unsorted_lstm", 13)])
@@ -87,3 +87,16 @@ def test_layers_of_equal_shape_are_batched(device):
         return counts.launches.total()
 
     assert count(12) == count(3)
+
+
+def test_a_second_moment_needs_no_wait_to_keep_its_factors_in_range(device):
+    layers = nn.ModuleList([nn.Linear(30, 30, bias=False) for _ in range(4)]).to(device)
+    sizes = torch.tensor([1e20, 1.0, 1e-22, 1.0])[:, None, None] * torch.tensor([1, 1e-3, 1e3])[:, None]
+    x, slopes = torch.randn(4, 3, 30) * sizes, torch.randn(4, 3, 30) / sizes
+    losses = sum((layer(x[at].to(device)) * slopes[at].to(device)).sum(1) for at, layer in enumerate(layers))
+    g = exgrad.gradients(losses, layers)
+    with counting() as counts:
+        squares = g.second_moment()
+    assert not counts.syncs.total()
+    expected = (slopes[..., None] * x[:, :, None]).square().mean(1)
+    torch.testing.assert_close(torch.stack(list(squares.values())).cpu(), expected, rtol=1e-4, atol=0)

@@ -77,7 +77,7 @@ def test_first_step(name, method):
     with warnings.catch_warnings():
         if case.path is not Path.FAST:
             warnings.simplefilter("ignore", SlowPathWarning)
-        optimizer.backward(losses, outputs)
+        optimizer.backward(losses, outputs, retain_graph=False)
     mean = flat(torch.zeros_like(p) if p.grad is None else p.grad for p in parameters)
     assert (mean - g.mean(0)).norm() <= tolerance * g.norm()
     optimizer.step()

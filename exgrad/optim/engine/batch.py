@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from exgrad import Gradients
-from exgrad.checks import describe
+from exgrad.checks import describe, working_dtype
 from exgrad.errors import ExgradError
 from exgrad.optim.engine.changes import Factors
-from exgrad.optim.engine.trees import Tree, local, wide
+from exgrad.optim.engine.slots import Tree, local
 
 WHOLE = ""  # in place of a parameter's name, for a statistic of all parameters
 
@@ -97,8 +97,8 @@ class Batch:
             if statistic in self.pieces:
                 batch.pieces[statistic] = [g._times(powers) for g in self.pieces[statistic]]
             else:
-                batch.means[statistic] = {
-                    n: mean * powers[n] if n in powers else mean for n, mean in tree.items()
+                batch.means[statistic] = tree | {
+                    name: tree[name] * powers[name] for name in tree.keys() & powers
                 }
         return batch
 
@@ -119,18 +119,18 @@ class Batch:
         both.names = first.names | second.names
         both.masked = first.masked | second.masked
         both.refusal = first.refusal or second.refusal
-        for statistic in first.means | second.means:
-            both.means[statistic] = blend(
-                first.means.get(statistic, {}), second.means.get(statistic, {}), share
-            )
-        for statistic in first.pieces | second.pieces:
-            both.pieces[statistic] = first.pieces.get(statistic, []) + second.pieces.get(statistic, [])
+        for key in first.means | second.means:
+            both.means[key] = blend(first.means.get(key, {}), second.means.get(key, {}), share)
+        for key in first.pieces | second.pieces:
+            both.pieces[key] = first.pieces.get(key, []) + second.pieces.get(key, [])
         return both
 
 
 def used(tree: Any, unused: Collection[str]) -> Tree:
     """`tree` in the precision of statistics, without the parameters that the losses do not depend on."""
-    return {name: local(value).to(wide(value.dtype)) for name, value in tree.items() if name not in unused}
+    return {
+        name: local(tree[name]).to(working_dtype(tree[name].dtype)) for name in tree if name not in unused
+    }
 
 
 def blend(first: Tree, second: Tree, share: float) -> Tree:

@@ -9,15 +9,23 @@ from torch.optim import Optimizer
 
 from exgrad.checks import require_format_version
 from exgrad.errors import ExgradError
-from exgrad.optim.engine.options import Rule, read_options
+from exgrad.optim.engine.options import Rules, read_options
 from exgrad.optim.engine.slots import Slot, home, slots_of
 
 FORMAT_VERSION = 1
+# What stored states meant that are older than these hyper-parameters.
+_FORMER = {"mixing": "exact", "statistic": "mean_square", "scaled": False}
 
 
 def signature(optimizer: Optimizer) -> dict[str, Any]:
-    """It stands in every parameter group too, since torch.distributed.checkpoint keeps no other keys."""
-    return {"format_version": FORMAT_VERSION, "method": _method(optimizer)}
+    """It stands in every parameter group too, since torch.distributed.checkpoint keeps no other keys.
+
+    The method is named after exgrad's class, which its subclasses share, or else after the user's own.
+    """
+    kinds = type(optimizer).__mro__
+    ours = next(at for at, kind in enumerate(kinds) if kind.__module__.startswith("exgrad."))
+    method = kinds[ours - 1 if ours and kinds[ours].__name__ == "PerExampleOptimizer" else ours]
+    return {"format_version": FORMAT_VERSION, "method": method.__name__}
 
 
 def save(optimizer: Optimizer) -> dict[str, Any]:
@@ -34,11 +42,11 @@ def save(optimizer: Optimizer) -> dict[str, Any]:
 
 def load(
     optimizer: Optimizer,
-    state_dict: dict[str, Any],
-    rules: Mapping[str, Rule],
-    dtype_of: Callable[[str, torch.dtype, Tensor], torch.dtype],
+    state_dict: Any,
+    rules: Rules,
+    dtype_of: Callable[[str, Tensor, Tensor], torch.dtype],
 ) -> None:
-    """`dtype_of(key, saved dtype, parameter)` is the dtype that a part of the state is loaded in."""
+    """`dtype_of(key, saved tensor, parameter)` is the dtype that a part of the state is loaded in."""
     saved: dict[str, Any] = {}
 
     def verify(_: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
@@ -51,7 +59,7 @@ def load(
             for key, parameter in zip(saved_group["params"], group["params"], strict=True):
                 for name, value in saved["state"].get(key, {}).items():
                     if isinstance(value, Tensor):
-                        dtype = dtype_of(name, value.dtype, parameter)
+                        dtype = dtype_of(name, value, parameter)
                         optimizer.state[parameter][name] = value.to(home(parameter, dtype), dtype, copy=True)
 
     with (
@@ -64,24 +72,23 @@ def load(
 def slots_to_start(optimizer: Optimizer) -> list[Slot]:
     """torch.distributed.checkpoint asks for state to load into by a step with lr=0 on gradients of zero."""
     slots = [slot for slot in slots_of(optimizer) if slot.parameter.requires_grad]
-    is_real = optimizer.state or any(
-        s.options["lr"] or s.parameter.grad is None or s.grad.any() for s in slots
-    )
-    return [] if is_real else slots
+    would_move = (slot.options["lr"] or slot.parameter.grad is None or slot.grad.any() for slot in slots)
+    return [] if optimizer.state or any(would_move) else slots
 
 
-def _verified(saved: dict[str, Any], optimizer: Optimizer, rules: Mapping[str, Rule]) -> dict[str, Any]:
+def _verified(saved: dict[str, Any], optimizer: Optimizer, rules: Rules) -> dict[str, Any]:
     """`saved`, with groups as this release has them."""
-    signed = saved if "format_version" in saved else (saved.get("param_groups") or [{}])[0]
-    if not isinstance(signed.get("format_version"), int):
+    ours = signature(optimizer)
+    theirs = saved if "format_version" in saved else (saved.get("param_groups") or [{}])[0]
+    if not isinstance(theirs.get("format_version"), int):
         raise ExgradError(
             "This state has no format_version, so no exgrad optimizer wrote it. "
-            f"Load the result of {_method(optimizer)}.state_dict()."
+            f"Load the result of {ours['method']}.state_dict()."
         )
-    require_format_version(signed["format_version"], FORMAT_VERSION, "This state")
-    if signed.get("method") != _method(optimizer):
+    require_format_version(theirs["format_version"], FORMAT_VERSION, "This state")
+    if theirs.get("method") != ours["method"]:
         raise ExgradError(
-            f"This is the state of {signed.get('method')}, which means nothing to {_method(optimizer)}. "
+            f"This is the state of {theirs.get('method')}, which means nothing to {ours['method']}. "
             "Load it into the class that saved it."
         )
     if "shapes" in saved and saved["shapes"] != _shapes(optimizer):
@@ -89,18 +96,11 @@ def _verified(saved: dict[str, Any], optimizer: Optimizer, rules: Mapping[str, R
             "This state is for parameters of other shapes, or in other groups. "
             "Build the model and the parameter groups as they were when it was saved."
         )
-    former = {name: rule.former for name, rule in rules.items() if rule.former is not None}
-    groups = [former | group | signature(optimizer) for group in saved["param_groups"]]
+    former = {name: value for name, value in _FORMER.items() if name in rules}
+    groups = [former | group | ours for group in saved["param_groups"]]
     for group in groups:
         read_options(group, rules)
     return {**saved, "param_groups": groups}
-
-
-def _method(optimizer: Optimizer) -> str:
-    """The name of exgrad's method, which its subclasses share, or else that of the user's own."""
-    kinds = type(optimizer).__mro__
-    ours = next(at for at, kind in enumerate(kinds) if kind.__module__.startswith("exgrad."))
-    return kinds[ours - 1 if ours and kinds[ours].__name__ == "PerExampleOptimizer" else ours].__name__
 
 
 def _shapes(optimizer: Optimizer) -> list[list[list[int]]]:

@@ -9,11 +9,8 @@ from torch import Tensor
 
 from exgrad import Gradients, gauss_newton
 from exgrad.errors import ExgradError
-from exgrad.optim.engine.options import COUNT, SEED, shared
-from exgrad.optim.engine.passes import Examples
+from exgrad.optim.engine.examples import Examples
 from exgrad.optim.engine.slots import Slot
-
-RULES = {"samples": shared(COUNT), "seed": shared(SEED)}
 
 
 def count_rows(examples: Examples, options: dict[str, Any]) -> int:
@@ -26,36 +23,28 @@ def count_rows(examples: Examples, options: dict[str, Any]) -> int:
         )
     if options["fisher"] == "exact":
         return int(examples.outputs.numel())
-    return len(examples.losses) * (options["samples"] if options["fisher"] == "sampled" else 1)
+    return examples.size * (options["samples"] if options["fisher"] == "sampled" else 1)
 
 
-def request_rows(examples: Examples, first: Slot) -> Callable[[], tuple[Gradients, Tensor]]:
-    """What gives the rows u and their signs, once the backward pass has ended."""
-    options, losses = first.options, examples.losses
-    count = count_rows(examples, options)
+def request_rows(examples: Examples, first: Slot) -> tuple[Callable[[], Gradients], Tensor]:
+    """What gives the rows u once the backward pass has ended, and their signs."""
+    options, count = first.options, count_rows(examples, first.options)
     if options["fisher"] in ("empirical", "improved"):
-        g, ones = examples.ask().kept(), torch.ones(count, device=losses.device)
-        return lambda: (g.result(), ones)
+        return examples.gradients(), torch.ones(count, device=examples.losses.device)
     # Another seed for every step, call and rank, which a resumed run finds again.
-    step = first.peek("steps_taken", 0)
-    seeds = np.random.SeedSequence(
-        options["seed"] % 2**64, spawn_key=(step, examples.earlier, examples.ranks.rank)
-    )
-    curvature = gauss_newton(
-        losses,
+    place = first.peek("steps_taken", 0), examples.earlier, examples.ranks.rank
+    seed = np.random.SeedSequence(options["seed"] % 2**64, spawn_key=place).generate_state(1).item()
+    samples = options["samples"] if options["fisher"] == "sampled" else None
+    rows, signs = gauss_newton(
+        examples.losses,
         examples.outputs,
         examples.parameters,
-        samples=options["samples"] if options["fisher"] == "sampled" else None,
-        seed=int(seeds.generate_state(1)[0]),
+        samples=samples,
+        seed=seed,
         mixing=options["mixing"],
-    )
-    rows, signs = curvature.columns()
-    return lambda: (rows, signs.flatten())
+    ).columns()
+    return lambda: rows, signs.flatten()
 
 
-def count_step(first: Slot) -> None:
-    first.state["steps_taken"] = first.peek("steps_taken", 0) + 1
-
-
-def blank_state(slot: Slot) -> dict[str, Any]:
+def blank_counts(slot: Slot) -> dict[str, Any]:
     return {"step": 0} | ({} if slot.index else {"steps_taken": 0})

@@ -10,8 +10,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from exgrad.optim.engine.batch import Batch, blend
-from exgrad.optim.engine.changes import factors_between
-from exgrad.optim.engine.trees import Tree, grads_of, is_sharded, local, peaks
+from exgrad.optim.engine.changes import Change
+from exgrad.optim.engine.peaks import Peaks, described, on_host, peaks, require_finite
+from exgrad.optim.engine.slots import Tree, is_sharded, local
 from exgrad.streaming import registered
 
 Route = Literal["backward", "reduce"]
@@ -52,16 +53,16 @@ class Pending:
         self.reset(parameters)
         self.batch, self.route = batch, route
         self.calls += 1
-        self._copy = {name: grad.clone() for name, grad in grads_of(parameters).items()}
+        self._copy = {name: grad.clone() for name, grad in _grads(parameters).items()}
         # The hooks sit on autograd's accumulators, which live only as long as we hold them.
         for node in [get_gradient_edge(p).node for p in parameters.values() if not is_sharded(p)]:
-            hook = registered(node.register_hook, self._note_ordinary_pass)
+            hook = registered(node.register_hook, lambda *_: setattr(self.batch, "refusal", _FOREIGN))
             self.until_reset.callback(lambda hook, _: hook.remove(), hook, node)
 
     def keep_with_mean(self, earlier: Batch, batch: Batch, gradient: Tree, parameters: Tree) -> None:
         """Make `.grad` the mean gradient of both batches, given that of the later one."""
         if earlier.size:
-            gradient = blend(grads_of(parameters), gradient, batch.size / (earlier.size + batch.size))
+            gradient = blend(_grads(parameters), gradient, batch.size / (earlier.size + batch.size))
         for name, parameter in parameters.items():
             parameter.grad = _laid_out_like(parameter, gradient[name]) if name in gradient else None
         self.keep(earlier + batch, "backward", parameters)
@@ -71,49 +72,56 @@ class Pending:
 
     def before_pass(self, route: Route, parameters: Tree) -> Batch:
         """The batch that the next examples add to."""
-        held = {name for name, peak in peaks(grads_of(parameters)).items() if peak}
-        grads = {name: p.grad for name, p in parameters.items() if p.grad is not None}
-        written = {name for name, grad in grads.items() if self._versions.get(grad) != grad._version}
-        if self.step_was_refused or (not held and (written or self._was_cleared(parameters))):
+        if self.step_was_refused:
             self.reset(parameters)
-            written.clear()
+        with_grad = {name: p for name, p in parameters.items() if p.grad is not None}
+        written = {name: p for name, p in with_grad.items() if self._versions.get(p.grad) != p.grad._version}
         if self.route is None:
-            return Batch(refusal=_FOREIGN if held & (held if route == "reduce" else written) else None)
-        return self._followed(parameters) if route == self.route else Batch(refusal=_TWO_ROUTES)
-
-    def before_step(self, parameters: Tree) -> Batch | None:
-        """The batch that `.grad` belongs to, if there is one."""
-        if not any(peaks(grads_of(parameters)).values()) and self._was_cleared(parameters):
+            (in_the_way,) = on_host(peaks(_grads(with_grad if route == "reduce" else written)))
+            return Batch(refusal=_FOREIGN if any(in_the_way.values()) else None)
+        change = Change(self._copy, _grads(parameters))
+        if _was_cleared(change) or (written and not any(change.new.values())):
             self.reset(parameters)
-        return self._followed(parameters) if self.route else None
+            return Batch()
+        return self._following(change) if route == self.route else Batch(refusal=_TWO_ROUTES)
 
-    def _followed(self, parameters: Tree) -> Batch:
+    def before_step(self, parameters: Tree) -> tuple[Batch, Peaks] | None:
+        """The batch that `.grad` belongs to, if there is one, and the peaks of `.grad`."""
+        if self.route is None:
+            return None
+        gradient = _grads(parameters)
+        # `reduce` has checked nothing yet, since a scaler expects overflow.
+        unchecked = described(gradient, self.batch.means if self.route == "reduce" else {})
+        change = Change(self._copy, gradient, unchecked)
+        if _was_cleared(change):
+            self.reset(parameters)
+            return None
+        require_finite(unchecked, change.others)
+        return self._following(change), change.new
+
+    def _following(self, change: Change) -> Batch:
         """The batch, with what was done to `.grad` since its last pass."""
-        if self.batch.refusal:
-            return self.batch
-        gradient = grads_of(parameters)
-        factors = factors_between(self._copy, gradient)
-        factors |= dict.fromkeys(self._copy.keys() - gradient.keys(), 0.0)
+        factors = {} if self.batch.refusal else change.factors()
         # A factor that all share goes into the weight, where it may cancel a loss scale.
         shared = max((abs(f) for f in factors.values() if isinstance(f, float)), default=0.0) or 1.0
         batch = self.batch.scaled({name: f if f is None else f / shared for name, f in factors.items()})
         return replace(batch, weight=batch.weight * shared)
 
-    def _was_cleared(self, parameters: Tree) -> bool:
-        """Given that `.grad` is all zeros or None, as the batch's own gradient may be too."""
-        return (bool(self._copy) and not grads_of(parameters)) or any(peaks(self._copy).values())
 
-    def _note_ordinary_pass(self, *_: Any) -> None:
-        self.batch.refusal = _FOREIGN
+def _grads(parameters: Tree) -> Tree:
+    return {name: local(p.grad) for name, p in parameters.items() if p.grad is not None}
 
 
 def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
-    if (
-        gradient.dtype == parameter.dtype
-        and gradient.stride() == parameter.stride()
-        and not is_sharded(parameter)
+    if (gradient.dtype, gradient.stride()) == (parameter.dtype, parameter.stride()) and not is_sharded(
+        parameter
     ):
         return gradient
     result = torch.empty_like(parameter)
     local(result).copy_(gradient)
     return result
+
+
+def _was_cleared(change: Change) -> bool:
+    """Zeros do not show that if the batch's own gradient was zero too."""
+    return any(change.old.values()) and not any(change.new.values()) if change.new else bool(change.old)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from exgrad.checks import float64_device
-from exgrad.optim.engine.trees import local, wide
+from exgrad.checks import float64_device, working_dtype
+
+Tree = dict[str, Tensor]  # by a parameter's name
 
 
 @dataclass
@@ -19,18 +20,17 @@ class Slot:
     name: str
     parameter: Tensor
     options: dict[str, Any]
-    _states: dict[Tensor, Any]
+    _states: dict[Tensor, dict[str, Any]]
 
     @property
     def state(self) -> dict[str, Any]:
         """What lasts from step to step, and is saved by `state_dict`."""
-        state: dict[str, Any] = self._states[self.parameter]
-        return state
+        return self._states[self.parameter]
 
     @property
     def grad(self) -> Tensor:
         assert self.parameter.grad is not None
-        return local(self.parameter.grad).to(wide(self.parameter.dtype))
+        return local(self.parameter.grad).to(working_dtype(self.parameter.dtype))
 
     def peek(self, name: str, default: Any = None) -> Any:
         """A part of the state, without starting one."""
@@ -42,15 +42,14 @@ class Slot:
             self.state[name] = self.zeros() if like is None else torch.zeros_like(like)
         return local(self.state[name])
 
-    def count_step(self) -> int:
+    def count_step(self, name: str = "step") -> int:
         """Count a step of this parameter, and return its number, from 1."""
-        count: int = self.state.get("step", 0) + 1
-        self.state["step"] = count
-        return count
+        self.state[name] = self.peek(name, 0) + 1
+        return int(self.state[name])
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """For the parameter's state, and by default of its shape."""
-        dtype = dtype or wide(self.parameter.dtype)
+        """By default of the parameter's shape. Half precision would drop small terms from a long sum."""
+        dtype = dtype or working_dtype(self.parameter.dtype)
         if not shape:
             return torch.zeros_like(self.parameter, dtype=dtype)
         return torch.zeros(shape, dtype=dtype, device=home(self.parameter, dtype))
@@ -74,3 +73,13 @@ def slots_of(optimizer: Optimizer) -> list[Slot]:
 def home(parameter: Tensor, dtype: torch.dtype) -> torch.device:
     """Where state of this dtype lives."""
     return float64_device(parameter.device) if dtype == torch.float64 != parameter.dtype else parameter.device
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's entries, as a plain dense tensor that shares their memory. The engine sees no others."""
+    tensor = tensor.detach()
+    return tensor.to_local() if is_sharded(tensor) else tensor.to_dense()  # type: ignore[attr-defined]

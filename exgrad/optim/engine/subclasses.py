@@ -10,9 +10,8 @@ from exgrad import Gradients
 from exgrad.checks import describe
 from exgrad.errors import ExgradError
 from exgrad.optim.engine.batch import Batch, Law
-from exgrad.optim.engine.passes import Examples
-from exgrad.optim.engine.slots import Slot
-from exgrad.optim.engine.trees import Tree, local
+from exgrad.optim.engine.examples import Examples
+from exgrad.optim.engine.slots import Slot, Tree, local
 
 Statistics = Callable[[Gradients], Any]
 
@@ -32,7 +31,9 @@ class Probe:
         self._are_means = False
 
     def laws(self, statistics: Statistics, g: Gradients, batch: Batch, examples: Examples) -> dict[str, Law]:
-        if examples.is_part and not self._are_means:
+        if is_ours(statistics):  # all of those are second moments
+            return dict.fromkeys(batch.means, Law(2))
+        if (examples.earlier or examples.ranks.size > 1) and not self._are_means:
             self._are_means = _require_means(statistics, g, batch)
         if batch.means.keys() - self._laws.keys():
             self._laws = _laws(statistics, g, batch, examples.parameters) | self._laws
@@ -42,21 +43,17 @@ class Probe:
 def _laws(statistics: Statistics, g: Gradients, batch: Batch, parameters: Tree) -> dict[str, Law]:
     """How each mean of `batch` follows a factor on the gradients. One that is zero or not finite cannot tell."""
     factors = (-_PROBE, 1 / _PROBE)
-    larger, smaller = (Batch.of(statistics(g._times(dict.fromkeys(parameters, f))), g).means for f in factors)
+    probed = {f: Batch.of(statistics(g._times(dict.fromkeys(parameters, f))), g).means for f in factors}
     laws = {}
     for statistic, tree in batch.means.items():
-        if not 0 < _size(tree) < math.inf:
-            continue
-        growth = _size(larger[statistic]) / _size(tree)
-        degree = round(math.log(growth, _PROBE), 2) if 1 <= growth < math.inf else 0.0
-        is_entrywise = degree > 0 and all(
-            n in parameters and t.shape == parameters[n].shape for n, t in tree.items()
-        )
-        laws[statistic] = Law(None)
-        for law in (Law(degree, is_odd, is_entrywise) for is_odd in (False, True)):
-            pairs = zip(factors, (larger, smaller), strict=True)
-            if all(_agree(probed[statistic], tree, law.power(factor)) for factor, probed in pairs):
-                laws[statistic] = law
+        if 0 < _size(tree) < math.inf:
+            growth = _size(probed[-_PROBE][statistic]) / _size(tree)
+            degree = round(math.log(growth, _PROBE), 2) if 1 <= growth < math.inf else 0.0
+            is_entrywise = all(n in parameters and t.shape == parameters[n].shape for n, t in tree.items())
+            laws[statistic] = Law(None)
+            for law in (Law(degree, is_odd, is_entrywise) for is_odd in (False, True)):
+                if all(_agree(probed[factor][statistic], tree, law.power(factor)) for factor in factors):
+                    laws[statistic] = law
     return laws
 
 

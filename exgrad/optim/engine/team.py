@@ -3,6 +3,7 @@
 import io
 import math
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch.optim import Optimizer
 from exgrad.data import Group, Ranks, require_same_weights
 from exgrad.errors import ExgradError
 from exgrad.optim.engine.batch import Batch
-from exgrad.optim.engine.trees import Tree, grads_of, is_sharded, peaks
+from exgrad.optim.engine.peaks import Peaks
+from exgrad.optim.engine.slots import Tree, is_sharded
 
 
 class Team:
@@ -21,9 +23,8 @@ class Team:
         self._weights_compared = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Team, (
-            self._group if isinstance(self._group, bool) else None,
-        )  # a process group cannot be copied
+        """A process group cannot be copied."""
+        return Team, (self._group if isinstance(self._group, bool) else None,)
 
     def ranks(self, optimizer: Optimizer) -> Ranks:
         if self._group is not None or not (dist.is_available() and dist.is_initialized()):
@@ -40,32 +41,24 @@ class Team:
             )
         return Ranks(None)
 
-    def require_same_weights(self, ranks: Ranks, parameters: Tree) -> None:
-        """Once, since equal steps keep them so."""
-        if not self._weights_compared:
+    def check_replicas(self, ranks: Ranks, parameters: Tree) -> bool:
+        """Whether several ranks each hold all parameters. They must start alike, and equal steps keep them so."""
+        has_replicas = ranks.size > 1 and not any(map(is_sharded, parameters.values()))
+        if has_replicas and not self._weights_compared:
             require_same_weights(parameters, ranks)
             self._weights_compared = True
-
-
-def has_replicas(ranks: Ranks, parameters: Tree) -> bool:
-    """Whether several ranks each hold all parameters, and the statistics of their own examples."""
-    return ranks.size > 1 and not any(map(is_sharded, parameters.values()))
+        return has_replicas
 
 
 def joined(batch: Batch, gradient: Tree, ranks: Ranks, parameters: Tree) -> tuple[Batch, Tree]:
     """All ranks' examples in rank order, and their mean gradient: one gather and one flat all-reduce."""
-    means = batch.means | {".grad": gradient}
-    forms = {
-        (key, name): (mean.shape, mean.dtype) for key, tree in means.items() for name, mean in tree.items()
-    }
-    packed = {statistic: [_packed(pieces)] for statistic, pieces in batch.pieces.items()}
-    gathered = ranks.gather_objects((replace(batch, means={}, pieces=packed), forms))
-    whole = sum((outline for outline, _ in gathered), Batch())
-    first = next(iter(parameters.values()))
-    whole.pieces = {statistic: _unpacked(shares, first.device) for statistic, shares in whole.pieces.items()}
+    means, first = batch.means | {".grad": gradient}, next(iter(parameters.values()))
+    forms = {(key, name): (mean.shape, mean.dtype) for key in means for name, mean in means[key].items()}
+    outlines = gathered((replace(batch, means={}), forms), ranks, first.device)
+    whole = sum((outline for outline, _ in outlines), Batch())
 
     # A rank lacks the statistics of a parameter that its examples did not use.
-    forms = {key: form for _, theirs in gathered for key, form in theirs.items()}
+    forms = {key: form for _, theirs in outlines for key, form in theirs.items()}
     for (statistic, name), (shape, dtype) in forms.items():
         mean = means.get(statistic, {}).get(name)
         mean = parameters.get(name, first).new_zeros(shape, dtype=dtype) if mean is None else mean
@@ -74,9 +67,9 @@ def joined(batch: Batch, gradient: Tree, ranks: Ranks, parameters: Tree) -> tupl
     return whole, whole.means.pop(".grad", {})
 
 
-def joined_as_averaged(batch: Batch, ranks: Ranks, parameters: Tree) -> Batch:
-    """All ranks' examples, after DistributedDataParallel has averaged their `.grad`."""
-    total = math.hypot(*peaks(grads_of(parameters)).values())
+def joined_as_averaged(batch: Batch, peaks: Peaks, ranks: Ranks, parameters: Tree) -> Batch:
+    """All ranks' examples, after DistributedDataParallel has averaged their `.grad`, which has these `peaks`."""
+    total = math.hypot(*peaks.values())
     totals, sizes, weights = zip(*ranks.gather_objects((total, batch.size, batch.weight)), strict=True)
     if not all(math.isclose(total, theirs, rel_tol=1e-5) for theirs in totals):
         raise ExgradError(
@@ -84,25 +77,16 @@ def joined_as_averaged(batch: Batch, ranks: Ranks, parameters: Tree) -> Batch:
             "to DistributedDataParallel. Wrap the model in it and run the last pass of a step outside "
             "no_sync(), or call optimizer.backward(losses), which averages by itself."
         )
-    weight = math.fsum(size * weight for size, weight in zip(sizes, weights, strict=True)) / max(
-        sum(sizes), 1
-    )
+    weight = fmean(weights, sizes) if any(sizes) else 0.0
     whole, _ = joined(batch.with_weight(weight), {}, ranks, parameters)
     return replace(whole, weight=weight / ranks.size)
 
 
-def gather_pieces(pieces: list[Any], ranks: Ranks, device: torch.device) -> list[Any]:
-    """Every rank's pieces, in rank order."""
-    return pieces if ranks.size == 1 else _unpacked(ranks.gather_objects(_packed(pieces)), device)
-
-
-def _packed(pieces: list[Any]) -> bytes:
+def gathered(value: Any, ranks: Ranks, device: torch.device) -> list[Any]:
+    """Every rank's value, with its tensors on `device`. A rank reads its own back too, so that all round alike."""
+    if ranks.size == 1:
+        return [value]
     file = io.BytesIO()
-    torch.save(pieces, file)
-    return file.getvalue()
-
-
-def _unpacked(shares: list[bytes], device: torch.device) -> list[Any]:
-    # A rank reads its own pieces back too, so that all compute on the same bytes and round alike.
-    files = map(io.BytesIO, shares)
-    return [piece for file in files for piece in torch.load(file, map_location=device, weights_only=False)]
+    torch.save(value, file)
+    shares = ranks.gather_objects(file.getvalue())
+    return [torch.load(io.BytesIO(share), map_location=device, weights_only=False) for share in shares]

@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass
 
-import torch
-
 from exgrad.optim.least_squares.linearization import Linearization
+from exgrad.optim.linalg.rounding import noise_like
 
 Verdict = tuple[bool, str] | None  # whether the fit has converged and why, or None if it should go on
 
@@ -34,15 +33,9 @@ def verdict(problem: Linearization, cost: float, tolerance: float | None) -> Ver
     elif _is_in_a_bowl(problem):
         reason = "the cost is at a minimum, to its rounding error"
     else:
-        return (
-            False,
-            "no step lowers the cost, as on a plateau or at a kink. Start from other values, in float64",
-        )
+        return False, "no step lowers the cost, as on a plateau or at a kink. Try another start, in float64"
     if _has_faded_entries(problem):
-        return (
-            False,
-            "the fit is on a plateau, where a parameter has lost its effect. Start from other values",
-        )
+        return False, "the fit is on a plateau, where a parameter has lost its effect. Try another start"
     return True, reason
 
 
@@ -62,9 +55,8 @@ def _is_in_a_bowl(problem: Linearization) -> bool:
 
     def rise(length: float) -> float:
         """To second order only: in fourth order the cost also rises on both sides of a curved valley's floor."""
-        return problem.dot(problem.r, problem.at(length * step) - problem.r) + problem.half_square(
-            length * change
-        )
+        true_change = problem.at(length * step) - problem.r
+        return problem.dot(problem.r, true_change) + problem.half_square(length * change)
 
     # Rounding and kinks also raise the cost on both sides, but not with the square of the distance.
     return all(least < rise(side) < rise(10 * side) / 50 for side in (1, -1))
@@ -73,10 +65,8 @@ def _is_in_a_bowl(problem: Linearization) -> bool:
 def _has_faded_entries(problem: Linearization) -> bool:
     """Whether some entries do not reach the unfitted residuals here, although they do at other values."""
     unfitted = problem.r.square() > problem.eps**0.5 * problem.loss / problem.count
-    noise = torch.randn(len(unfitted), generator=torch.Generator().manual_seed(0), device="cpu")
-    reach = problem.transposed_times(noise.to(problem.r) * unfitted).abs() / problem.stretch
+    reach = problem.transposed_times(noise_like(problem.r) * unfitted).abs() / problem.stretch
     faded = reach <= problem.eps * problem.column_norms
-    others = (
-        problem.at_position(problem.start.masked_fill(faded, value)) for value in (0, 1e30) if faded.any()
-    )
-    return any(problem.half_square((other - problem.r).where(unfitted, 0)) != 0 for other in others)
+    positions = [problem.start.masked_fill(faded, value) for value in (0, 1e30) if faded.any()]
+    changes = (problem.at_position(position) - problem.r for position in positions)
+    return any(problem.half_square(change.where(unfitted, 0)) != 0 for change in changes)

@@ -1,71 +1,71 @@
 """A least-squares problem around the present parameters, over all ranks: r(θ + d) ≈ r + J d."""
 
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from exgrad.data import Ranks
 from exgrad.errors import ExgradError
-from exgrad.optim.engine.team import gather_pieces
-from exgrad.optim.least_squares.residuals import Residuals
+from exgrad.optim.engine.slots import Slot
+from exgrad.optim.engine.team import gathered
+from exgrad.optim.least_squares.residuals import Closure, Residuals
 from exgrad.optim.least_squares.scales import pooled, scales
-from exgrad.optim.linalg.damped_system import OverColumns, OverRows, require_room
-from exgrad.optim.linalg.rounding import FLOAT64_EPS
-from exgrad.optim.linalg.rows import Columns, FormedRows, Rows
+from exgrad.optim.linalg.damped_system import DampedSystem, require_room
+from exgrad.optim.linalg.rows import Float64Space, FormedRows, Rows
 
 
 class Linearization:
-    """Steps d are in stretched coordinates, in which every parameter has the same damping.
+    """Steps d are in stretched coordinates, in which all have the same damping, though the slots have these `shares`.
 
     On the P x P side each rank keeps its own residuals. On the N x N side all ranks hold all of them.
     """
 
-    def __init__(
-        self,
-        residuals: Residuals,
-        columns: Columns,
-        ranks: Ranks,
-        *,
-        stretch: Tensor,
-        history: dict[str, Tensor],
-        scaled: bool,
-        max_bytes: int,
-    ) -> None:
-        self.count = count = sum(ranks.gather_objects(residuals.count))
+    def __init__(self, closure: Closure, slots: list[Slot], shares: dict[str, float], ranks: Ranks) -> None:
+        self.slots = slots
+        self.space = space = Float64Space({slot.name: slot.parameter for slot in slots})
+        self.eps = space.eps
+        self._residuals = Residuals(closure, space)
+        self.count = count = sum(ranks.gather_objects(self._residuals.count))
         if not count:
             raise ExgradError(
                 "The closure returned no residuals, so there is nothing to fit. Skip this step."
             )
         remedy = "Use fewer points per step, drawn afresh each time and with momentum=, or a smaller model."
-        require_room(count, columns.size, columns.device, f"{count:,} residuals", remedy)
-        is_wide, alone = count < columns.size, Ranks(False)
+        require_room(count, space, f"{count:,} residuals", remedy)
+        is_wide, alone = count < space.size, Ranks(False)
         self._gathering, self._summing = (ranks, alone) if is_wide else (alone, ranks)
-        self._residuals, self._columns = residuals, columns
-        self.start = columns.flatten(columns.parameters)
-        self.largest = history["largest"].maximum(self.start.abs())  # each entry's magnitude, over all steps
-        self.eps = columns.eps
 
-        values, pieces = residuals.linearize()
+        values, pieces = self._residuals.linearize()
         _require_finite(values, "A residual")
+        self.start = space.flatten(space.parameters)
         self.r = self._gathered(values)
         self.loss = self.half_square(self.r)
-        pieces = gather_pieces(pieces, self._gathering, columns.in_model.device)
-        rows = Rows(pieces, columns)
-        # A Gram matrix in float32 hides all singular values below 3e-4 of the largest.
-        if not is_wide or (columns.eps > FLOAT64_EPS and rows.can_be_formed):
-            rows = FormedRows(pieces, columns, max_bytes)
+        rows = Rows(list(chain(*gathered(pieces, self._gathering, space.in_model.device))), space)
+        if not is_wide or rows.gain_by_forming:
+            rows = FormedRows(rows, slots[0].options["max_bytes"])
         self.column_norms = self._summed(rows.column_squares()).sqrt()
-        largest_norms = history["largest_norms"].maximum(self.column_norms)
-        self.history = {"largest": self.largest, "largest_norms": largest_norms}
-        if scaled:
-            sizes = (self.column_norms, largest_norms, self.largest)
-            stretch = stretch / scales(*(pooled(size, columns.sizes) if is_wide else size for size in sizes))
-        self.stretch = stretch
-        rows.stretch_by(stretch)
-        self.system = (OverRows if is_wide else OverColumns)(rows, ranks)
+        # Over all steps: of each entry's magnitude, and of the norm of its column of J.
+        self.largest = self.stored("largest").maximum(self.start.abs())
+        self.largest_norms = self.stored("largest_norms").maximum(self.column_norms)
+        # A parameter with more damping is one with shorter columns.
+        self.stretch = space.spread(shares) ** -0.5
+        if slots[0].options["scaled"]:
+            sizes = (self.column_norms, self.largest_norms, self.largest)
+            self.stretch /= scales(*(pooled(size, space.sizes) if is_wide else size for size in sizes))
+        rows.stretch(self.stretch)
+        self.system = DampedSystem(rows, ranks, is_wide)
         size = self.system.matrix.trace() + self.column_norms.sum() + self.loss
         _require_finite(size, "A residual's gradient or square")
+
+    def stored(self, key: str) -> Tensor:
+        """A part of the slots' states as one vector, with zeros where there is none yet."""
+        return self.space.flatten({s.name: s.state[key] for s in self.slots if s.peek(key) is not None})
+
+    def option(self, name: str) -> Tensor:
+        """A hyper-parameter, for each entry."""
+        return self.space.spread({slot.name: float(slot.options[name]) for slot in self.slots})
 
     @cached_property
     def undamped(self) -> Tensor:
@@ -112,15 +112,15 @@ class Linearization:
 
     @torch.no_grad()
     def _set(self, position: Tensor) -> None:
-        for name, value in self._columns.unflatten(position).items():
-            self._columns.parameters[name].copy_(value)
+        for name, value in self.space.unflatten(position).items():
+            self.space.parameters[name].copy_(value)
 
     def _summed(self, values: Tensor) -> Tensor:
         self._summing.sum_([values])
         return values
 
     def _gathered(self, values: Tensor) -> Tensor:
-        return torch.cat(gather_pieces([values], self._gathering, values.device))
+        return torch.cat(gathered(values, self._gathering, values.device))
 
 
 def _require_finite(values: Tensor, subject: str) -> None:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from exgrad import Gradients, jacobians
+from exgrad.data.randomness import preserved_random_state
 from exgrad.eager import uncompiled
 from exgrad.errors import ExgradError
-from exgrad.optim.linalg.rows import Columns
+from exgrad.optim.linalg.rows import Float64Space
 
 Closure = Callable[[], Tensor | Sequence[Tensor]]
 
@@ -17,9 +18,13 @@ Closure = Callable[[], Tensor | Sequence[Tensor]]
 class Residuals:
     """The residuals of one step, which the closure gives anew wherever the parameters are moved to."""
 
-    def __init__(self, closure: Closure, columns: Columns) -> None:
-        self._closure, self._columns = closure, columns
-        self._random_states = _random_states(columns.in_model.device)
+    def __init__(self, closure: Closure, space: Float64Space) -> None:
+        self._closure, self._space = closure, space
+        self._device = device = space.in_model.device
+        self._cpu_state = torch.get_rng_state()
+        self._device_state = (
+            None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        )
         self._blocks = self._call()
         self._shapes = [block.shape for block in self._blocks]
         self.count = sum(block.numel() for block in self._blocks)
@@ -27,7 +32,7 @@ class Residuals:
     def linearize(self) -> tuple[Tensor, list[Gradients]]:
         """r and the rows of J where the step starts. The graph is let go."""
         blocks, self._blocks = self._blocks, []
-        parameters = self._columns.parameters
+        parameters = self._space.parameters
         pieces, refusals = [], []
         with torch.enable_grad():
             for block in filter(Tensor.numel, blocks):
@@ -44,13 +49,11 @@ class Residuals:
 
     def again(self) -> Tensor:
         """r at the present parameters, with the random numbers that the first call drew."""
-        device = self._columns.in_model.device
-        later = _random_states(device)
-        _set_random_states(device, self._random_states)
-        try:
+        with preserved_random_state(self._device):
+            torch.set_rng_state(self._cpu_state)
+            if self._device_state is not None:
+                torch.get_device_module(self._device).set_rng_state(self._device_state, self._device)
             blocks = self._call()
-        finally:
-            _set_random_states(device, later)
         if (shapes := [block.shape for block in blocks]) != self._shapes:
             raise ExgradError(
                 f"The closure returned the shapes {list(map(tuple, self._shapes))} and then "
@@ -73,16 +76,5 @@ class Residuals:
         return blocks
 
     def _flatten(self, blocks: list[Tensor]) -> Tensor:
-        empty = torch.empty(0, dtype=torch.float64, device=self._columns.device)
+        empty = torch.empty(0, dtype=torch.float64, device=self._space.device)
         return torch.cat([empty, *(block.detach().reshape(-1).to(empty.device).double() for block in blocks)])
-
-
-def _random_states(device: torch.device) -> list[Tensor]:
-    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-    return [torch.get_rng_state(), *on_device]
-
-
-def _set_random_states(device: torch.device, states: list[Tensor]) -> None:
-    torch.set_rng_state(states[0])
-    for state in states[1:]:
-        torch.get_device_module(device).set_rng_state(state, device)

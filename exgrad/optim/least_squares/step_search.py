@@ -1,13 +1,16 @@
 """Find a step that lowers a sum of squares, and the damping to try next."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from exgrad.errors import ConvergenceWarning, warn
 from exgrad.optim.least_squares.linearization import Linearization
 
+# As shares of the trace of JᵀJ. The least only keeps the damping within reach of one step's trials.
+_FIRST_DAMPING, _LEAST_DAMPING = 1e-2, 1e-32
 _TRIALS = 16  # each raises the damping by twice the factor before, so they span 40 orders of magnitude
 _PROBE = 0.1  # the finite difference for the acceleration, as a share of the step
 _MOST_ACCELERATION = 0.75  # ‖a‖ / ‖v‖, past which the expansion means nothing
@@ -16,22 +19,43 @@ _GOOD_GAIN = 0.9
 _CRAWL = 1e-6  # a share of the loss
 
 
-@dataclass
-class Outcome:
+class Outcome(NamedTuple):
     step: Tensor | None
     loss: float
     next_damping: float
 
 
 class StepSearch:
-    """`rates` multiplies the step entry by entry. The *gain* of a step is its decrease over the predicted one."""
+    """The *gain* of a step is its decrease over the predicted one."""
 
-    def __init__(self, problem: Linearization, rates: Tensor) -> None:
-        self._problem, self._rates = problem, rates
+    def __init__(self, problem: Linearization) -> None:
+        self._problem = problem
+        self._rates = problem.option("lr")
         self._negligible = 4 * problem.eps * problem.loss
-        self.finite_trials = self.failed_trials = 0
+        self._were_finite: list[bool] = []  # the losses that it has tried
 
-    def lightened(self, damping: float) -> float:
+    def run(self, damping: float | None, geodesic: bool) -> Outcome:
+        problem = self._problem
+        size = problem.system.matrix.trace().item() or 1.0
+        damping = max(_FIRST_DAMPING * size if damping is None else float(damping), _LEAST_DAMPING * size)
+        if not self._rates.any():
+            return Outcome(None, problem.loss, damping)
+        damping = self._lightened(damping)
+        # μφ, where φ is the last step before `lr` scaled it.
+        drift = problem.option("momentum") * problem.stored("direction") / problem.stretch
+        for is_geodesic in (True, False) if geodesic else (False,):
+            if outcome := self._trials(damping, drift if drift.any() else None, geodesic=is_geodesic):
+                return outcome
+        if self._were_finite and not any(self._were_finite):
+            warn(
+                "The residuals were not finite after any step, however short, so the parameters were left as they "
+                "were. They may lie on the edge of a root's or a logarithm's domain: start further inside it.",
+                ConvergenceWarning,
+            )
+        # Where no shorter step helps, the next search begins with a longer one.
+        return Outcome(None, problem.loss, damping / 10)
+
+    def _lightened(self, damping: float) -> float:
         """The damping, lowered for as long as it alone keeps the step from making progress."""
         problem = self._problem
         while damping > 1e-300 and problem.system.damp(damping):
@@ -41,7 +65,7 @@ class StepSearch:
             damping /= 10
         return damping
 
-    def run(self, damping: float, drift: Tensor | None, *, geodesic: bool) -> Outcome | None:
+    def _trials(self, damping: float, drift: Tensor | None, *, geodesic: bool) -> Outcome | None:
         """Raise the damping until a step succeeds. `drift` is the momentum's share of the step."""
         problem, last_bend = self._problem, math.inf
         for trial in range(1, _TRIALS + 1):
@@ -74,9 +98,8 @@ class StepSearch:
             if geodesic and gain > 0:
                 factor = min(factor, 0.5)  # be bold, since a step that fails can be corrected
             elif geodesic and math.isfinite(loss):
-                step, loss = self._corrected(
-                    step, residuals, loss, target, problem.loss - _GOOD_GAIN * predicted
-                )
+                enough = problem.loss - _GOOD_GAIN * predicted
+                step, loss = self._corrected(step, residuals, loss, target, enough)
                 factor = _damping_factor((problem.loss - loss) / predicted)
             if loss < problem.loss:
                 return Outcome(step, loss, tried * factor)
@@ -120,11 +143,8 @@ class StepSearch:
     def _evaluate(self, step: Tensor) -> tuple[Tensor, float]:
         residuals = self._problem.at(step)
         loss = self._problem.half_square(residuals)
-        if math.isfinite(loss):
-            self.finite_trials += 1
-            return residuals, loss
-        self.failed_trials += 1
-        return residuals, math.inf
+        self._were_finite.append(math.isfinite(loss))
+        return residuals, loss if math.isfinite(loss) else math.inf
 
 
 def _damping_factor(gain: float) -> float:

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from exgrad.factors import eigenbasis
 from exgrad.optim.engine.slots import Slot
-from exgrad.optim.linalg.rounding import FLOAT64_EPS
+from exgrad.optim.linalg.rounding import FLOAT64_EPS, share, warn_if_inaccurate
 from exgrad.solvers.dense import as_matrix
 
 SIDES = ("left", "right")
+Spectrum = Callable[[Tensor, Tensor, float], Tensor]  # of the two sides' eigenvalues, and a bound from below
 
 
 class _Eigenbasis(NamedTuple):
@@ -26,29 +27,40 @@ class _Eigenbasis(NamedTuple):
 
 def by_side(pairs: dict[str, Any]) -> dict[str, Any]:
     """A tree of pairs as the statistics "left" and "right". A parameter may have None for its pair."""
-    return {
-        side: {name: pair[position] for name, pair in pairs.items() if pair is not None}
-        for position, side in enumerate(SIDES)
-    }
+    return {side: {name: pair[at] for name, pair in pairs.items() if pair} for at, side in enumerate(SIDES)}
+
+
+def outer_product(matrix: Tensor, max_dim: int | None) -> Tensor:
+    """The left side of one gradient."""
+    return matrix @ matrix.T if max_dim is None or len(matrix) <= max_dim else matrix.square().sum(1)
 
 
 def blank_sides(slot: Slot, dtype: torch.dtype | None = None) -> dict[str, Any]:
     state = {}
     for name, size in zip(SIDES, as_matrix(slot.parameter).shape, strict=True):
-        is_matrix = size <= (slot.options["max_dim"] or size)
-        state[name] = slot.zeros(size, size, dtype=dtype) if is_matrix else slot.zeros(size, dtype=dtype)
-        if is_matrix and slot.options["refresh_every"] > 1:
+        state[name] = outer_product(slot.zeros(size, 1, dtype=dtype), slot.options["max_dim"])
+        if state[name].ndim == 2 and slot.options["refresh_every"] > 1:
             state[f"{name}_basis"] = torch.eye(size).to(state[name])
     return state
 
 
-def divide_in_eigenbasis(
-    slot: Slot, spectrum: Callable[[Tensor, Tensor], Tensor], is_masked: bool
-) -> tuple[Tensor, Tensor]:
-    """`.grad`, divided by `spectrum` of the eigenvalues of the state's two sides, and its error's norm.
+def precondition(slots: list[Slot], spectrum: Spectrum, bound: str, masked: set[str]) -> list[Tensor]:
+    """Each `.grad`, divided by the `spectrum` of its state's sides. `bound` names the hyper-parameter that it takes."""
+    directions, norms = [], []
+    for slot in slots:
+        step, error = _divide_in_eigenbasis(slot, spectrum, slot.options[bound])
+        # The sides mix the entries, which must not move one that a mask holds still.
+        directions.append(step * (slot.grad != 0) if slot.name in masked else step)
+        norms.append(
+            torch.stack([error.float().to(step.device), step.norm().float()]).to(directions[0].device)
+        )
+    if norms:
+        warn_if_inaccurate(share(*torch.stack(norms, dim=1)), bound)
+    return directions
 
-    Between refreshes the eigenvectors are kept, and the eigenvalues are the sides' diagonals in that basis.
-    """
+
+def _divide_in_eigenbasis(slot: Slot, spectrum: Spectrum, bound: float) -> tuple[Tensor, Tensor]:
+    """The direction, and the norm of its error."""
     left, right = (_decompose(slot, name) for name in SIDES)
     matrix = as_matrix(slot.grad).to(left.values.device).to(left.values.dtype)
     matrix = matrix if left.vectors is None else left.vectors.T @ matrix
@@ -57,20 +69,19 @@ def divide_in_eigenbasis(
     # The sides hold this gradient, so where one is zero but for rounding, so is the gradient. Unless the damping
     # drowns that noise, the quotient of the two would be of any size.
     least = spectrum(
-        left.values.masked_fill(left.is_lost, 0)[:, None], right.values.masked_fill(right.is_lost, 0)
+        left.values.where(~left.is_lost, 0)[:, None], right.values.where(~right.is_lost, 0), bound
     )
-    most = spectrum((left.values + left.noise)[:, None], right.values + right.noise)
+    most = spectrum((left.values + left.noise)[:, None], right.values + right.noise, bound)
     step = (matrix / least).masked_fill_((left.is_lost[:, None] | right.is_lost) & (most > 1.1 * least), 0)
     error = torch.dist(step, matrix / most)
 
     step = step if left.vectors is None else left.vectors @ step
     step = step if right.vectors is None else step @ right.vectors.T
-    step = step.reshape(slot.parameter.shape).to(slot.grad)
-    # The sides mix the entries, which must not move one that a mask holds still.
-    return step * (slot.grad != 0) if is_masked else step, error
+    return step.reshape(slot.parameter.shape).to(slot.grad), error
 
 
 def _decompose(slot: Slot, name: str) -> _Eigenbasis:
+    """Between refreshes the eigenvectors are kept, and the eigenvalues are the side's diagonal in that basis."""
     state = slot.state
     side, key, refresh_every = state[name], f"{name}_basis", slot.options["refresh_every"]
     vectors = state.pop(key, None)
@@ -85,6 +96,5 @@ def _decompose(slot: Slot, name: str) -> _Eigenbasis:
     eps = torch.finfo(slot.parameter.dtype).eps
     if side.dtype == torch.float64 and eps > FLOAT64_EPS:
         eps = (2 * eps) ** 2  # only the gradients were rounded, and not their products
-    return _Eigenbasis(
-        vectors, values, eps * (side.diagonal() @ vectors.square()) + FLOAT64_EPS * side.trace()
-    )
+    noise = eps * (side.diagonal() @ vectors.square()) + FLOAT64_EPS * side.trace()
+    return _Eigenbasis(vectors, values, noise)

@@ -22,22 +22,13 @@ def is_rounding_error(part: Tensor, gradient: Tensor, eps: float) -> bool:
 def multiple_of(total: Tensor, gradient: Tensor, eps: float) -> Tensor | None:
     """The c with gradient = c · total but for rounding, if there is one. Clipping by norm only changes c."""
     multiple = (total @ gradient) / (total @ total)
-    return (
-        multiple
-        if multiple.isfinite() and is_rounding_error(gradient - multiple * total, gradient, eps)
-        else None
-    )
+    fits = multiple.isfinite() and is_rounding_error(gradient - multiple * total, gradient, eps)
+    return multiple if fits else None
 
 
-def overall_error(results: list[tuple[Tensor, Tensor]]) -> float:
-    """The relative error of a step, from each parameter's direction and the norm of its error."""
-    if not results:
-        return 0.0
-    sizes = [
-        torch.stack([error.float().to(step.device), step.norm().float()]).to(results[0][0].device)
-        for step, error in results
-    ]
-    return share(*torch.stack(sizes, dim=1))
+def noise_like(vector: Tensor) -> Tensor:
+    """The same normal draws at each call, on each device."""
+    return torch.randn(len(vector), generator=torch.Generator().manual_seed(0), device="cpu").to(vector)
 
 
 def warn_if_inaccurate(error: float, option: str) -> None:

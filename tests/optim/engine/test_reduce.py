@@ -3,12 +3,15 @@
 import copy
 import gc
 import weakref
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import exgrad
 from exgrad import ExgradError
 from exgrad.optim import KFAC, ExactAdaGrad, NaturalGradient
 from tests.optim.problems import (
@@ -116,6 +119,23 @@ def test_a_checkpointed_model():
     optimizer.reduce(*forward(lambda x: checkpoint(model, x, use_reentrant=False), BATCH)).backward()
     optimizer.step()
     assert_near(weights(model), one_step())
+
+
+@over(FEW)
+@pytest.mark.parametrize("retain_graph", [None, True, False])
+@pytest.mark.parametrize("is_checkpointed", [True, False])
+def test_backward_frees_the_graph_where_checkpoints_ask_for_it(build, is_checkpointed, retain_graph):
+    model, optimizer = fresh(build)
+    losses, outputs = forward(
+        partial(checkpoint, model, use_reentrant=False) if is_checkpointed else model, BATCH
+    )
+    optimizer.backward(losses, outputs, retain_graph=retain_graph)
+    shows_checkpoints = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+    keeps = not (is_checkpointed and shows_checkpoints) if retain_graph is None else retain_graph
+    with nullcontext() if keeps else pytest.raises(ExgradError, match="freed"):
+        exgrad.gradients(losses, model)
+    optimizer.step()
+    assert_near(weights(model), one_step(build))
 
 
 def test_a_kept_loss_does_not_keep_the_graph():

@@ -1,7 +1,7 @@
 """How far the usual batch statistics are from the per-example ones."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from exgrad import gradients
-from exgrad.checks import as_float64
+from exgrad.checks import as_float64, working_dtype
 from exgrad.errors import ExgradError
-from exgrad.optim.engine.trees import wide
-from exgrad.optim.shampoo import outer_product
+from exgrad.optim.linalg.kronecker import outer_product
 from exgrad.solvers.dense import as_matrix, eigen
 
 _METHODS = ("diagonal", "shampoo", "full")
@@ -29,7 +28,7 @@ class Gap(NamedTuple):
 
 @dataclass(frozen=True)
 class FormComparison:
-    """`gaps[method][parameter]` is a `Gap`. Prints as a table.
+    """`gaps[method][parameter]` has the preconditioners' `.ratio` and the updates' `.angle`. Prints as a table.
 
     >>> weight = torch.zeros(2, requires_grad=True)
     >>> losses = torch.tensor([[1.0, 7.0], [1.0, 7.0]]) @ weight
@@ -75,82 +74,61 @@ def compare_forms(
     """
     methods = [methods] if isinstance(methods, str) else list(methods)
     if not methods or any(method not in _METHODS for method in methods):
-        raise ExgradError(
-            f"methods is {methods}, which cannot be compared. Choose one or more of {list(_METHODS)}."
-        )
+        raise ExgradError(f"methods={methods} cannot be compared. Choose one or more of {list(_METHODS)}.")
     if not isinstance(wrt, nn.Module | dict):
-        raise ExgradError(
-            f"wrt is a {type(wrt).__name__}, which has no names for the table. Pass the model or a dict."
-        )
+        raise ExgradError(f"wrt is a {type(wrt).__name__}, which has no names. Pass the model or a dict.")
     g = gradients(losses, wrt, mixing=mixing)
     means: Any = g.mean()
-    for name, mean in means.items():
-        if not mean.isfinite().all():
-            raise ExgradError(
-                f"The gradient of {name} is not finite, so it has no preconditioner. Check the data."
-            )
+    if spoilt := [name for name, mean in means.items() if not mean.isfinite().all()]:
+        raise ExgradError(f"The gradient of {spoilt[0]} is not finite. Look for NaN in the data.")
     gaps: dict[str, dict[str, Gap]] = {}
     for method in methods:
-        if method == "diagonal":
+        if method == "diagonal":  # Shampoo with one side, which keeps only its diagonal
             squares: Any = g.second_moment()
-            gaps[method] = {name: _diagonal_gap(mean, squares[name]) for name, mean in means.items()}
+            columns = {name: as_float64(mean).reshape(-1, 1) for name, mean in means.items()}
+            gaps[method] = {name: _sided_gap(columns[name], [squares[name].flatten()], 0) for name in means}
         elif method == "shampoo":
             sides: Any = g.outer_moments(max_dim)
-            gaps[method] = {name: _shampoo_gap(mean, sides[name], max_dim) for name, mean in means.items()}
+            gaps[method] = {name: _sided_gap(as_matrix(means[name]), sides[name], max_dim) for name in means}
         else:
             gaps[method] = {name: _full_gap(g.select([name]).gram()) for name in means}
     return FormComparison(gaps)
 
 
-def _gap(ratio: Tensor, cosine: Tensor) -> Gap:
+def _gap(ratio: Tensor, first: Tensor, second: Tensor) -> Gap:
+    cosine = (first * second).sum() / (first.norm() * second.norm())
     return Gap(ratio.item(), math.degrees(cosine.clamp(-1, 1).acos().item()))
 
 
-def _cosine(first: Tensor, second: Tensor) -> Tensor:
-    cosine: Tensor = (first * second).sum() / (first.norm() * second.norm())
-    return cosine
-
-
-def _spectrum(side: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Eigenvalues, with those below the rounding error set to zero, and eigenvectors unless diagonal."""
-    if side.ndim == 1:
-        return as_float64(side), None
+def _spectrum(side: Tensor) -> tuple[Tensor, Tensor]:
+    """Eigenvalues, with those below the rounding error set to zero, and eigenvectors."""
     values, vectors = eigen(as_float64(side))
-    noise = 2 * torch.finfo(wide(side.dtype)).eps * len(side) ** 0.5 * values[-1]
+    noise = 2 * torch.finfo(working_dtype(side.dtype)).eps * len(side) ** 0.5 * values[-1]
     return values.where(values > noise, 0), vectors
 
 
-def _diagonal_gap(mean: Tensor, square: Tensor) -> Gap:
-    mean, root = as_float64(mean), as_float64(square).sqrt()
-    return _gap(mean.abs().sum() / root.sum(), _cosine(mean.sign(), (mean / root).where(root > 0, 0)))
+def _sided_gap(mean: Tensor, sides: Sequence[Tensor], max_dim: int | None) -> Gap:
+    mean = mean.to(working_dtype(mean.dtype))
+    batch_sides = [outer_product(matrix, max_dim) for matrix in (mean, mean.T)[: len(sides)]]
+    batch_trace, batch_update = _trace_and_update(mean, batch_sides)
+    trace, update = _trace_and_update(mean, sides)
+    return _gap(batch_trace / trace, batch_update, update)
 
 
-def _shampoo_gap(mean: Tensor, sides: tuple[Tensor, Tensor], max_dim: int | None) -> Gap:
-    matrix = as_matrix(mean).to(wide(mean.dtype))
-    batch_trace, batch_update = _shampoo(
-        matrix, (outer_product(matrix, max_dim), outer_product(matrix.T, max_dim))
-    )
-    trace, update = _shampoo(matrix, sides)
-    return _gap(batch_trace / trace, _cosine(batch_update, update))
-
-
-def _shampoo(matrix: Tensor, sides: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    update = as_float64(matrix)
+def _trace_and_update(mean: Tensor, sides: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    update, power = as_float64(mean), 0.5 / len(sides)
     trace = update.new_ones(())
     for side in sides:
-        values, vectors = _spectrum(side)
-        inverse_roots = values.pow(-0.25).where(values > 0, 0)[:, None]
-        update = (
-            inverse_roots * update if vectors is None else vectors @ (inverse_roots * (vectors.T @ update))
-        )
-        update, trace = update.T, trace * values.pow(0.25).sum()
+        values, vectors = _spectrum(side) if side.ndim == 2 else (as_float64(side), None)
+        inverses = values.pow(-power).where(values > 0, 0)[:, None]
+        update = inverses * update if vectors is None else vectors @ (inverses * (vectors.T @ update))
+        update, trace = update.T, trace * values.pow(power).sum()
     return trace, update
 
 
 def _full_gap(gram: Tensor) -> Gap:
     """With G Gᵀ = V σ² Vᵀ, the mean has the coordinates σ Vᵀ1 / N, and P the eigenvalues σ / √N."""
     values, vectors = _spectrum(gram)
-    assert vectors is not None
     update = vectors.sum(0).where(values > 0, 0)
     mean = values.sqrt() * update / len(gram)
-    return _gap(mean.norm() / (values / len(gram)).sqrt().sum(), _cosine(mean, update))
+    return _gap(mean.norm() / (values / len(gram)).sqrt().sum(), mean, update)

@@ -1,4 +1,4 @@
-"""The backward pass in which an optimizer reads some examples' gradients: the caller's, or the stream's own."""
+"""The examples of one call of `reduce` or `backward`, and the one backward pass that gives their statistics."""
 
 import math
 from collections.abc import Callable
@@ -9,14 +9,18 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from exgrad import Gradients
 from exgrad.data import Ranks
 from exgrad.eager import eager
 from exgrad.errors import ExgradError
 from exgrad.optim.engine.batch import Batch, used
-from exgrad.optim.engine.changes import Factors, HookWatch
-from exgrad.optim.engine.pending import Pending
-from exgrad.optim.engine.trees import Tree, is_sharded
+from exgrad.optim.engine.changes import Factors, ParameterHooks
+from exgrad.optim.engine.pending import Pending, Route
+from exgrad.optim.engine.slots import Tree, is_sharded
 from exgrad.streaming import StepStream, running_pass
+
+Reading = Callable[[Factors], Batch]  # gives the statistics after the pass, from what the hooks did in it
+Request = Callable[["Examples"], Reading]  # asks for what they need, before it
 
 _OTHER_TERMS = (
     "The loss had a term beside optimizer.reduce(losses), such as a penalty or a second reduce(). It adds to .grad, "
@@ -30,7 +34,7 @@ _UNEVEN_RANKS = (
 
 
 class Examples:
-    """What one call of `backward` or `reduce` was given, and the stream of its gradients."""
+    """After `start` comes the pass: the caller's for `reduce`, and `take_pass` for `backward`."""
 
     def __init__(self, losses: Tensor, outputs: Any, parameters: Tree, mixing: Any, ranks: Ranks) -> None:
         self.losses, self.outputs, self.parameters = losses, outputs, parameters
@@ -39,9 +43,7 @@ class Examples:
         self.size = self.stream.total_count  # under FSDP2, of all ranks
         self.unused = set.intersection(*self.stream.of_all_ranks(set(self.stream.unused_parameters)))
         self.is_streamed = False  # whether anything was asked of the stream
-        self.moments: Any = None  # a handle, where the mean comes with the second moment
-        self.is_own_pass = False
-        self.earlier = 0  # how many examples the step has already
+        self._moments: Any = None
         are_gathered = self.stream.is_sharded and not any(map(is_sharded, parameters.values()))
         if are_gathered or (self.size and self.unused == parameters.keys()):
             raise ExgradError(
@@ -49,60 +51,49 @@ class Examples:
                 "sharded ones. Build the optimizer right after fully_shard. FSDP1 and DeepSpeed are not supported."
             )
 
-    @property
-    def is_part(self) -> bool:
-        """Whether the step has other examples too."""
-        return self.earlier > 0 or self.ranks.size > 1
-
-    def ask(self) -> StepStream:
+    def gradients(self) -> Callable[[], Gradients]:
+        """Ask for every layer's factors at once."""
         self.is_streamed = True
-        return self.stream
+        return self.stream.kept().result
 
     def second_moment(self) -> Callable[[], Tree]:
-        """Our own pass must form the mean too, which costs least together with this."""
-        if not self.is_own_pass:
-            return self.ask().second_moment().result
-        self.moments = moments = self.ask().moments()
-        return lambda: moments.result()[1]
+        """Ask for it layer by layer. `take_pass` needs the mean too, which costs least together with this."""
+        self.is_streamed = True
+        if self._route == "reduce":
+            squares = self.stream.second_moment()
+            return lambda: used(squares.result(), self.unused)
+        self._moments = self.stream.moments()
+        return lambda: used(self._moments.result()[1], self.unused)
 
-    def label(self, batch: Batch) -> Batch:
-        return replace(batch, size=self.size, names=self.parameters.keys() - self.unused)
+    def start(self, route: Route, request: Request, earlier: Batch) -> Callable[[], Batch]:
+        """Returns what gives the batch after the pass. Until then, `hooks` must stay open."""
+        self._route = route
+        self.earlier = earlier.size  # how many examples the step has already
+        read = request(self) if self.size else Batch().scaled
+        self.hooks = ParameterHooks(self.parameters)
+        names = self.parameters.keys() - self.unused if self.size else set()
+        return lambda: replace(read(self.hooks.on_arrival), size=self.size, names=names)
 
+    def take_pass(self, retain_graph: bool | None) -> Tree:
+        """Returns the mean gradient, after the parameters' hooks.
 
-# Gives the statistics once the pass has ended, from what hooks have done to the parameters' gradients.
-Reading = Callable[[Factors], Batch]
-Request = Callable[[Examples], Reading]
-
-
-def own_pass(examples: Examples, request: Request) -> tuple[Batch, Tree]:
-    """The statistics and the mean gradient, after the parameters' hooks.
-
-    Unlike `backward()`, it keeps the graph, reaches no other tensor, and does not start DistributedDataParallel.
-    """
-    if not examples.size:
-        return Batch(), {}
-    examples.is_own_pass = True
-    reading = request(examples)
-    gradient = _mean_gradient(examples)
-    hooked = {name: p for name, p in examples.parameters.items() if p._backward_hooks and not is_sharded(p)}
-    with HookWatch(hooked) as watch:
-        for name in filter(hooked.__contains__, gradient):
-            (gradient[name],) = torch.autograd.grad(hooked[name], hooked[name], gradient[name])
-    return examples.label(reading(watch.on_arrival)), gradient
-
-
-def _mean_gradient(examples: Examples) -> Tree:
-    """This takes the pass."""
-    stream = examples.stream
-    if examples.moments is not None:
-        stream.close()
-        return used(examples.moments.result()[0], examples.unused)
-    if not examples.is_streamed:  # one summed loss takes one pass, however the examples mix
-        with torch.enable_grad():
-            stream = StepStream(examples.losses.sum()[None], examples.parameters)
-    total = stream.sum()
-    stream.close()
-    return {name: part.div_(examples.size) for name, part in used(total.result(), examples.unused).items()}
+        Unlike autograd's, this pass does not start DistributedDataParallel or reach other tensors, and it takes the
+        mean from the examples' factors instead of forming it a second time.
+        """
+        if not self.size:
+            return {}
+        with torch.enable_grad():  # one summed loss takes one pass, however the examples mix
+            stream = self.stream if self.is_streamed else StepStream(self.losses.sum()[None], self.parameters)
+        total = None if self._moments else stream.sum()
+        stream.close(keep_graph=not self.stream.is_checkpointed if retain_graph is None else retain_graph)
+        if total is None:
+            mean = used(self._moments.result()[0], self.unused)
+        else:
+            mean = {name: part.div_(self.size) for name, part in used(total.result(), self.unused).items()}
+        for name, parameter in self.parameters.items():
+            if name in mean and parameter._backward_hooks and not is_sharded(parameter):
+                (mean[name],) = torch.autograd.grad(parameter, parameter, mean[name])
+        return mean
 
 
 class CallersPass:
@@ -127,16 +118,15 @@ class CallersPass:
         earlier = pending.before_pass("reduce", examples.parameters)
         pending.reset(examples.parameters)  # if the pass fails, it leaves a `.grad` without a batch
         pending.running = running_pass.pass_id()
-        examples.earlier = earlier.size
-        reading = self._request(examples) if examples.size else Batch().scaled
-        watch = pending.until_reset.enter_context(HookWatch(examples.parameters))
+        read = examples.start("reduce", self._request, earlier)
+        pending.until_reset.enter_context(examples.hooks)
         pending.until_reset.callback(examples.stream.cancel)
         seed, weight = _even_out(seed, examples.stream) if examples.stream.is_sharded else (seed, None)
 
         def finish() -> None:
-            batch = _weighted(examples.label(reading(watch.on_arrival)), examples.stream, weight)
+            batch = _weighted(read(), examples.stream, weight)
             batch.refusal = pending.batch.refusal or batch.refusal
-            pending.keep((earlier + batch).scaled(watch.on_total), "reduce", examples.parameters)
+            pending.keep((earlier + batch).scaled(examples.hooks.on_total), "reduce", examples.parameters)
 
         (examples.stream.open if examples.is_streamed else running_pass.when_finished)(finish)
         return seed
