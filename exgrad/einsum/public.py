@@ -148,7 +148,3 @@ def _diagonal(operand: Tensor, indices: Indices) -> tuple[Tensor, Indices]:
             others = tuple(name for dim, name in enumerate(indices) if dim not in (first, second))
             return _diagonal(operand.diagonal(0, first, second), (*others, index))
     return operand, indices
-
-
-def einsum_of(tensor: Lazy) -> Einsum:
-    return tensor._einsum

@@ -77,6 +77,5 @@ define("Cumprod Logcumsumexp Glu GluBackward", axis_map=off_the_axis)
 define("Cumsum Flip Roll FftC2C FftR2C FftC2R", axis_map=off_the_axis, curvature=piecewise_linear)
 define("ConstantPadNd", axis_map=_unpadded_axis, curvature=piecewise_linear)
 define("Unfold UnfoldBackward", axis_map=_off_the_windows, curvature=piecewise_linear)
-define(
-    "NllLoss NllLoss2D NllLossBackward NllLoss2DBackward", axis_map=_first_axis, curvature=piecewise_linear
-)
+_LIKELIHOODS = "NllLoss NllLoss2D NllLossBackward NllLoss2DBackward"
+define(_LIKELIHOODS, axis_map=_first_axis, curvature=piecewise_linear)

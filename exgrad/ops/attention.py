@@ -10,16 +10,8 @@ from exgrad.graph.nodes import Node, Reader
 from exgrad.ops.base import UNKNOWN, NodeInput, Unfused, Unowned, define
 
 _MATH = "sdpa_kernel(SDPBackend.MATH)"
-ATTENTION = [
-    f"ScaledDotProduct{kernel}"
-    for kernel in (
-        "FlashAttentionForCpu",
-        "FlashAttention",
-        "EfficientAttention",
-        "CudnnAttention",
-        "FusedAttentionOverrideable",
-    )
-]
+_KERNELS = "FlashAttentionForCpu FlashAttention EfficientAttention CudnnAttention FusedAttentionOverrideable"
+ATTENTION = [f"ScaledDotProduct{kernel}" for kernel in _KERNELS.split()]
 
 
 def _batch_or_head_axis(given: NodeInput, axis: int) -> int | Unowned:
@@ -62,10 +54,8 @@ def _unfused(node: Node, read: Reader) -> Unfused:
             scores = scores + mask
         if causal:
             queries, keys = scores.shape[-2:]
-            future = scores.new_ones(queries, keys, dtype=torch.bool).triu(
-                1 + from_lower_right * (keys - queries)
-            )
-            scores = scores.masked_fill(future, -torch.inf)
+            future = scores.new_ones(queries, keys, dtype=torch.bool)
+            scores = scores.masked_fill(future.triu(1 + from_lower_right * (keys - queries)), -torch.inf)
         unseeing = scores.isneginf().all(-1, keepdim=True)
         weights = scores.masked_fill(unseeing, 0).softmax(-1).masked_fill(unseeing, 0)
         return [(weights * node.memo / (1 - dropout) if dropout else weights) @ value]

@@ -87,23 +87,18 @@ class ParameterUse(NodeInput):
         operands, inputs = zip(*factors, strict=True)
         if leading := self.leading:
             inputs = tuple([axes if part.ndim == len(axes) else leading + axes for part, axes in factors])
-        return Term(
-            Einsum(operands, inputs, leading + output), rows, self.output_shape if shape is None else shape
-        )
+        einsum = Einsum(operands, inputs, leading + output)
+        return Term(einsum, rows, self.output_shape if shape is None else shape)
 
 
 def kept(tensor: Tensor) -> Tensor:
     """A tensor of the forward pass, fit to outlive it. An optimizer's step will overwrite parameters."""
-    stepped = _is_of_a_parameter(tensor)
+    base = tensor if tensor._base is None else tensor._base
+    is_stepped = base.requires_grad and base.is_leaf
     tensor = tensor if torch.is_grad_enabled() else tensor.detach()
     if tensor.layout != torch.strided:
         return tensor.to_dense()
-    return tensor.clone() if stepped else tensor
-
-
-def _is_of_a_parameter(tensor: Tensor) -> bool:
-    base = tensor if tensor._base is None else tensor._base
-    return base.requires_grad and base.is_leaf
+    return tensor.clone() if is_stepped else tensor
 
 
 class Unfused(NamedTuple):

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from exgrad.einsum.expression import axis_names
 from exgrad.einsum.patches import Patches, Window
-from exgrad.graph.nodes import Node
+from exgrad.graph.nodes import Node, Reader
 from exgrad.ops.base import (
     SHARED,
     UNKNOWN,
     NodeInput,
     ParameterUse,
     Term,
+    Unfused,
     Unowned,
     define,
     multilinear,
@@ -56,21 +58,22 @@ def _kernel_gradient(use: ParameterUse, input_side: Tensor, output_side: Tensor)
     setting, rank = use.node.setting, len(use.shape) - 2
     image, weights = (output_side, input_side) if setting("transposed") else (input_side, output_side)
     settings = map(setting, ("stride", "padding", "dilation"))
-    window = Window(
-        use.shape[2:], *(numbers * rank if len(numbers) == 1 else numbers for numbers in settings)
-    )
+    window = Window(use.shape[2:], *(each * rank if len(each) == 1 else each for each in settings))
     group = ("group",) if setting("groups") > 1 else ()
     if group:
         image, weights = (side.unflatten(-rank - 1, (setting("groups"), -1)) for side in (image, weights))
     kernel, positions = axis_names(rank, "kernel"), axis_names(rank, "position")
-    return [
-        use.term(
-            ("row", "channel", *axis_names(rank, "space")),
-            (*group, "out", "in", *kernel),
-            (weights, ("row", *group, "out", *positions)),
-            (Patches.of(image, window, weights.shape[-rank:]), ("row", *group, "in", *kernel, *positions)),
-        )
-    ]
+    patches = Patches.of(image, window, weights.shape[-rank:])
+    first = weights, ("row", *group, "out", *positions)
+    second = patches, ("row", *group, "in", *kernel, *positions)
+    rows = ("row", "channel", *axis_names(rank, "space"))
+    return [use.term(rows, (*group, "out", "in", *kernel), first, second)]
+
+
+def _unfused_pooling(node: Node, read: Reader) -> Unfused:
+    """Only Apple's GPUs build this node, and torch has no derivative of its backward."""
+    settings = list(map(node.setting, ("kernel_size", "stride", "padding", "dilation", "ceil_mode")))
+    return Unfused([read("self")], lambda x: torch.ops.aten.max_pool2d_with_indices(x, *settings)[:1])
 
 
 def _saves_jacobian(node: Node, slot: int) -> bool:
@@ -80,6 +83,7 @@ def _saves_jacobian(node: Node, slot: int) -> bool:
 define("Convolution", axis_map=batch_axis, rule=convolution, data_slot=0)
 define("Convolution", curvature=multilinear, added_slot=2, saves_jacobian=_saves_jacobian)
 define("ConvolutionBackward", axis_map=_batch_axis_of_derivative, rule=convolution_derivative)
+define("MaxPool2D", unfuse=_unfused_pooling)
 define("Im2Col Col2Im", curvature=piecewise_linear)
 
 # These are piecewise linear over the last so many axes, whatever lies before them. Not each exists in every rank.

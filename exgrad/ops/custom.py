@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from itertools import product
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from exgrad.einsum.expression import Einsum, axis_names
-from exgrad.einsum.public import Lazy, einsum_of
+from exgrad.einsum.public import Lazy
 from exgrad.errors import ExgradError
 from exgrad.graph.checkpoints import peeking
 from exgrad.graph.graph import Graph
@@ -20,14 +21,12 @@ from exgrad.ops.base import UNKNOWN, NodeInput, ParameterUse, Term, Unowned, def
 UserRule = TypeVar("UserRule", bound=Callable[..., Any])
 _IDENTITIES = "BackwardHookFunction", "_DDPSink"  # torch's own functions, which return their inputs
 _COMPILED = "CompiledFunction"
-
-
-class _Registration(NamedTuple):
-    rule: Callable[..., Any] | None
-    twice_differentiable: bool
-
-
-_registered: weakref.WeakKeyDictionary[type, _Registration] = weakref.WeakKeyDictionary()
+_DECLARE = (
+    "If its backward can be differentiated, declare that: exgrad.register_rule({}, twice_differentiable=True). "
+    "Otherwise write it in built-in operations, or use gauss_newton with outputs that come after it."
+)
+_rules: weakref.WeakKeyDictionary[type, Callable[..., Any]] = weakref.WeakKeyDictionary()
+_twice_differentiable: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
 def register_rule(
@@ -68,12 +67,10 @@ def register_rule(
             f"register_rule got {function_class!r}, which is not a subclass of torch.autograd.Function. "
             "Modules need no rule; pass the Function's class."
         )
-
-    earlier = _registered.get(function_class)
-    _registered[function_class] = _Registration(earlier.rule if earlier else None, twice_differentiable)
+    _twice_differentiable[function_class] = twice_differentiable
 
     def register(rule: UserRule) -> UserRule:
-        _registered[function_class] = _Registration(rule, twice_differentiable)
+        _rules[function_class] = rule
         return rule
 
     return register
@@ -85,14 +82,10 @@ def is_compiled(graph: Graph) -> bool:
 
 def require_twice_differentiable(graph: Graph) -> None:
     for node, below in zip(graph.nodes, graph.topology.below, strict=True):
-        if node.op_type == CUSTOM and below and not _is_twice_differentiable(node):
-            remedy = (
-                "Use the uncompiled model."
-                if node.name == _COMPILED
-                else f"If its backward can be differentiated, declare that: exgrad.register_rule({node.name}, "
-                "twice_differentiable=True). Otherwise write it in built-in operations, or use gauss_newton with "
-                "outputs that come after it."
-            )
+        if node.op_type != CUSTOM or not below:
+            continue
+        if not _twice_differentiable.get(node.function, node.name in _IDENTITIES):
+            remedy = "Use the uncompiled model." if node.name == _COMPILED else _DECLARE.format(node.name)
             raise ExgradError(
                 f"The losses pass through the autograd.Function {node.name}, whose second derivative could be "
                 f"wrong without any error. {remedy}"
@@ -101,11 +94,6 @@ def require_twice_differentiable(graph: Graph) -> None:
 
 def has_users_function(graph: Graph) -> bool:
     return any(node.name not in _IDENTITIES for node in graph.custom)
-
-
-def _is_twice_differentiable(node: Node) -> bool:
-    registration = _registered.get(node.function)
-    return registration.twice_differentiable if registration else node.name in _IDENTITIES
 
 
 def _axis_through_identity(given: NodeInput, axis: int) -> int | Unowned:
@@ -117,29 +105,19 @@ def _remedy(node: Node) -> str:
 
 
 def users_rule(use: ParameterUse) -> list[Term] | None:
-    registration = _registered.get(use.node.function)
-    if registration is None or registration.rule is None or not use.output_shape:
+    rule = _rules.get(use.node.function)
+    if rule is None or not use.output_shape:
         return None
-    if not use.leading:
-        einsum = _call(registration.rule, use, use.deltas)
-    else:  # a user's rule takes one δ at a time
-        lengths = next(delta for delta in use.deltas if delta is not None).shape[: len(use.leading)]
-        flat = [None if delta is None else delta.flatten(0, len(lengths) - 1) for delta in use.deltas]
-        columns = [
-            _call(registration.rule, use, [None if delta is None else delta[column] for delta in flat])
-            for column in range(lengths.numel())
-        ]
-        einsum = _stacked(columns, lengths, use)
+    deltas = {output: delta for output, delta in enumerate(use.deltas) if delta is not None}
+    einsum = (_stacked if use.leading else _call)(rule, use, deltas)
     rows = ("row", *axis_names(len(use.output_shape) - 1, "entry"))
     return None if einsum is None else [Term(einsum, rows, use.output_shape)]
 
 
-def _call(rule: Callable[..., Any], use: ParameterUse, deltas: Sequence[Tensor | None]) -> Einsum | None:
-    node, ctx, some = use.node, use.node.grad_fn, next(delta for delta in deltas if delta is not None)
+def _call(rule: Callable[..., Any], use: ParameterUse, deltas: dict[int, Tensor]) -> Einsum | None:
+    node, ctx = use.node, use.node.grad_fn
     with peeking(node.packed()):
-        results = rule(
-            ctx, *(some.new_zeros(s) if d is None else d for d, s in zip(deltas, node.shapes, strict=True))
-        )
+        results = rule(ctx, *node.with_zeros(deltas))
     results = results if isinstance(results, tuple | list) else (results,)
     if len(results) != len(ctx.needs_input_grad):
         raise ExgradError(
@@ -156,14 +134,18 @@ def _call(rule: Callable[..., Any], use: ParameterUse, deltas: Sequence[Tensor |
             "was expected. Return one gradient for each row of the output, without summing over the rows."
         )
     output = axis_names(len(use.shape))
-    einsum = einsum_of(result) if isinstance(result, Lazy) else Einsum.stored(result, ("row", *output))
+    einsum = result._einsum if isinstance(result, Lazy) else Einsum.stored(result, ("row", *output))
     return einsum.relabel(("row", *output)).map(kept).keeping(output)
 
 
-def _stacked(columns: list[Einsum | None], lengths: torch.Size, use: ParameterUse) -> Einsum | None:
-    einsums = [einsum for einsum in columns if einsum is not None]
-    if len(einsums) < len(columns):
-        return None
+def _stacked(rule: Callable[..., Any], use: ParameterUse, deltas: dict[int, Tensor]) -> Einsum | None:
+    """A user's rule takes one δ at a time."""
+    lengths = next(iter(deltas.values())).shape[: len(use.leading)]
+    einsums = []
+    for column in product(*map(range, lengths)):
+        if (einsum := _call(rule, use, {output: delta[column] for output, delta in deltas.items()})) is None:
+            return None
+        einsums.append(einsum)
     stacks = zip(*(einsum.tensors() for einsum in einsums), strict=True)
     operands = tuple(torch.stack(parts).unflatten(0, lengths) for parts in stacks)
     inputs = tuple(use.leading + indices for indices in einsums[0].inputs)

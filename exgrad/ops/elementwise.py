@@ -105,9 +105,9 @@ def quotient(use: ParameterUse) -> list[Term]:
     divisor = use.saved("other")
     if isinstance(divisor, Tensor):
         divisor = divisor.to(torch.promote_types(use.node.dtype(), torch.float32))
-    return (
-        broadcast(use, use.saved("self"), -1 / divisor / divisor) if use.slot else broadcast(use, 1 / divisor)
-    )
+    if use.slot == 0:
+        return broadcast(use, 1 / divisor)
+    return broadcast(use, use.saved("self"), -1 / divisor / divisor)
 
 
 def _copies(given: NodeInput) -> Shape:
@@ -141,9 +141,9 @@ def _curved_in_divisor(node: Node, reaches: Reaches) -> Mask:
 def _diagonal_hessian(node: Node, slot: int, delta: Tensor) -> LocalHessian:
     with torch.enable_grad():
         first = node.backward([delta])[slot]
-    second = (
-        None if first is None else differentiate([first], [torch.ones_like(first)], [node.inputs[slot]])[0]
-    )
+    second = None
+    if first is not None:
+        (second,) = differentiate([first], [torch.ones_like(first)], [node.inputs[slot]])
     second = torch.zeros_like(delta) if second is None else second
     return LocalHessian(torch.where(second < 0, -1.0, 1.0), partial(torch.mul, second.abs().sqrt()), second)
 
@@ -178,14 +178,7 @@ define("Mul PreluKernel", curvature=multilinear)
 define("Div", rule=quotient, curvature=_curved_in_divisor)
 define("Hardsigmoid", unfuse=_unfused_hardsigmoid)  # torch has no derivative of its backward
 # An axis that is really repeated fails the check of its length.
-define(
-    "Repeat",
-    axis_map=broadcast_axis,
-    owner_map=_owners_of_repeated,
-    rule=repeat,
-    curvature=piecewise_linear,
-)
-define(
-    "MseLossBackward SmoothL1LossBackward HuberLossBackward BinaryCrossEntropyBackward",
-    axis_map=broadcast_axis,
-)
+define("Repeat", axis_map=broadcast_axis, owner_map=_owners_of_repeated)
+define("Repeat", rule=repeat, curvature=piecewise_linear)
+_LOSS_DERIVATIVES = "MseLossBackward SmoothL1LossBackward HuberLossBackward BinaryCrossEntropyBackward"
+define(_LOSS_DERIVATIVES, axis_map=broadcast_axis)

@@ -21,6 +21,8 @@ _GATES = 1, 1, 4, 3
 _MODULES: list[Any] = [partial(nn.RNN, nonlinearity="relu"), nn.RNN, nn.LSTM, nn.GRU]
 # Of one direction: the input's, the state's, their biases, and a projection.
 Weights: TypeAlias = Sequence[Tensor]
+# Its weights by direction, and its first states as (direction, sequence, feature).
+Layer: TypeAlias = tuple[list[Weights], list[Tensor]]
 # The gates' δ, and what a weight multiplied, which is None for a bias.
 Factors: TypeAlias = tuple[Tensor, Tensor | None]
 
@@ -44,8 +46,7 @@ class Stack(NamedTuple):
     def _each(self) -> int:
         return len(self.weight_slots) // self.layers // len(self.directions)
 
-    def layers_of(self, arguments: Sequence[Any]) -> Iterator[tuple[list[Weights], list[Tensor]]]:
-        """Each layer's weights by direction, and its first states as (direction, sequence, feature)."""
+    def layers_of(self, arguments: Sequence[Any]) -> Iterator[Layer]:
         states = [state for slot in self.state_slots if (state := arguments[slot]) is not None]
         states = [state.reshape(self.layers, len(self.directions), *state.shape[-2:]) for state in states]
         starts = iter(self.weight_slots[:: self._each])
@@ -75,9 +76,8 @@ def factors_of(
         gates = _lstm_backward(inputs, before, weights, cell[0], deltas, *stack.directions)
         return _factors(stack, weights, inputs, before, gates)
     found = []
-    for (by_direction, states), (outputs, both) in zip(
-        layers, _rerun(stack, inputs, layers, deltas), strict=True
-    ):
+    reruns = _rerun(stack, inputs, layers, deltas)
+    for (by_direction, states), (outputs, both) in zip(layers, reruns, strict=True):
         count = len(stack.directions)
         parts = by_direction, stack.directions, states[0], outputs.chunk(count, -1), both.chunk(count, -1)
         for weights, reverse, first, own, gates in zip(*parts, strict=True):
@@ -110,25 +110,19 @@ def _states_before(stack: Stack, outputs: Tensor, first: Tensor, reverse: bool) 
     return torch.cat([outputs, first]).index_select(0, to_device(rows, outputs.device))
 
 
-def _rerun(
-    stack: Stack, rows: Tensor, layers: Sequence[tuple[list[Weights], list[Tensor]]], deltas: Grads
-) -> list[tuple[Tensor, Tensor]]:
+def _rerun(stack: Stack, rows: Tensor, layers: list[Layer], deltas: Grads) -> list[tuple[Tensor, Tensor]]:
     """Each layer's outputs and its gates' δ, in as many launches for any number of steps.
 
     The fused kernel runs again, on the input's part of the gates and with an identity as the input's weight.
     """
     gates, outputs, last = [], [], []
+    sizes = torch.tensor(stack.sizes, device="cpu")
     with torch.enable_grad():
         for weights, states in layers:
             gates.append(torch.cat([linear(rows, own[0], *own[2:3]) for own in weights], -1).requires_grad_())
-            given = (
-                PackedSequence(gates[-1], torch.tensor(stack.sizes, device="cpu"))
-                if stack.sizes
-                else gates[-1]
-            )
-            result, ends = _on_gates(stack, weights).forward(
-                given, tuple(states) if stack.mode == LSTM else states[0]
-            )
+            given = PackedSequence(gates[-1], sizes) if stack.sizes else gates[-1]
+            first = tuple(states) if stack.mode == LSTM else states[0]
+            result, ends = _on_gates(stack, weights).forward(given, first)
             rows = result.data if stack.sizes else result
             outputs.append(rows.detach())
             last.append(ends if stack.mode == LSTM else [ends])

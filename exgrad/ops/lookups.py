@@ -58,24 +58,24 @@ class Bags(NamedTuple):
 
 def bag_gradient(use: ParameterUse, members: Bags) -> list[Term]:
     """Bags of much the same size are padded, so that their δ is not copied for each member."""
-    (bags, ids, weights), count, rows = members, use.output_shape[0], ("row", "feature")
+    bags, ids, weights = members
     if not len(bags):
         return []
-    sizes = np.bincount(bags, minlength=count)
-    if count * sizes.max() > _MOST_PADDING * max(count, len(bags)):
-        delta = use.delta.index_select(use.delta.ndim - 2, to_device(bags, ids.device))
-        factors: list[Factor] = [(delta, rows), (OneHot(ids, use.shape[0]), ("row", "id"))]
-        factors += [] if weights is None else [(weights, ("row",))]
-        return [use.term(rows, ("id", "feature"), *factors)._replace(sources=bags)]
-    offsets = np.arange(sizes.max())
-    places = np.where(offsets < sizes[:, None], (sizes.cumsum() - sizes)[:, None] + offsets, len(bags))
-    padded = to_device(places, ids.device)
-    factors = [
-        (use.delta, rows),
-        (OneHot(pad(ids, (0, 1), value=-1)[padded], use.shape[0]), ("row", "member", "id")),
-    ]
-    factors += [] if weights is None else [(pad(weights, (0, 1))[padded], ("row", "member"))]
-    return [use.term(rows, ("id", "feature"), *factors)]
+    sizes = np.bincount(bags, minlength=use.output_shape[0])
+    is_padded = len(sizes) * sizes.max() <= _MOST_PADDING * max(len(sizes), len(bags))
+    if is_padded:
+        offsets = np.arange(sizes.max())
+        at = np.where(offsets < sizes[:, None], (sizes.cumsum() - sizes)[:, None] + offsets, len(bags))
+        padded = to_device(at, ids.device)
+        ids = pad(ids, (0, 1), value=-1)[padded]
+        weights = None if weights is None else pad(weights, (0, 1))[padded]
+    delta = (
+        use.delta if is_padded else use.delta.index_select(use.delta.ndim - 2, to_device(bags, ids.device))
+    )
+    rows, picks = ("row", "feature"), ("row", "member")[: ids.ndim]
+    factors: list[Factor] = [(delta, rows), (OneHot(ids, use.shape[0]), (*picks, "id"))]
+    factors += [] if weights is None else [(weights, picks)]
+    return [use.term(rows, ("id", "feature"), *factors)._replace(sources=None if is_padded else bags)]
 
 
 def _read_bags(node: Node, read: Reader, weights: Tensor | None) -> Bags:
@@ -84,23 +84,20 @@ def _read_bags(node: Node, read: Reader, weights: Tensor | None) -> Bags:
     bags = np.repeat(np.arange(count), np.diff(bounds))
     ids = ids[: len(bags)]
     if node.setting("mode") == _MEAN:
-        on_device = to_device(bags, ids.device)
-        weights = 1 / _bag_sizes(on_device, ids, count)[on_device].clamp_min(1).to(
-            working_dtype(node.dtype())
-        )
+        sizes = _bag_sizes(bags, ids, count)[to_device(bags, ids.device)]
+        weights = 1 / sizes.clamp_min(1).to(working_dtype(node.dtype()))
     return Bags(bags, ids, weights if weights is None else weights[: len(bags)])
 
 
-def _bag_sizes(bags: Tensor, ids: Tensor, count: int) -> Tensor:
-    return bags.new_zeros(count).index_add_(0, bags, (ids >= 0).long())
+def _bag_sizes(bags: Table, ids: Tensor, count: int) -> Tensor:
+    return ids.new_zeros(count).index_add_(0, to_device(bags, ids.device), (ids >= 0).to(ids.dtype))
 
 
 def _largest_members(node: Node, read: Reader) -> Tensor:
     """(bag, feature): the ids at which a bag has its maxima, and -1 for an empty bag."""
     bags, ids, _ = _read_bags(node, read, None)
-    sizes = _bag_sizes(to_device(bags, ids.device), ids, node.shapes[0][0])
-    largest: Tensor = read("result3").masked_fill(sizes[:, None] == 0, -1)
-    return largest
+    largest: Tensor = read("result3")
+    return largest.masked_fill(_bag_sizes(bags, ids, len(largest))[:, None] == 0, -1)
 
 
 def embedding_bag(use: ParameterUse) -> list[Term] | None:
@@ -176,11 +173,12 @@ def _owners_of_indexed(given: NodeInput, table: Table, read: Reader) -> Table | 
     return gathered_from(table, advanced_places(read("indices"), given.shape)[0], given.shape)
 
 
-def _owners_of_selected(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
-    dim = given.node.setting("dim") % len(given.shape)
+def owners_of_selected(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
     if table.ndim != len(given.shape):
         return UNKNOWN
-    return gathered_from(table, only_along(dim, to_host(read("index"))[0], table.ndim), given.shape)
+    (index,) = to_host(read("index" if given.node.saves("index") else "indices"))
+    dim = given.node.setting("dim") % table.ndim
+    return gathered_from(table, only_along(dim, index, table.ndim), given.shape)
 
 
 def _owners_of_embedded(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
@@ -196,9 +194,9 @@ def _unindexed_axis(given: NodeInput, axis: int) -> int | Unowned:
 def indexing(use: ParameterUse) -> list[Term]:
     saved = use.saved("indices")
     given = [index for index in saved if index is not None]
-    columns = [
-        ids for index in given for ids in (index.nonzero().unbind(1) if index.dtype in _MASKS else [index])
-    ]
+    columns: list[Tensor] = []
+    for index in given:
+        columns += index.nonzero().unbind(1) if index.dtype in _MASKS else [index]
     picked, output = _indexed_axes(saved), axis_names(len(use.shape))
     layout = _indexing_layout(len(use.shape), picked, len(use.output_shape))
     rows = tuple(f"pick{dim}" if axis is None else output[axis] for dim, axis in enumerate(layout))
@@ -225,6 +223,5 @@ define("Embedding Index IndexSelect Gather", looks_up_rows=True, curvature=piece
 define("Embedding", owner_map=_owners_of_embedded, rule=embedding, symbolic=True, data_slot=-1)
 define("EmbeddingBag", rule=embedding_bag, data_slot=-1, unfuse=_unfused_bag)
 define("Index", axis_map=_unindexed_axis, owner_map=_owners_of_indexed, rule=indexing, symbolic=True)
-define(
-    "IndexSelect Gather", axis_map=off_the_axis, owner_map=_owners_of_selected, rule=selection, symbolic=True
-)
+define("IndexSelect Gather", axis_map=off_the_axis, owner_map=owners_of_selected)
+define("IndexSelect Gather", rule=selection, symbolic=True)

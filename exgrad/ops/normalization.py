@@ -142,9 +142,8 @@ def _normalised(inputs: Tensor, dims: Shape, mean: Tensor | None, scale: Tensor)
 
 
 def _times_jacobian(vectors: Tensor, unit: Tensor, scale: Tensor, dims: Shape) -> Tensor:
-    return (
-        vectors - vectors.mean(dims, keepdim=True) - unit * (unit * vectors).mean(dims, keepdim=True)
-    ) * scale
+    centred = vectors - vectors.mean(dims, keepdim=True)
+    return (centred - unit * (unit * vectors).mean(dims, keepdim=True)) * scale
 
 
 def _last_dims(node: Node) -> Shape:
@@ -221,26 +220,22 @@ def _unfused_derivative(node: Node, read: Reader) -> Unfused | None:
         return [_times_jacobian(weighted, unit, inverse, dims).to(inputs.dtype), *sums]
 
     if cudnn:
-        return Unfused(
-            [inputs, read("grad_output"), weight], lambda x, delta, weight: backward(delta, x, weight)
-        )
+        return Unfused([inputs, read("grad_output"), weight], lambda x, delta, w: backward(delta, x, w))
     return Unfused([read("grad_out"), inputs, *[None] * (2 if layer else 0), weight], backward)
 
 
-BATCH_NORMS = """
+_BATCH_NORMS = """
     NativeBatchNorm NativeBatchNormLegit NativeBatchNormLegitNoTraining BatchNormWithUpdate BatchNormNoUpdate
     CudnnBatchNorm MiopenBatchNorm
-""".split()  # noqa: SIM905
-define("NativeLayerNorm FusedRmsNorm", axis_map=_layer_norm_axis, rule=layer_norm)
-define("NativeGroupNorm", axis_map=batch_axis, rule=group_norm)
-define(BATCH_NORMS, axis_map=_batch_norm_axis, pools_batch=_pools_batch, rule=batch_norm)
-define(["NativeLayerNorm", "FusedRmsNorm", "NativeGroupNorm", *BATCH_NORMS], curvature=_curvature)
+"""
+define("NativeLayerNorm FusedRmsNorm", axis_map=_layer_norm_axis, rule=layer_norm, curvature=_curvature)
+define("NativeGroupNorm", axis_map=batch_axis, rule=group_norm, curvature=_curvature)
+define(_BATCH_NORMS, axis_map=_batch_norm_axis, rule=batch_norm, curvature=_curvature)
+define(_BATCH_NORMS, pools_batch=_pools_batch)
+define("NativeLayerNorm NativeGroupNorm NativeBatchNorm", local_hessian=_local_hessian)
 define("NativeLayerNormBackward", axis_map=_layer_norm_axis, rule=layer_norm_derivative)
 define("NativeBatchNormBackward", axis_map=_batch_norm_axis, rule=batch_norm_derivative)
-define("NativeLayerNorm NativeGroupNorm NativeBatchNorm", local_hessian=_local_hessian)
-define(_LIBRARY_DERIVATIVES, axis_map=_batch_norm_axis)
-define(
-    ["NativeLayerNormBackward", "NativeBatchNormBackward", *_LIBRARY_DERIVATIVES], unfuse=_unfused_derivative
-)
+define("NativeLayerNormBackward NativeBatchNormBackward", unfuse=_unfused_derivative)
+define(_LIBRARY_DERIVATIVES, axis_map=_batch_norm_axis, unfuse=_unfused_derivative)
 # Torch's own second derivative of it is wrong.
 define("WeightNormInterface", rule=weight_norm, symbolic=True, unfuse=_unfused_weight_norm)

@@ -1,4 +1,4 @@
-"""Matrix products, with a parameter on either side."""
+"""Matrix products, with a parameter on either side. ``Linear`` is the node that Apple's GPUs build for a layer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from exgrad.einsum.expression import Factor, Indices
+from exgrad.einsum.expression import Factor, Indices, axis_names
 from exgrad.einsum.segments import Segments
 from exgrad.graph.nodes import Node, Reader
 from exgrad.ops.base import (
@@ -28,12 +28,15 @@ from exgrad.ops.tables import gathered_from, to_host
 
 
 class Equation(NamedTuple):
-    """A product as an einsum. If ``first`` is 1, the input at slot 0 is added to it."""
+    """A product as an einsum. Its factors lie at the slots from ``first`` on, and any other input is added to it."""
 
     output: Indices
     factors: tuple[Indices, ...]
     saved_as: tuple[str, ...]
     first: int = 0
+
+    def at(self, slot: int) -> Indices | None:
+        return dict(enumerate(self.factors, self.first)).get(slot)
 
 
 _MATRICES = ("row", "in"), ("in", "out")
@@ -52,22 +55,28 @@ _EQUATIONS = {
 }
 
 
-def _trilinear_equation(given: NodeInput) -> Equation:
+def _equation(given: NodeInput) -> Equation:
     node = given.node
-    rank = len(given.output_shape) + len(node.setting("sumdim"))
-
-    def all_but(name: str) -> Indices:
-        return tuple(f"axis{dim}" for dim in range(rank) if dim not in node.setting(name))
-
-    return Equation(all_but("sumdim"), tuple(all_but(f"expand{n}") for n in (1, 2, 3)), ("i1", "i2", "i3"))
+    if node.op_type in _EQUATIONS:
+        return _EQUATIONS[node.op_type]
+    if node.op_type == "Trilinear":
+        axes = axis_names(len(given.output_shape) + len(node.setting("sumdim")))
+        lacking = map(node.setting, ("sumdim", "expand1", "expand2", "expand3"))
+        output, *factors = [
+            tuple(name for dim, name in enumerate(axes) if dim not in dims) for dims in lacking
+        ]
+        return Equation(output, tuple(factors), ("i1", "i2", "i3"))
+    rows = axis_names(len(given.output_shape) - 1, "row")
+    return Equation((*rows, "out"), ((*rows, "in"), ("out", "in")), ("input", "weight"))
 
 
 def _factors_axis(given: NodeInput, axis: int) -> int | Unowned:
-    output, factors, _, first = _EQUATIONS.get(given.node.op_type) or _trilinear_equation(given)
-    if given.slot < first:
+    equation = _equation(given)
+    if (indices := equation.at(given.slot)) is None:
         return broadcast_axis(given, axis)
-    indices = factors[given.slot - first]
-    return indices.index(output[axis]) if output[axis] in indices else SHARED
+    if len(indices) != len(given.shape):  # a Linear whose weight is a vector
+        return UNKNOWN
+    return indices.index(equation.output[axis]) if equation.output[axis] in indices else SHARED
 
 
 def _sparse_rows(given: NodeInput, read: Reader) -> Bags | None:
@@ -91,20 +100,36 @@ def _owners_of_summed_rows(given: NodeInput, table: Table, read: Reader) -> Tabl
 
 def linear(use: ParameterUse) -> list[Term] | None:
     """The gradient by one factor is δ times all the others."""
-    rows, indices, saved_as, first = _EQUATIONS.get(use.node.op_type) or _trilinear_equation(use)
-    if use.slot < first:
-        return broadcast(use, use.node.setting("beta"))
-    if use.node.op_type == "SparseAddmm" and use.slot == 1:  # that gradient has the sparse factor's pattern
+    node, equation = use.node, _equation(use)
+    if (own := equation.at(use.slot)) is None:
+        return broadcast(use, node.setting("beta", 1))
+    if node.op_type == "SparseAddmm" and use.slot == 1:  # that gradient has the sparse factor's pattern
         return None
-    if (members := _sparse_rows(use, partial(use.saved_tensors.read, use.node))) is not None:
+    if (len(own), len(equation.output)) != (len(use.shape), len(use.output_shape)):
+        return None
+    if (members := _sparse_rows(use, partial(use.saved_tensors.read, node))) is not None:
         return bag_gradient(use, members)
-    factors: list[Factor] = [(use.delta, rows)]
-    for number, name in enumerate(saved_as):
-        if number + first != use.slot:
-            factors.append((use.saved(name), indices[number]))
-    if first and (alpha := use.node.setting("alpha")) != 1:
+    factors: list[Factor] = [(use.delta, equation.output)]
+    for number, name in enumerate(equation.saved_as):
+        if number + equation.first != use.slot:
+            factors.append((use.saved(name), equation.factors[number]))
+    if equation.first and (alpha := node.setting("alpha")) != 1:
         factors.append(constant(use, alpha))
-    return [use.term(rows, indices[use.slot - first], *factors)]
+    return [use.term(equation.output, own, *factors)]
+
+
+def _derivative_axis(given: NodeInput, axis: int) -> int | Unowned:
+    if given.output != 0 or axis == len(given.output_shape) - 1:
+        return UNKNOWN
+    return axis if given.slot < 2 else SHARED
+
+
+def linear_derivative(use: ParameterUse) -> list[Term] | None:
+    """The input's gradient is the output's times the weight."""
+    if use.slot != 2 or len(use.shape) != 2 or not use.has_first_delta_only:
+        return None
+    outputs, (inputs, weight), _, _ = _equation(use)
+    return [use.term(inputs, weight, (use.saved("grad_output"), outputs), (use.delta, inputs))]
 
 
 def _rows_of_experts(given: NodeInput, axis: int) -> int | Unowned:
@@ -130,13 +155,14 @@ def _is_unscaled(node: Node, slot: int) -> bool:
     return bool(node.setting("alpha", 1) == node.setting("beta", 1) == 1)
 
 
-_PRODUCTS = [*_EQUATIONS, "Trilinear"]
-define(
-    _PRODUCTS, axis_map=_factors_axis, rule=linear, symbolic=True, looks_up_rows=True, curvature=multilinear
-)
-define("Mm Bmm", data_slot=0)
-define("Addmm SparseAddmm", data_slot=1)
+_PRODUCTS = [*_EQUATIONS, "Trilinear", "Linear"]
+define(_PRODUCTS, axis_map=_factors_axis, rule=linear, symbolic=True, looks_up_rows=True)
+define([*_PRODUCTS, "GroupedMm"], curvature=multilinear)
 define([name for name, equation in _EQUATIONS.items() if equation.first], added_slot=0)
-define("Mm Addmm", saves_jacobian=_is_unscaled)
-define("GroupedMm", axis_map=_rows_of_experts, rule=experts, curvature=multilinear)
+define("Linear", added_slot=2)
+define("Mm Bmm Linear", data_slot=0)
+define("Addmm SparseAddmm", data_slot=1)
+define("Mm Addmm Linear", saves_jacobian=_is_unscaled)
 define("Mm Addmm SparseAddmm", owner_map=_owners_of_summed_rows)
+define("LinearBackward", axis_map=_derivative_axis, rule=linear_derivative)
+define("GroupedMm", axis_map=_rows_of_experts, rule=experts)

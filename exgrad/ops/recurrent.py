@@ -5,7 +5,7 @@ A weight's gradient is a sum over the time steps of its gates' δ times what it 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -17,7 +17,7 @@ from exgrad.errors import ExgradError
 from exgrad.graph.nodes import Node, Reader, Shape
 from exgrad.ops.base import SHARED, UNKNOWN, NodeInput, ParameterUse, Table, Term, Unfused, Unowned, define
 from exgrad.ops.convolution import batch_axis
-from exgrad.ops.gates import GRU, LSTM, RELU, Stack, factors_of
+from exgrad.ops.gates import GRU, LSTM, RELU, Stack, Weights, factors_of
 from exgrad.ops.tables import NOBODY, along, collapse, gathered_from
 
 _ONE_BY_ONE = "Use one module for each layer, with nn.Dropout between them"
@@ -28,14 +28,14 @@ def _stack_of(node: Node) -> Stack:
     if node.op_type == "MkldnnRnnLayer":  # always time-major, and with slots for biases even without them
         weights = range(1, 5 if setting("has_biases") else 3)
         return Stack(LSTM, 1, (setting("reverse"),), weights, range(5, 7), False, ())
-    slots = (
-        (range(3, count), range(1, 3))
-        if node.op_type == "LstmMps"
-        else (range(1, count - 2), range(count - 2, count))
-    )
+    is_mps = node.op_type == "LstmMps"  # it takes the states before the weights
+    weights = range(3, count) if is_mps else range(1, count - 2)
+    states = range(1, 3) if is_mps else range(count - 2, count)
     sizes, directions = setting("batch_sizes", ()), (False, True)[: 1 + setting("bidirectional")]
     batch_first = setting("batch_first") and not sizes
-    return Stack(setting("mode", LSTM), setting("num_layers"), directions, *slots, batch_first, sizes)
+    return Stack(
+        setting("mode", LSTM), setting("num_layers"), directions, weights, states, batch_first, sizes
+    )
 
 
 def _arguments(node: Node, read: Reader) -> list[Tensor | None]:
@@ -72,9 +72,8 @@ def _owners_by_sequence(node: Node, tables: Mapping[int, Table], slot: int, shap
     for output, table in tables.items():
         axis = _batch_axis(stack, output == 0, table.ndim)
         if axis is None:
-            found = gathered_from(
-                table, [stack.sequence_of_row()[:, None], 1], (stack.sizes[0], node.shapes[0][1])
-            )
+            by_sequence = stack.sizes[0], node.shapes[0][1]
+            found = gathered_from(table, [stack.sequence_of_row()[:, None], 1], by_sequence)
             if isinstance(found, Unowned):
                 return None
             table, axis = found, 0
@@ -113,11 +112,8 @@ def recurrence(use: ParameterUse) -> list[Term] | None:
         node.memo = use.deltas, factors_of(stack, arguments, tuple(use.deltas), outputs)
     gates, multiplied = node.memo[1][use.slot - stack.weight_slots.start]
     rows = ("row",) if stack.sizes else ("row", "step") if stack.batch_first else ("step", "row")
-    if multiplied is None:
-        return [use.term((*rows, "hidden"), ("gate",), (gates, (*rows, "gate")))]
-    return [
-        use.term((*rows, "hidden"), ("gate", "in"), (gates, (*rows, "gate")), (multiplied, (*rows, "in")))
-    ]
+    factors = [(gates, (*rows, "gate"))] + ([] if multiplied is None else [(multiplied, (*rows, "in"))])
+    return [use.term((*rows, "hidden"), ("gate", "in")[: len(factors)], *factors)]
 
 
 def gate_bias(use: ParameterUse) -> list[Term] | None:
@@ -131,7 +127,7 @@ def gate_bias(use: ParameterUse) -> list[Term] | None:
 
 
 def _run_layer(
-    stack: Stack, rows: Tensor, reverse: bool, weights: Sequence[Tensor], states: list[Tensor]
+    stack: Stack, rows: Tensor, reverse: bool, weights: Weights, states: list[Tensor]
 ) -> list[Tensor]:
     """One direction of one layer: its outputs, and its last states.
 

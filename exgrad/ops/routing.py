@@ -13,7 +13,7 @@ from exgrad.graph.nodes import Reader
 from exgrad.ops.along_axis import off_the_axis
 from exgrad.ops.base import UNKNOWN, NodeInput, Table, Unowned, define, piecewise_linear
 from exgrad.ops.elementwise import broadcast_axis
-from exgrad.ops.lookups import advanced_places
+from exgrad.ops.lookups import advanced_places, owners_of_selected
 from exgrad.ops.tables import NOBODY, gathered_from, only_along, reshaped, scattered_to, summed_to, to_host
 
 
@@ -54,11 +54,6 @@ def _owners_of_masked_source(given: NodeInput, table: Table, read: Reader) -> Ta
     return reshaped(owners[:, None], (len(owners), width), given.shape)
 
 
-def _owners_of_sorted(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
-    dim = given.node.setting("dim") % table.ndim
-    return gathered_from(table, only_along(dim, to_host(read("indices"))[0], table.ndim), given.shape)
-
-
 def _owners_of_padded(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
     """A packed sequence has, step by step, a row for each example that has not ended."""
     (sizes,) = to_host(read("result1"))
@@ -74,7 +69,7 @@ define(_LINEAR_SCATTERS + "ScatterReduce IndexReduce", axis_map=off_the_axis, ow
 define("IndexPut IndexPutImpl UnsafeIndexPut", owner_map=_owners_of_assigned, curvature=piecewise_linear)
 define("MaskedScatter", owner_map=_owners_of_masked_source)
 define("IndexFill", axis_map=broadcast_axis, elementwise=True)
-define("Sort Topk", axis_map=off_the_axis, owner_map=_owners_of_sorted)
+define("Sort Topk", axis_map=off_the_axis, owner_map=owners_of_selected)
 define("PackPaddedSequence", owner_map=_owners_of_padded)
 define(_LINEAR_SCATTERS + "MaskedScatter MaskedSelect IndexFill Take Put", curvature=piecewise_linear)
 define("Sort Topk PackPaddedSequence", curvature=piecewise_linear)

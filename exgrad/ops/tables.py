@@ -33,9 +33,7 @@ def gathered_from(table: Table, places: Places, shape: Shape) -> Table | Unowned
     flat = np.zeros(spanned, dtype=np.int64)
     for at, size in zip(places, sizes, strict=True):
         if size > 1:
-            flat = flat * size + (
-                along(np.arange(spanned[at]), at, table.ndim) if isinstance(at, int) else at % size
-            )
+            flat = flat * size + _spelled_out(at, spanned) % size
     owners = np.broadcast_to(table, spanned)
     claimed = owners != NOBODY
     flat, owners, found = flat[claimed], owners[claimed], np.full(prod(sizes), NOBODY)
@@ -45,24 +43,21 @@ def gathered_from(table: Table, places: Places, shape: Shape) -> Table | Unowned
 
 def scattered_to(table: Table, places: Places, shape: Shape) -> Table:
     """The owners of an input of this shape, given that each of its entries goes to ``places`` in the output."""
+    unit = np.zeros([1] * len(shape), dtype=np.int64)
     index = [
-        np.zeros([1] * len(shape), dtype=np.int64)
-        if size == 1
-        else along(np.arange(shape[at]), at, len(shape))
-        if isinstance(at, int)
-        else at
-        for at, size in zip(places, table.shape, strict=True)
+        unit if size == 1 else _spelled_out(at, shape) for at, size in zip(places, table.shape, strict=True)
     ]
     return np.asarray(table[tuple(index)])
 
 
+def _spelled_out(at: int | Table, shape: Shape) -> Table:
+    return along(np.arange(shape[at]), at, len(shape)) if isinstance(at, int) else at
+
+
 def only_along(axis: int, places: Table, rank: int) -> Places:
     """For an operation that leaves all other axes as they are."""
-    return [
-        *range(axis),
-        places if places.ndim == rank else along(places, axis, rank),
-        *range(axis + 1, rank),
-    ]
+    places = places if places.ndim == rank else along(places, axis, rank)
+    return [*range(axis), places, *range(axis + 1, rank)]
 
 
 def along(values: Table, axis: int, rank: int) -> Table:

@@ -38,9 +38,7 @@ def _replace(unfused: Unfused, users_hooks: list[Hook], fused: Grads, deltas: Gr
     if not wanted or not pairs:
         return None
     outputs, seeds = zip(*pairs, strict=True)
-    gradients = torch.autograd.grad(
-        outputs, list(wanted.values()), seeds, create_graph=True, allow_unused=True
-    )
+    gradients = torch.autograd.grad(outputs, [*wanted.values()], seeds, create_graph=True, allow_unused=True)
     replaced = list(fused)
     for slot, gradient in zip(wanted, gradients, strict=True):
         sparse = gradient is not None and (original := fused[slot]) is not None and original.is_sparse

@@ -62,9 +62,8 @@ def _owners_of_whole(given: NodeInput, table: Table, read: Reader) -> Table:
     dim, part = _part(given)
     table = np.expand_dims(table, dim) if table.ndim < len(given.shape) else table
     # Rows that are cut across their features keep their owners, which spares a table as large as the tensor.
-    if len(part) == given.shape[dim] or (
-        dim == table.ndim - 1 and table.shape[dim] == 1 < min(table.size, len(part))
-    ):
+    across_features = dim == table.ndim - 1 and table.shape[dim] == 1 < min(table.size, len(part))
+    if len(part) == given.shape[dim] or across_features:
         return table
     whole = np.full((*table.shape[:dim], given.shape[dim], *table.shape[dim + 1 :]), NOBODY)
     whole[(slice(None),) * dim + (slice(part.start, part.stop, part.step),)] = table
@@ -132,9 +131,8 @@ def _grouped(term: Einsum, leading: int, shape: Shape) -> tuple[Einsum, list[Ind
     """The term with indices that each lie within one axis of ``shape``, and those of each axis."""
     if term.shape[leading:] == shape:
         return term, list(zip(term.output[leading:]))
-    term = reshape(
-        term, leading, common_shape(term.shape[leading:], shape) or tuple(s for s in shape if s > 1)
-    )
+    long = tuple(size for size in shape if size > 1)
+    term = reshape(term, leading, common_shape(term.shape[leading:], shape) or long)
     remaining, groups = list(term.output[leading:]), []
     for size in shape:
         group: Indices = ()
@@ -164,9 +162,7 @@ define(_RESHAPES, reshapes=True)
 define(f"Slice Select Unbind {_SPLITS}", owner_map=_owners_of_whole)
 define("Cat Stack", owner_map=_owners_of_piece)
 define("ViewAsReal ViewAsComplex", axis_map=_beside_complex_parts, curvature=piecewise_linear)
-define("SliceBackward", axis_map=_same_axis)
-define("SelectBackward", axis_map=_beside_new_axis)
-define(
-    "Diagonal AsStrided SliceScatter SelectScatter SliceBackward SelectBackward", curvature=piecewise_linear
-)
+define("SliceBackward", axis_map=_same_axis, curvature=piecewise_linear)
+define("SelectBackward", axis_map=_beside_new_axis, curvature=piecewise_linear)
+define("Diagonal AsStrided SliceScatter SelectScatter", curvature=piecewise_linear)
 define("CopySlices", remedy="Replace the in-place operation on a view by an out-of-place one")
