@@ -94,12 +94,12 @@ def _accumulate(steps: Steps, left: Value, right: Value, summed: set[str]) -> Va
 
     def write(out: Tensor | None, add: bool, a: Tensor, b: Tensor) -> Tensor:
         rows = zip(first(a).unbind(), second(b).unbind(), strict=True)
-        total = first(a).new_empty(first(a).shape[1:]) if out is None else out
+        out = a.new_empty(first(a).shape[1:]) if out is None else out
         if not add:
-            torch.mul(*next(rows), out=total)
+            torch.mul(*next(rows), out=out)
         for pair in rows:
-            total.addcmul_(*pair)
-        return total
+            out.addcmul_(*pair)
+        return out
 
     cost = steps.pass_over(left.indices, right.indices).beside(Cost(calls=steps.count(summed)))
     return steps.add("accumulate", partial(write, None, False), [left, right], indices, cost, write)

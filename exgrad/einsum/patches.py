@@ -105,11 +105,9 @@ def _correlate(steps: Steps, weights: Value, value: Value, kept: set[str]) -> Va
     out = [index for index in weights.indices if index not in value.indices]
     summed = [index for index in leading if index not in kept]
     groups = [index for index in leading if index in kept]
-    is_narrow = min(steps.sizes[channel], steps.count(out)) < _FEWEST_CHANNELS
-    is_small = steps.count(positions) < _FEWEST_POSITIONS
-    if groups and (
-        is_narrow or is_small or steps.budget.differentiable or steps.budget.dtype != torch.float32
-    ):
+    is_wide = min(steps.sizes[channel], steps.count(out)) >= _FEWEST_CHANNELS
+    is_tuned = steps.budget.dtype == torch.float32 and not steps.budget.differentiable
+    if groups and not (is_wide and is_tuned and steps.count(positions) >= _FEWEST_POSITIONS):
         return None
     indices = (*groups, *out, *value.indices[len(leading) : -len(kernel)])
     as_deltas = regroup(weights.indices, summed, groups + out, *zip(positions))
@@ -129,9 +127,8 @@ def _correlate(steps: Steps, weights: Value, value: Value, kept: set[str]) -> Va
     # The convolution copies its inputs and its result between layouts of its own.
     copies = prod(patches.base.shape) * steps.budget.dtype.itemsize
     copies += steps.bytes(weights.indices) + steps.bytes(indices)
-    cost = Cost(
-        2 * steps.count({*weights.indices, *value.indices}), 3 * copies, copies + steps.bytes(indices)
-    )
+    flops = 2 * steps.count({*weights.indices, *value.indices})
+    cost = Cost(flops, 3 * copies, copies + steps.bytes(indices))
     inputs = [steps.materialized(weights), value]
     return steps.add("correlate", correlate, inputs, indices, cost, result_counted=True)
 
@@ -158,16 +155,14 @@ def _through_pixels(steps: Steps, left: Value, right: Value, kept: set[str], win
     images = [_image(steps, value, rank) for value in (left, right)]
     pixels = [image.indices[-rank:] for image in images]
     products = pairs.contract(steps, images[0], images[1], kept.union(*pixels))
-    directions = [dict.fromkeys(pair) for pair in zip(*pixels, strict=True)]
     indices = tuple(index.removesuffix(_PIXEL) for index in products.indices)
-    margins = {
-        pixel: 2 * width for pair, width in zip(directions, window.padding, strict=True) for pixel in pair
-    }
-    entries = prod(steps.sizes[index] + margins.get(index, 0) for index in products.indices)
+    directions = [products.dims(dict.fromkeys(pair)) for pair in zip(*pixels, strict=True)]
+    widths = {dim: width for dims, width in zip(directions, window.padding, strict=True) for dim in dims}
+    entries = prod(steps.sizes[index] + 2 * widths.get(dim, 0) for dim, index in enumerate(products.indices))
     padded = entries * steps.budget.dtype.itemsize
     additions = sum(window.kernel) - rank
     cost = Cost(0, (3 + 2 * additions) * padded + 3 * steps.bytes(indices), 3 * padded, additions + 2)
-    kernel = partial(_sum_over_windows, [products.dims(pair) for pair in directions], window)
+    kernel = partial(_sum_over_windows, directions, widths, window)
     return steps.add("sum over windows", kernel, [products], indices, cost)
 
 
@@ -181,10 +176,11 @@ def _image(steps: Steps, value: Value, rank: int) -> Value:
     return steps.operand(image.register, value.pending.base, indices)
 
 
-def _sum_over_windows(directions: list[Shape], window: Window, products: Tensor) -> Tensor:
+def _sum_over_windows(
+    directions: list[Shape], widths: dict[int, int], window: Window, array: Tensor
+) -> Tensor:
     """From pixels to positions. The axes of one direction in space take the same offset in the window."""
-    widths = {dim: width for dims, width in zip(directions, window.padding, strict=True) for dim in dims}
-    padded = pad(products, [widths.get(dim, 0) for dim in reversed(range(products.ndim)) for _ in range(2)])
+    padded = pad(array, [widths.get(dim, 0) for dim in reversed(range(array.ndim)) for _ in range(2)])
     shape = list(padded.shape)
     strides = list(row_major_strides(shape))
     # Shifting the flat array adds long runs. What wraps around an edge lands on no position.

@@ -44,11 +44,10 @@ class Plan:
         if not budget.differentiable:
             self._slice(einsum)
         self.run = self.schedule.run
-        # Otherwise the result is put together in an array of ours, or is large enough for reused memory.
-        is_small = (
-            not self.longest and prod(einsum.shape) * budget.dtype.itemsize <= budget.prices.cache_bytes
-        )
-        self.returns_result = self.schedule.makes_result and (is_small or budget.differentiable)
+        # Slices are put together in an array of ours, and a large result goes into reused memory.
+        is_small = prod(einsum.shape) * budget.dtype.itemsize <= budget.prices.cache_bytes
+        needs_no_array = budget.differentiable or (is_small and not self.longest)
+        self.returns_result = self.schedule.makes_result and needs_no_array
 
     def describe(self, operands: Sequence[Operand]) -> str:
         steps = "; ".join(step.description for step in self.schedule.steps) or "as stored"

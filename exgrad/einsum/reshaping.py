@@ -77,17 +77,17 @@ def _interleaved_term(term: Einsum, fast: str, slow: str) -> Einsum:
         ids = np.where(ids[:, None] < 0, -1, ids[:, None] * width + np.arange(width)).reshape(-1)
         rest = rest.times(Segments.of(ids, term.size(slow) * width, device), (row, slow))
         return rest.keeping((slow, *rest.output[1:]))
-    places = torch.arange(term.size(fast) * term.size(slow), device=device)
+    positions = torch.arange(term.size(fast) * term.size(slow), device=device)
     factors = []
     for operand, axes in term.factors():
         if fast in axes and slow in axes:
             operand = _interleaved_operand(operand, (axes.index(fast), axes.index(slow)))
             axes = (slow, *(index for index in axes if index not in (fast, slow)))
         elif fast in axes:
-            operand = operand.index_select(axes.index(fast), places % term.size(fast))
+            operand = operand.index_select(axes.index(fast), positions % term.size(fast))
             axes = tuple(slow if index == fast else index for index in axes)
         elif slow in axes:
-            operand = operand.index_select(axes.index(slow), places // term.size(fast))
+            operand = operand.index_select(axes.index(slow), positions // term.size(fast))
         factors.append((operand, axes))
     return Einsum.of((slow, *(index for index in term.output if index not in (fast, slow))), *factors)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from exgrad.einsum.cost import DEFAULT_MAX_BYTES, Budget, Cost
 from exgrad.einsum.expression import Einsum, Indices, unused_name
 from exgrad.einsum.memory import to_device
-from exgrad.einsum.operands import Deferred, Operand
+from exgrad.einsum.operands import Deferred, Operand, Shape
 from exgrad.einsum.plan import AnyPlan, add_up, plan_for
 from exgrad.einsum.segments import row_index, select
 
@@ -23,13 +23,16 @@ class EinsumSum(Deferred):
     def __init__(self, terms: Sequence[Einsum]) -> None:
         self.terms = terms
         self.indices = terms[0].output
-        self.shape = terms[0].shape
         self._tensors = [tensor for term in terms for tensor in term.tensors()]
         self.device = self._tensors[0].device
 
     @classmethod
     def of(cls, operand: Operand, indices: Indices) -> EinsumSum:
         return cls([Einsum.stored(operand, indices)])
+
+    @cached_property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return self.terms[0].shape
 
     @cached_property
     def signature(self) -> Hashable:

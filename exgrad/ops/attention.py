@@ -24,7 +24,7 @@ def _dropout_mask(node: Node, key: Tensor) -> Tensor:
     """The kernel keeps only a seed. But the values' gradient is weightsᵀ·δ, so one-hot δs show the weights."""
     batch, heads, queries, width = shape = node.shapes[0]
     rows = torch.arange(heads // key.shape[1] * queries, device=key.device)  # that share a head of keys
-    blocks = []
+    parts = []
     for start in range(0, len(rows), width):
         one_hot = rows[:, None] == torch.arange(start, start + width, device=key.device)
         delta = one_hot.to(node.dtype()).repeat(batch, key.shape[1], 1, 1).view(shape)
@@ -35,8 +35,8 @@ def _dropout_mask(node: Node, key: Tensor) -> Tensor:
                 f"{node.name} ran with dropout, on values that need no gradient, so its mask cannot be read and it "
                 f"has no second derivative. Call model.eval(), or run the forward pass under {_MATH}."
             )
-        blocks.append(by_values.mT != 0)
-    return torch.cat(blocks, 2)[:, :, : len(rows)].reshape(batch, heads, queries, -1)
+        parts.append(by_values.mT != 0)
+    return torch.cat(parts, 2)[:, :, : len(rows)].reshape(batch, heads, queries, -1)
 
 
 def _unfused(node: Node, read: Reader) -> Unfused:

@@ -29,7 +29,7 @@ class Unowned(Enum):
 
 
 SHARED, UNKNOWN, MIXED = Unowned.SHARED, Unowned.UNKNOWN, Unowned.MIXED
-Table: TypeAlias = NDArray[np.int64]  # of owners, as ``tables.py`` describes, or of places
+Table: TypeAlias = NDArray[np.int64]  # of owners, as ``tables.py`` describes, or of positions
 
 
 @dataclass(slots=True)

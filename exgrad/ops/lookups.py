@@ -28,7 +28,7 @@ from exgrad.ops.base import (
     define,
     piecewise_linear,
 )
-from exgrad.ops.tables import Places, gathered_from, only_along, to_host
+from exgrad.ops.tables import Positions, gathered_from, only_along, to_host
 
 _MEAN, _MAX = 1, 2  # a bag's modes, besides the sum
 _MOST_PADDING = 3  # times the members that there are
@@ -150,7 +150,7 @@ def _indexing_layout(rank: int, picked: Sequence[int], output_rank: int) -> list
     return [*others[:start], *[None] * (output_rank - len(others)), *others[start:]]
 
 
-def advanced_places(indices: Sequence[Tensor | None], shape: Shape) -> tuple[Places, Shape]:
+def advanced_positions(indices: Sequence[Tensor | None], shape: Shape) -> tuple[Positions, Shape]:
     """Where the entries of ``tensor[indices]`` are in a tensor of this shape, and the shape that they have."""
     given, picked = [index for index in indices if index is not None], _indexed_axes(indices)
     columns: list[Table] = []
@@ -165,12 +165,12 @@ def advanced_places(indices: Sequence[Tensor | None], shape: Shape) -> tuple[Pla
         axis: ids.reshape((1,) * (end - ids.ndim) + ids.shape + (1,) * (len(layout) - end))
         for axis, ids in zip(picked, columns, strict=True)
     }
-    places = [arrays[axis] if axis in arrays else layout.index(axis) for axis in range(len(shape))]
-    return places, tuple([next(sizes) if axis is None else shape[axis] for axis in layout])
+    positions = [arrays[axis] if axis in arrays else layout.index(axis) for axis in range(len(shape))]
+    return positions, tuple([next(sizes) if axis is None else shape[axis] for axis in layout])
 
 
 def _owners_of_indexed(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
-    return gathered_from(table, advanced_places(read("indices"), given.shape)[0], given.shape)
+    return gathered_from(table, advanced_positions(read("indices"), given.shape)[0], given.shape)
 
 
 def owners_of_selected(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:

@@ -36,7 +36,7 @@ class Equation(NamedTuple):
     first: int = 0
 
     def at(self, slot: int) -> Indices | None:
-        return dict(enumerate(self.factors, self.first)).get(slot)
+        return self.factors[slot - self.first] if 0 <= slot - self.first < len(self.factors) else None
 
 
 _MATRICES = ("row", "in"), ("in", "out")
@@ -66,7 +66,7 @@ def _equation(given: NodeInput) -> Equation:
             tuple(name for dim, name in enumerate(axes) if dim not in dims) for dims in lacking
         ]
         return Equation(output, tuple(factors), ("i1", "i2", "i3"))
-    rows = axis_names(len(given.output_shape) - 1, "row")
+    rows = axis_names(len(given.output_shape) - 1, "row")  # of a Linear, or of its derivative
     return Equation((*rows, "out"), ((*rows, "in"), ("out", "in")), ("input", "weight"))
 
 
@@ -128,8 +128,9 @@ def linear_derivative(use: ParameterUse) -> list[Term] | None:
     """The input's gradient is the output's times the weight."""
     if use.slot != 2 or len(use.shape) != 2 or not use.has_first_delta_only:
         return None
-    outputs, (inputs, weight), _, _ = _equation(use)
-    return [use.term(inputs, weight, (use.saved("grad_output"), outputs), (use.delta, inputs))]
+    layer = _equation(use)
+    rows, weight = layer.factors
+    return [use.term(rows, weight, (use.saved("grad_output"), layer.output), (use.delta, rows))]
 
 
 def _rows_of_experts(given: NodeInput, axis: int) -> int | Unowned:

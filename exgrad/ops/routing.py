@@ -1,4 +1,4 @@
-"""Operations that send entries to places that indices or masks name: scattering, sorting and packing.
+"""Operations that send entries to positions that indices or masks name: scattering, sorting and packing.
 
 Experts, message passing and packed sequences are made of these, and of the lookups. The owners follow the indices.
 """
@@ -13,7 +13,7 @@ from exgrad.graph.nodes import Reader
 from exgrad.ops.along_axis import off_the_axis
 from exgrad.ops.base import UNKNOWN, NodeInput, Table, Unowned, define, piecewise_linear
 from exgrad.ops.elementwise import broadcast_axis
-from exgrad.ops.lookups import advanced_places, owners_of_selected
+from exgrad.ops.lookups import advanced_positions, owners_of_selected
 from exgrad.ops.tables import NOBODY, gathered_from, only_along, reshaped, scattered_to, summed_to, to_host
 
 
@@ -33,10 +33,10 @@ def _owners_of_assigned(given: NodeInput, table: Table, read: Reader) -> Table |
     """``output[indices] = values``."""
     if given.slot == 0:
         return table
-    places, shape = advanced_places(read("indices"), given.output_shape)
+    positions, shape = advanced_positions(read("indices"), given.output_shape)
     if len(given.shape) > len(shape) or 0 in shape:
         return UNKNOWN
-    return summed_to(scattered_to(table, places, shape), given.shape)
+    return summed_to(scattered_to(table, positions, shape), given.shape)
 
 
 def _owners_of_masked_source(given: NodeInput, table: Table, read: Reader) -> Table | Unowned:
@@ -60,7 +60,7 @@ def _owners_of_padded(given: NodeInput, table: Table, read: Reader) -> Table | U
     steps = np.repeat(np.arange(len(sizes)), sizes)
     examples = np.arange(len(steps)) - (sizes.cumsum() - sizes)[steps]
     pair = (examples, steps) if given.node.setting("batch_first") else (steps, examples)
-    rows = [places.reshape(-1, *[1] * (table.ndim - 1)) for places in pair]
+    rows = [positions.reshape(-1, *[1] * (table.ndim - 1)) for positions in pair]
     return gathered_from(table, [*rows, *range(1, table.ndim)], given.shape)
 
 

@@ -20,18 +20,17 @@ from exgrad.graph.nodes import Shape
 from exgrad.ops.base import SHARED, Table, Unowned
 
 NOBODY = -1  # no loss has a gradient at this entry
-# For each axis of one tensor: the other tensor's axis that it runs with, or the places that the other's entries have.
-Places: TypeAlias = Sequence[int | Table]
+# For each axis of one tensor: the other tensor's axis that it runs with, or the positions of the other's entries.
+Positions: TypeAlias = Sequence[int | Table]
 
 
-def gathered_from(table: Table, places: Places, shape: Shape) -> Table | Unowned:
-    """The owners of an input of this shape, given that each entry of the output draws on it at ``places``."""
-    spanned = np.broadcast_shapes(table.shape, *[at.shape for at in places if not isinstance(at, int)])
-    sizes = [
-        1 if isinstance(at, int) and spanned[at] == 1 else n for at, n in zip(places, shape, strict=True)
-    ]
+def gathered_from(table: Table, positions: Positions, shape: Shape) -> Table | Unowned:
+    """The owners of an input of this shape, given that each entry of the output draws on it at ``positions``."""
+    spanned = np.broadcast_shapes(table.shape, *[at.shape for at in positions if not isinstance(at, int)])
+    is_short = [isinstance(at, int) and spanned[at] == 1 for at in positions]
+    sizes = [1 if short else size for short, size in zip(is_short, shape, strict=True)]
     flat = np.zeros(spanned, dtype=np.int64)
-    for at, size in zip(places, sizes, strict=True):
+    for at, size in zip(positions, sizes, strict=True):
         if size > 1:
             flat = flat * size + _spelled_out(at, spanned) % size
     owners = np.broadcast_to(table, spanned)
@@ -41,12 +40,10 @@ def gathered_from(table: Table, places: Places, shape: Shape) -> Table | Unowned
     return found.reshape(sizes) if np.array_equal(found[flat], owners) else SHARED
 
 
-def scattered_to(table: Table, places: Places, shape: Shape) -> Table:
-    """The owners of an input of this shape, given that each of its entries goes to ``places`` in the output."""
+def scattered_to(table: Table, positions: Positions, shape: Shape) -> Table:
+    """The owners of an input of this shape, given that each of its entries goes to ``positions`` in the output."""
     unit = np.zeros([1] * len(shape), dtype=np.int64)
-    index = [
-        unit if size == 1 else _spelled_out(at, shape) for at, size in zip(places, table.shape, strict=True)
-    ]
+    index = [_spelled_out(at, shape) if table.shape[axis] != 1 else unit for axis, at in enumerate(positions)]
     return np.asarray(table[tuple(index)])
 
 
@@ -54,10 +51,10 @@ def _spelled_out(at: int | Table, shape: Shape) -> Table:
     return along(np.arange(shape[at]), at, len(shape)) if isinstance(at, int) else at
 
 
-def only_along(axis: int, places: Table, rank: int) -> Places:
+def only_along(axis: int, positions: Table, rank: int) -> Positions:
     """For an operation that leaves all other axes as they are."""
-    places = places if places.ndim == rank else along(places, axis, rank)
-    return [*range(axis), places, *range(axis + 1, rank)]
+    positions = positions if positions.ndim == rank else along(positions, axis, rank)
+    return [*range(axis), positions, *range(axis + 1, rank)]
 
 
 def along(values: Table, axis: int, rank: int) -> Table:

@@ -46,16 +46,16 @@ def _through_transpose(given: NodeInput, term: Einsum, leading: int) -> Einsum:
 
 
 def _part(given: NodeInput) -> tuple[int, range]:
-    """The input's axis that a part was cut from, and the places along it."""
+    """The input's axis that a part was cut from, and the positions along it."""
     node = given.node
     dim = node.setting("dim") % len(given.shape)
-    places = range(given.shape[dim])
+    positions = range(given.shape[dim])
     if len(given.output_shape) < len(given.shape):
-        return dim, places[node.setting("index", given.output) :][:1]
+        return dim, positions[node.setting("index", given.output) :][:1]
     if node.op_type == "Slice":
-        return dim, places[slice(*map(node.setting, ("start", "end", "step")))]
+        return dim, positions[slice(*map(node.setting, ("start", "end", "step")))]
     start = sum([earlier[dim] for earlier in node.shapes[: given.output]])
-    return dim, places[start : start + given.output_shape[dim]]
+    return dim, positions[start : start + given.output_shape[dim]]
 
 
 def _owners_of_whole(given: NodeInput, table: Table, read: Reader) -> Table:
@@ -83,8 +83,10 @@ def _through_part(given: NodeInput, term: Einsum, leading: int) -> Einsum:
     if not groups[dim] and (row := row_index(term)):
         term = term.times(Segments.of(np.full(term.size(row), part.start), size, device), (row, whole))
     else:
-        places = torch.arange(part.start, part.stop, part.step, device=device)
-        term = term.times(OneHot(places.view(list(map(term.size, groups[dim]))), size), (*groups[dim], whole))
+        positions = torch.arange(part.start, part.stop, part.step, device=device)
+        term = term.times(
+            OneHot(positions.view(list(map(term.size, groups[dim]))), size), (*groups[dim], whole)
+        )
     groups[dim] = (whole,)
     return _with_groups(term, leading, groups)
 
@@ -97,8 +99,8 @@ def _piece(given: NodeInput) -> tuple[int, int, int]:
         return dim, given.slot, 1
     # Inputs that need no gradient have left no shape in the graph, so a concatenation is asked where it cuts.
     if node.memo is None:
-        places = torch.arange(shape[dim], dtype=torch.float64, device="cpu")
-        node.memo = node.backward([places.view(-1, *[1] * (len(shape) - dim - 1)).expand(shape)])
+        positions = torch.arange(shape[dim], dtype=torch.float64, device="cpu")
+        node.memo = node.backward([positions.view(-1, *[1] * (len(shape) - dim - 1)).expand(shape)])
     return dim, int(node.memo[given.slot][(0,) * len(shape)]), given.shape[dim]
 
 
