@@ -8,6 +8,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import exgrad
 from exgrad.curvature import propagation
+from exgrad.curvature.estimate import _blended
 from tests.support import oracle
 from tests.support.checks import any_speed, curvature, dense_matrices
 from tests.support.oracle import assert_close, flatten
@@ -161,6 +162,12 @@ def test_a_deep_models_traces_lean_on_the_quieter_estimate(k, monkeypatch):
     assert (value - truth).norm() < (alone - truth).norm()
     assert_close(value[:, 2:], truth[:, 2:], 1e-8)  # the head's were exact, and stay so
     assert ((value - truth).abs() <= 2 * stderr)[:, :2].double().mean() > 0.85
+
+
+def test_blending_two_estimates_adds_no_bias():
+    """Skewed draws that come out small also scatter little, so a weight that saw its own probe would favour them."""
+    first, second = torch.randn(2, 50_000, 1, 4, generator=torch.Generator().manual_seed(0)).square()
+    assert _blended(first, second).mean().item() == pytest.approx(1, abs=0.02)
 
 
 def test_the_blocks_between_two_factors_add_no_noise(k):
