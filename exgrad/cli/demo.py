@@ -1,9 +1,9 @@
 """``exgrad demo``: a tour of the library on scikit-learn's digits, with some labels flipped."""
 
-import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from timeit import repeat
 
 import torch
 from sklearn.datasets import load_digits
@@ -26,14 +26,12 @@ def run(out: Path) -> None:
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 
-    def losses(rows: Tensor | slice) -> Tensor:
+    def losses(rows: Tensor) -> Tensor:
         return nn.functional.cross_entropy(model(images[rows]), labels[rows], reduction="none")
 
     print(f"Training a 64-128-10 network with ExactAdaGrad on {len(truth)} digits, {_FLIPS} labels flipped")
-    optimizer, tracker = (
-        ExactAdaGrad(model.parameters(), lr=0.02, group=False),
-        Tracker(model, (images, labels)),
-    )
+    optimizer = ExactAdaGrad(model.parameters(), lr=0.02, group=False)
+    tracker = Tracker(model, (images, labels))
     for _ in range(_EPOCHS):
         for rows in torch.randperm(len(truth), generator=generator).split(_BATCH):
             optimizer.zero_grad()
@@ -42,11 +40,9 @@ def run(out: Path) -> None:
         tracker.record()
     print(f"  agrees with the true labels on {(model(images).argmax(1) == truth).float().mean():.1%}")
 
-    batch = slice(256)
-    print(
-        "\nThe plan for per-example gradient norms\n"
-        + exgrad.gradients(losses(batch), model).explain("norms")
-    )
+    batch = torch.arange(256)
+    print("\nThe plan for per-example gradient norms")
+    print(exgrad.gradients(losses(batch), model).explain("norms"))
     _compare_with_loop(model, losses, batch)
 
     print("\nThe examples with the largest Hessian norms")
@@ -72,29 +68,18 @@ def run(out: Path) -> None:
     print(f"\nThe mislabel report is in {tracker.write_report(out)}")
 
 
-def _compare_with_loop(model: nn.Module, losses: Callable[[Tensor | slice], Tensor], batch: slice) -> None:
+def _compare_with_loop(model: nn.Module, losses: Callable[[Tensor], Tensor], batch: Tensor) -> None:
     def planned() -> Tensor:
         norms: Tensor = exgrad.gradients(losses(batch), model).norms()
         return norms
 
     def looped() -> Tensor:
-        gradients = [
-            torch.autograd.grad(losses(slice(row, row + 1)), parameters) for row in range(batch.stop)
-        ]
+        gradients = [torch.autograd.grad(losses(row), parameters) for row in batch.split(1)]
         return torch.stack([nn.utils.parameters_to_vector(parts).norm() for parts in gradients])
 
     parameters = list(model.parameters())
     difference = (planned() - looped()).norm() / looped().norm()
-    fast, slow = _seconds(planned), _seconds(looped)
-    print(f"\nAgainst a plain loop over {batch.stop} examples")
+    fast, slow = (median(repeat(work, number=1)) for work in (planned, looped))
+    print(f"\nAgainst a plain loop over {len(batch)} examples")
     print(f"  relative difference {difference:.1e}")
     print(f"  {fast * 1e3:.1f} ms instead of {slow * 1e3:.1f} ms: {slow / fast:.0f} times faster")
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return median(times)

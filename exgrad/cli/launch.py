@@ -42,8 +42,7 @@ def torchrun_group(device: str) -> Iterator[Ranks]:
 
 
 @contextmanager
-def reporting_errors(ranks: Ranks | None = None) -> Iterator[None]:
-    ranks = ranks or Ranks(None)
+def reporting_errors(ranks: Ranks) -> Iterator[None]:
     try:
         with ranks.together():
             yield

@@ -14,27 +14,22 @@ _TOP = 10
 _CELL_WIDTH = 40
 
 
-def say(line: str, style: str = "") -> None:
+def say(lines: list[str]) -> None:
     console = Console()
-    console.print(_text(line, console, style), soft_wrap=True)
+    for line in lines:
+        console.print(_text(line, console), soft_wrap=True)
 
 
 def print_summary(findings: Findings, examples: Examples, out: Path) -> None:
     classes = f" in {len(findings.classes):,} classes" if findings.classes else ""
-    say(f"{len(findings.rows):,} labelled rows{classes}")
-    if findings.held_out_r2 is None:
-        say(f"Model: {findings.model}; held-out accuracy {findings.held_out_accuracy:.1%}")
-    else:
-        say(f"Model: {findings.model}; held-out R² {findings.held_out_r2:.2f}")
+    r2 = findings.held_out_r2
+    fit = f"accuracy {findings.held_out_accuracy:.1%}" if r2 is None else f"R² {r2:.2f}"
     rate = "unknown" if findings.noise_rate is None else f"at least {findings.noise_rate:.1%}"
-    say(f"Estimated wrong labels: {rate}; flagged: {findings.flagged.sum():,}", "bold")
-    say(
-        "That is a lower bound: errors that are made consistently look right. The report's audit measures the rate."
-    )
+    say([f"{len(findings.rows):,} labelled rows{classes}", f"Model: {findings.model}; held-out {fit}"])
+    Console().print(Text(f"Estimated wrong labels: {rate}; flagged: {findings.flagged.sum():,}", "bold"))
+    say(["That is a lower bound, as consistent errors look right. The report's audit measures the rate."])
     _print_suspects(findings, examples)
-    for note in findings.notes:
-        say(f"Note: {note}")
-    say(f"Report: {out / 'report.html'}")
+    say([*(f"Note: {note}" for note in findings.notes), f"Report: {out / 'report.html'}"])
 
 
 def _print_suspects(findings: Findings, examples: Examples) -> None:
@@ -56,5 +51,5 @@ def _print_suspects(findings: Findings, examples: Examples) -> None:
         console.print("", table, "")
 
 
-def _text(line: str, console: Console, style: str = "") -> Text:
-    return Text(printable(line).encode(console.encoding, "replace").decode(console.encoding), style)
+def _text(line: str, console: Console) -> Text:
+    return Text(printable(line).encode(console.encoding, "replace").decode(console.encoding))

@@ -81,7 +81,7 @@ def test_a_folder_of_images_is_scored_with_its_paths(exgrad, tmp_path):
     [
         (["--label", "kind"], "Its columns are 'price', 'label', 'depth', 'count', 'city'"),
         (["--label", "depth"], "continuous"),
-        (["--ignore", "town"], "--ignore names 'town'"),
+        (["--ignore", "town"], "no column 'town'"),
         (["--seed", "-1"], "--seed=-1"),
         (["--device", "abacus"], "'abacus' cannot be used"),
         (["--encoding", "klingon"], "unknown"),

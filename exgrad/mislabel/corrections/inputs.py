@@ -10,17 +10,30 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 
 from exgrad.mislabel import fingerprints
+from exgrad.mislabel.files.dataset import Dataset
 
 _EFFORT = (
     3_000_000  # an array does not name its columns, so choices of them are tried, fewer for a large table
 )
 
 
-def table_as_inputs(table: pd.DataFrame, labels: pd.Series, named: list[str]) -> Iterator[NDArray[Any]]:
-    """Fingerprints of some columns: as a DataFrame, as texts or lists, or as an array."""
-    whole = pd.concat([table.reset_index(drop=True), labels], axis=1)  # as a tracker's examples may be
+def as_python_had_them(data: Dataset, named: list[str]) -> Iterator[NDArray[Any]]:
+    """The rows' fingerprints in each form. `named` may hold the names of a DataFrame's columns, as JSON."""
+    inputs = data.file.inputs
+    if isinstance(inputs, np.ndarray):
+        return _of_array(inputs)
+    if isinstance(inputs, pd.Series):
+        return iter([fingerprints.of_rows(map(Image.open, inputs))])
+    labels = data.answers.drop_duplicates("row").set_index("row")["plain"]
+    # A tracker's examples may hold the labels too.
+    return _of_table(inputs, inputs.assign(**{data.file.label_names[0]: labels}), named)
+
+
+def _of_table(table: pd.DataFrame, whole: pd.DataFrame, named: list[str]) -> Iterator[NDArray[Any]]:
+    """Of some columns: as a DataFrame, as texts or lists, or as an array."""
     with suppress(ValueError, KeyError, IndexError):
         yield fingerprints.of_table(whole[json.loads(named[0])])
     yield fingerprints.of_table(whole)
@@ -31,9 +44,8 @@ def table_as_inputs(table: pd.DataFrame, labels: pd.Series, named: list[str]) ->
     likely = [names, numeric, numeric[1:], names[1:], *([name] for name in names if name not in numeric)]
     sizes = sorted(range(len(names) - 1, 0, -1), key=lambda size: min(size, len(names) - size))
     others = (list(chosen) for size in sizes for chosen in combinations(names, size))
-    for chosen in islice(
-        filter(None, chain(likely, others)), 12 + _EFFORT // (len(table) + 1000) // len(names)
-    ):
+    tries = 12 + _EFFORT // (len(table) + 1000) // len(names)
+    for chosen in islice(filter(None, chain(likely, others)), tries):
         part = table[chosen]
         yield fingerprints.of_table(part)
         if len(chosen) == 1:
@@ -42,10 +54,10 @@ def table_as_inputs(table: pd.DataFrame, labels: pd.Series, named: list[str]) ->
         with suppress(ValueError, TypeError):  # not numbers
             # Python reads a number exactly, and pandas may miss its last bit.
             for numbers in (part.where(part != "", np.nan), part.apply(pd.to_numeric)):
-                yield from array_as_inputs(numbers.to_numpy(np.float64))
+                yield from _of_array(numbers.to_numpy(np.float64))
 
 
-def array_as_inputs(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+def _of_array(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
     """As the detector's X and as a tracker's batches, in either precision."""
     for form in (array, array.astype(np.float32)) if array.dtype.kind in "biuf" else (array,):
         yield fingerprints.of_rows(form)

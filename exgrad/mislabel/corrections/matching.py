@@ -3,10 +3,9 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from exgrad.errors import ExgradError
 from exgrad.mislabel import fingerprints
 from exgrad.mislabel.corrections.decisions import DataLabels, Decision
+from exgrad.mislabel.corrections.inputs import as_python_had_them
 from exgrad.mislabel.findings import some
 
 _FINGERPRINT = re.compile(r"^(.*?)(?:-([1-9]\d*)-of-([1-9]\d*))?\Z", re.DOTALL)
@@ -24,28 +24,21 @@ _FROM_PYTHON = (
 )
 
 
-class Data(NamedTuple):
-    labels: DataLabels
-    fingerprints: Callable[[], NDArray[Any]]
-    # The rows' fingerprints in each form that Python may have had them in, given the columns' names if known.
-    as_inputs: Callable[[list[str]], Iterable[NDArray[Any]]] = lambda _: ()
-
-
-def find_rows(path: Path, decisions: list[Decision], data: Data) -> dict[Decision, int]:
+def find_rows(path: Path, decisions: list[Decision], labels: DataLabels) -> dict[Decision, int]:
     rows = {
-        made: _row_by_number(path, made, data.labels)
+        made: _row_by_number(path, made, labels)
         for made in decisions
         if not (made.fingerprint or made.input_fingerprint)
     }
     if named := {made: made.fingerprint for made in decisions if made.fingerprint}:
-        rows |= _rows_by_content(path, named, data, data.fingerprints(), _LOAD)
+        rows |= _rows_by_content(path, named, labels, labels.data.fingerprints, _LOAD)
     if named := {made: made.input_fingerprint for made in decisions if made not in rows}:
         wanted = [name.lower()[: fingerprints.LENGTH] for name in named.values()]
-        forms = data.as_inputs([made.input_columns for made in named if made.input_columns])
+        forms = as_python_had_them(labels.data, [made.input_columns for made in named if made.input_columns])
         contents = next((form for form in forms if np.isin(form, wanted).any()), None)
         if contents is None:
-            return rows | _rows_by_label(path, list(named), data.labels)
-        rows |= _rows_by_content(path, named, data, contents, _FROM_PYTHON)
+            return rows | _rows_by_label(path, list(named), labels)
+        rows |= _rows_by_content(path, named, labels, contents, _FROM_PYTHON)
     return rows
 
 
@@ -63,7 +56,8 @@ def _row_by_number(path: Path, made: Decision, labels: DataLabels) -> int:
 def _rows_by_label(path: Path, decisions: list[Decision], labels: DataLabels) -> dict[Decision, int]:
     """For inputs that the file does not hold, such as scaled ones. A label that no other row has still tells."""
     counts, size = Counter(labels.values), len(labels.values)
-    if all(0 <= made.number < size and labels.is_label_of(made.number, made.label) for made in decisions):
+    agree = all(0 <= made.number < size and labels.is_label_of(made.number, made.label) for made in decisions)
+    if agree and not labels.data.has_votes:
         chances = [(counts[labels.values[row]] - 1) / size for row in {made.number for made in decisions}]
         # Downloads that name no data were promised to go by number, and many labels do not agree by chance.
         if not any(chances) or (not decisions[0].data and math.prod(chances) < 1e-6):
@@ -75,11 +69,10 @@ def _rows_by_label(path: Path, decisions: list[Decision], labels: DataLabels) ->
 
 
 def _rows_by_content(
-    path: Path, named: dict[Decision, str], data: Data, contents: NDArray[Any], remedy: str
+    path: Path, named: dict[Decision, str], labels: DataLabels, contents: NDArray[Any], remedy: str
 ) -> dict[Decision, int]:
     """A fingerprint ending in -2-of-3 means the second row with that content and label, among three with
     that content. Once one of them is gone, there is no telling which was meant."""
-    labels = data.labels
     labelled = np.array([value != "" for value in labels.values])
     parsed = {made: _FINGERPRINT.findall(name.lower())[0] for made, name in named.items()}
     copies: dict[str, list[int]] = defaultdict(list)
@@ -104,10 +97,10 @@ def _rows_by_content(
         if int(copy or 1) > len(candidates):
             raise _other_label(path, made, labels.cells[copies[name][0]])
         rows[made] = candidates[int(copy or 1) - 1]
-        if len(candidates) > 1 and len(set(data.fingerprints()[candidates])) > 1:
+        if len(candidates) > 1 and len(set(labels.data.fingerprints[candidates])) > 1:
             unsure.append(made.row)  # they differ in a column that the report did not have
 
-    key = fingerprints.of_data(contents[labelled])
+    key = fingerprints.of_data(contents[np.unique(labels.data.counted["item"])])
     if all(made.data == key if made.data else made.number == row for made, row in rows.items()):
         return rows
     if unsure or fingerprints.repeated_share(contents[labelled]) ** len(copies) > fingerprints.BY_CHANCE:
@@ -123,5 +116,5 @@ def _other_label(path: Path, made: Decision, present: str) -> ExgradError:
     return ExgradError(
         f"{path} says that row {made.row} is labelled {made.label!r}, but it is labelled {present!r}: the data "
         "has changed or is corrected already, or a spreadsheet rewrote the label. Apply decisions to the file "
-        "that they were made for, with the report's --label and --task."
+        "that they were made for, with the report's --label, --task and --decimal."
     )

@@ -9,14 +9,17 @@ _WHO = r"(annotator|rater|labell?er|grader|turker)"
 _ALWAYS = re.compile(
     rf"({_WHO}|annotation|session|assignment)_?(id|name|email)|{_WHO}|worker_?id|hit_?id|(input|task)_hash|view_id"
     r"|(annotated|labell?ed|rated|completed)_(at|by|on)|(created|updated)_at|(annotation|labell?ing)_\w*time|assignment_\w+"
+    r"|annotation_approver"
 )
 # These describe the example in some data, as the lead time does a hotel's booking.
 _IN_AN_EXPORT = re.compile(
     r"(\w+_)?id|worker|user|coder|reviewer|timestamp|time|date|duration|seconds|secs|time_(spent|taken)\w*|\w+_(at|by)"
     r"|(lead|work|start|end|submit|accept|creation|response|elapsed|approval|rejection|auto_approval)_?time\w*"
-    r"|\w*approval_(rate|delay\w*)|agreement|confidence|trust|was_cancelled|ground_truth|reviews|project"
+    r"|\w*approval_(rate|delay\w*)|agreement|confidence|trust|was_cancelled|ground_truth|reviews|history|project"
 )
-_OF_PRODIGY = re.compile(r"answer|options|config\w*|meta_\w+|spans|tokens|score|priority|flagged")
+_OF_PRODIGY = re.compile(
+    r"answer|options|config\w*|meta_\w+|spans|tokens|score|priority|flagged|versions|sessions|accept"
+)
 _ANNOTATOR = re.compile(
     rf"(\w+_)?({_WHO}|worker|coder|judge|reviewer|user|session)(_?(id|name|email))?|completed_by"
 )
@@ -28,18 +31,15 @@ def _words(name: Any) -> str:
 
 def bookkeeping(names: Iterable[Any], *, of_votes: bool = False) -> list[Any]:
     words = {name: _words(name) for name in names}
-    found = [name for name, word in words.items() if _ALWAYS.fullmatch(word)]
-    kinds = {words[name] for name in found}
-    is_export = (
-        of_votes or kinds - {"created_at", "updated_at", "session_id"} or (found and "lead_time" in words)
-    )
-    patterns = [_IN_AN_EXPORT] * bool(is_export) + [_OF_PRODIGY] * ("input_hash" in kinds)
+    sure = {word for word in words.values() if _ALWAYS.fullmatch(word)}
+    patterns = [_ALWAYS]
+    if of_votes or sure - {"created_at", "updated_at", "session_id"} or (sure and "lead_time" in words):
+        patterns += [_IN_AN_EXPORT, _OF_PRODIGY] if "input_hash" in sure else [_IN_AN_EXPORT]
+    # doccano adds what its annotators remarked.
+    remarks = "Comments" if "id" in words and ("text" in words or "filename" in words) else None
+    marked = [name for name in words if name == remarks or (len(patterns) > 1 and str(name).startswith("_"))]
     return [
-        name
-        for name, word in words.items()
-        if name in found
-        or any(pattern.fullmatch(word) for pattern in patterns)
-        or (is_export and str(name)[0] == "_")
+        name for name, word in words.items() if name in marked or any(one.fullmatch(word) for one in patterns)
     ]
 
 

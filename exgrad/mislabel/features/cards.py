@@ -1,7 +1,7 @@
 """How the report shows one example: a picture, a text, named values, or several of these."""
 
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,36 +27,27 @@ class Card(NamedTuple):
     words: tuple[str, ...] = ()  # to be shown with their tags
 
 
-def record_card(record: Iterable[tuple[Any, Any]], texts: Container[Any] = ()) -> Card:
-    """The columns named in `texts` are shown as running text, and other values beside their names."""
-    paragraphs, fields = [], []
-    for name, value in record:
-        if name in texts:
-            paragraphs.append(_as_text(value))
-        else:
-            fields.append((str(name), _shortened(_as_text(value), _MAX_VALUE)))
-    text = _shortened("\n".join(filter(None, paragraphs)), MAX_TEXT)
-    return Card(None, text, tuple(fields[:MAX_FIELDS]), max(0, len(fields) - MAX_FIELDS))
-
-
 def table_cards(table: pd.DataFrame, rows: list[int], marked: Iterable[str] = ()) -> dict[int, Card]:
     """All with the same columns, so that they can be aligned. Of too many, the most often `marked` are kept."""
-    part = table.iloc[rows].dropna(axis=1, how="all")
-    texts = {name for name, column in part.items() if _is_running_text(column, alone=part.shape[1] == 1)}
-    counts = Counter(marked)
-    by_use = sorted(
-        range(part.shape[1]), key=lambda at: (part.columns[at] not in texts, -counts[str(part.columns[at])])
-    )
-    kept = part.iloc[:, sorted(by_use[: MAX_FIELDS + len(texts)])]
-    # Column by column, as a row of mixed types would widen float32 and show its rounding.
-    columns = [
-        column.to_numpy() if column.dtype == np.float32 else column.tolist() for _, column in kept.items()
-    ]
-    hidden = part.shape[1] - kept.shape[1]
-    return {
-        row: record_card(zip(kept.columns, values, strict=True), texts)._replace(hidden_fields=hidden)
-        for row, *values in zip(rows, *columns, strict=True)
-    }
+    part, counts = table.iloc[rows].dropna(axis=1, how="all"), Counter(marked)
+    columns = [column for _, column in part.items()]
+    is_text = np.array([_is_running_text(column, alone=len(columns) == 1) for column in columns], bool)
+    by_use = sorted(np.flatnonzero(~is_text), key=lambda place: -counts[str(part.columns[place])])
+    texts = [columns[place] for place in np.flatnonzero(is_text)]
+    kept = [columns[place] for place in sorted(by_use[:MAX_FIELDS])]
+    cards = {}
+    # Cell by cell, as a row of mixed types would widen float32 and show its rounding.
+    for place, row in enumerate(rows):
+        text = "\n".join(filter(None, (_as_text(column.iat[place]) for column in texts)))
+        fields = tuple((str(one.name), _shortened(_as_text(one.iat[place]), _MAX_VALUE)) for one in kept)
+        cards[row] = Card(None, _shortened(text, MAX_TEXT), fields, len(by_use) - len(kept))
+    return cards
+
+
+def numbered_card(numbers: Any, values: Any) -> Card:
+    pairs = zip(numbers, values[:MAX_FIELDS], strict=False)
+    fields = tuple((str(number), _as_text(value)) for number, value in pairs)
+    return Card(fields=fields, hidden_fields=len(values) - len(fields))
 
 
 def _is_running_text(column: pd.Series, *, alone: bool) -> bool:
@@ -82,16 +73,6 @@ def _shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[:limit] + "…"
 
 
-def array_card(array: Any) -> Card:
-    pictures = as_pictures(array[None]) if array.ndim > 1 else None
-    if pictures is not None:
-        return Card(thumbnail(as_image(pictures[0])))
-    if array.dtype.kind == "f":
-        array = array.astype(np.float64).round(5)
-    card = record_card(enumerate(array.flat[:MAX_FIELDS]))
-    return card._replace(hidden_fields=max(0, array.size - MAX_FIELDS))
-
-
 def batch_card(inputs: Any, place: int, *, as_tokens: bool = False) -> Card:
     """One example of a batch, by the first of its tensors."""
     for leaf in leaves(inputs):
@@ -100,7 +81,7 @@ def batch_card(inputs: Any, place: int, *, as_tokens: bool = False) -> Card:
             if as_tokens and batch.ndim == 2:
                 words = tuple(map(str, batch[place]))
                 return _card(words)._replace(words=words)
-            return array_card(_pictures_if_any(batch)[place] if leaf.is_floating_point() else batch[place])
+            return _card(_pictures_if_any(batch)[place] if leaf.is_floating_point() else batch[place])
     return Card()
 
 
@@ -127,4 +108,8 @@ def _card(example: Any) -> Card:
         return _card(" ".join(example))
     if hasattr(example, "convert"):
         return Card(thumbnail(example.convert("RGB")))
-    return array_card(to_array(example))
+    array = to_array(example)
+    if array.ndim > 1 and (pictures := as_pictures(array[None])) is not None:
+        return Card(thumbnail(as_image(pictures[0])))
+    values = array.astype(np.float64).round(5) if array.dtype.kind == "f" else array
+    return numbered_card(range(array.size), values.ravel())

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,31 +28,20 @@ _TEXT_NAME = re.compile(
 )
 
 TextEncoder = Callable[[list[str]], NDArray[Any]]
+Encoded = tuple[
+    NDArray[Any], list[str | None]
+]  # features, and the user's column behind each, if there are any
 
 
-def useful_columns(
-    table: pd.DataFrame, labels: Labels, *, needed: bool = True
-) -> tuple[pd.DataFrame, list[str]]:
+def useful_columns(table: pd.DataFrame, labels: Labels, *, needed: bool) -> tuple[pd.DataFrame, list[str]]:
     """The table without the columns that would let a model look labels up, and notes that name them."""
     of_the_tool = bookkeeping(table.columns)
-    if not needed or len(of_the_tool) < table.shape[1]:
-        table = table.drop(columns=of_the_tool)
-    else:
-        of_the_tool = []
+    of_the_tool = [] if needed and len(of_the_tool) == table.shape[1] else of_the_tool
+    table = table.drop(columns=of_the_tool)
     identifiers = [
         name for name, column in table.items() if _is_identifier(name, column, name == table.columns[0])
     ]
-    codes = labels.codes
-    copies = [
-        name
-        for name, column in table.items()
-        if (
-            np.array_equal(column, labels.values)
-            if labels.task == "regression"
-            else _repeats_labels(column, codes)
-        )
-    ]
-    copies += [] if copies else _other_classes(table.drop(columns=identifiers), labels)
+    copies = _copies_of(labels, table) or _other_classes(table.drop(columns=identifiers), labels)
     # Codes, such as web addresses, may be all there is.
     if needed and len(identifiers) + len(copies) == table.shape[1]:
         identifiers = [
@@ -62,11 +51,8 @@ def useful_columns(
     notes = [f"Left out as {reason}: {some(names, 30)}." for reason, names in reasons.items() if names]
     kept = table.drop(columns=identifiers + copies)
     if needed and kept.shape[1] == 0:
-        raise ExgradError(
-            " ".join(
-                ["No column is left to judge the labels by.", *notes, "Add columns that describe the rows."]
-            )
-        )
+        advice = " ".join([*notes, "Add columns that describe the rows."])
+        raise ExgradError(f"No column is left to judge the labels by. {advice}")
     return kept, notes
 
 
@@ -92,13 +78,17 @@ def _is_identifier(name: Any, column: pd.Series, leads: bool) -> bool:
     return bool(IDENTIFIER.search(str(name)) or values.str.fullmatch(r"[!-~]*[0-9][!-~]*").mean() > 0.9)
 
 
-def _repeats_labels(column: pd.Series, labels: NDArray[Any]) -> bool:
-    """Whether the column is the label in other words, such as a class's name beside its number."""
-    classes = int(labels.max()) + 1
-    if 2 * classes > len(labels) or column.iloc[: 4 * classes].nunique() > classes:
-        return False
-    codes, levels = pd.factorize(column, use_na_sentinel=False)
-    return len(levels) == classes == len(pd.unique(codes * classes + labels))
+def _copies_of(labels: Labels, table: pd.DataFrame) -> list[Any]:
+    """Columns that are the label in other words, such as a class's name beside its number."""
+    if labels.task == "regression":
+        return [name for name, column in table.items() if np.array_equal(column, labels.values)]
+    given, copies = labels.codes, []
+    classes = int(given.max()) + 1
+    for name, column in table.items():
+        if 2 * classes <= len(given) and column.iloc[: 4 * classes].nunique() <= classes:
+            codes, levels = pd.factorize(column, use_na_sentinel=False)
+            copies += [name] if len(levels) == classes == len(pd.unique(codes * classes + given)) else []
+    return copies
 
 
 def _other_classes(table: pd.DataFrame, labels: Labels) -> list[Any]:
@@ -119,7 +109,7 @@ def _other_classes(table: pd.DataFrame, labels: Labels) -> list[Any]:
     return names if len(spelt) >= len(owns) - 1 and len(names) < table.shape[1] else []
 
 
-def is_text(name: Any, strings: pd.Series, *, alone: bool = False) -> bool:
+def _is_text(name: Any, strings: pd.Series, *, alone: bool) -> bool:
     """Text shares words between its values, as categories do not. How often a value recurs says nothing."""
     values = pd.Series(strings[strings != ""].unique(), dtype=object)
     if len(values) > max(20, min(5 * MAX_LEVELS, len(strings) / 3)):
@@ -132,39 +122,31 @@ def is_text(name: Any, strings: pd.Series, *, alone: bool = False) -> bool:
     return bool(is_meant or shares_words or len(words) >= 4 * len(values))
 
 
-class Encoded(NamedTuple):
-    matrix: NDArray[Any]  # float32, in which each column of the table has about unit variance
-    columns: list[str | None]  # where each feature came from; None for the texts'
-    text_columns: list[Any]
-    texts: list[str]  # those columns, joined
+def as_strings(column: pd.Series) -> pd.Series:
+    return column.astype(object).where(column.notna(), "").astype(str).str.strip()
 
 
-def encode_table(table: pd.DataFrame, encoder: TextEncoder | None, seed: int) -> Encoded:
+def text_columns(table: pd.DataFrame) -> list[Any]:
+    strings = {name: as_strings(column) for name, column in table.items() if column.dtype.kind == "O"}
+    return [name for name, column in strings.items() if _is_text(name, column, alone=table.shape[1] == 1)]
+
+
+def encode_table(table: pd.DataFrame, texts: list[str], encoder: TextEncoder | None, seed: int) -> Encoded:
+    """Each column of `table` gets about unit variance, and `texts` weigh as much as they do together."""
     blocks: dict[str | None, NDArray[Any]] = {}
-    texts, joined = [], []
     for name, column in table.items():
         if column.dtype.kind in "mM":
             column = (column - column.min()).dt.total_seconds()
         if _is_number(column) and not types.is_bool_dtype(column):
             blocks[str(name)] = _numbers(column.to_numpy(np.float64, na_value=np.nan))
-            continue
-        strings = column.astype(object).where(column.notna(), "").astype(str).str.strip()
-        if is_text(name, strings, alone=table.shape[1] == 1):
-            texts.append((name, strings))
         else:
-            blocks[str(name)] = _categories(strings)
-    varied = sum(bool(np.ptp(block, axis=0).any()) for block in blocks.values())
+            blocks[str(name)] = _categories(as_strings(column))
     if texts:
-        joined = [" ".join(parts).strip() for parts in zip(*(strings for _, strings in texts), strict=True)]
-        block = encoder(joined) if encoder else compress(_tf_idf(joined), seed)
-        # The text weighs as much as all other columns together.
+        varied = sum(bool(np.ptp(block, axis=0).any()) for block in blocks.values())
+        block = encoder(texts) if encoder else compress(_tf_idf(texts), seed)
         blocks[None] = normalize(block - block.mean(0)) * np.sqrt(max(varied, 1))
-    return Encoded(
-        np.concatenate(list(blocks.values()), axis=1, dtype=np.float32),
-        [name for name, block in blocks.items() for _ in range(block.shape[1])],
-        [name for name, _ in texts],
-        joined,
-    )
+    names = [name for name, block in blocks.items() for _ in range(block.shape[1])]
+    return np.concatenate(list(blocks.values()), axis=1, dtype=np.float32), names
 
 
 def _numbers(values: NDArray[Any]) -> NDArray[Any]:
@@ -205,3 +187,29 @@ def compress(matrix: Any, seed: int, width: int = TEXT_WIDTH) -> NDArray[Any]:
         sample = matrix[np.random.default_rng(seed).choice(matrix.shape[0], _FIT_ROWS, replace=False)]
     _, _, directions = randomized_svd(sample, min(width, *sample.shape), n_iter=4, random_state=seed)
     return np.asarray(matrix @ directions.T, dtype=np.float32)
+
+
+def plain_values(table: pd.DataFrame) -> pd.DataFrame:
+    """Columns of vectors, such as embeddings, become one column per entry, and other objects strings."""
+    parts = []
+    for name, column in table.infer_objects().items():
+        if column.dtype == object:
+            if types.infer_dtype(column) in ("integer", "floating", "mixed-integer-float", "decimal"):
+                column = pd.to_numeric(column).astype(np.float64)
+            elif (vectors := _as_vectors(column)) is not None:
+                column = vectors.add_prefix(f"{name}.")
+            else:
+                column = column.map(str, na_action="ignore")
+        parts.append(column.reset_index(drop=True))
+    return pd.concat(parts, axis=1) if parts else table
+
+
+def _as_vectors(column: pd.Series) -> pd.DataFrame | None:
+    known = column.reset_index(drop=True).dropna()
+    if known.empty or not isinstance(known.iloc[0], list | tuple | np.ndarray):
+        return None
+    try:
+        vectors = np.array(known.tolist(), dtype=np.float32).reshape(len(known), -1)
+    except (ValueError, TypeError):  # of different lengths, or not of numbers
+        return None
+    return pd.DataFrame(vectors, index=known.index).reindex(range(len(column)))

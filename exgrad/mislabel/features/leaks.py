@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from exgrad.mislabel.features.columns import is_text
+from exgrad.mislabel.features.columns import text_columns
 from exgrad.mislabel.findings import some
 from exgrad.mislabel.labels import Labels
 
@@ -25,11 +25,7 @@ def leak_notes(table: pd.DataFrame, labels: Labels) -> list[str]:
     values = labels.values[rows]
     key = pd.Series(values).rank().to_numpy() if labels.task == "regression" else labels.codes[rows]
     notes, table = [], table.iloc[rows]
-    texts = [
-        name
-        for name, column in table.items()
-        if column.dtype.kind == "O" and is_text(name, column.dropna().astype(str))
-    ]
+    texts = text_columns(table)
     for name, column in table.items():
         finding = None if labels.task == "regression" else _by_its_gaps(column, values, labels.names)
         if not finding and name not in texts:  # a text that recurs should have the same label

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -57,19 +58,20 @@ def _is_smooth(squares: NDArray[Any]) -> bool:
 
 def describe(pictures: NDArray[Any]) -> Tensor:
     """Local histograms of edge directions and a coarse copy of each picture, about equally weighted."""
-    parts = [
-        _describe(torch.from_numpy(pictures[start : start + 256].astype(np.float32)))
-        for start in range(0, len(pictures), 256)
-    ]
-    edges, colours = (torch.cat(part) for part in zip(*parts, strict=True))
+    edges, colours = (torch.cat(part) for part in zip(*map(_describe, _batches(pictures)), strict=True))
     for block, weight in ((edges, 1.0), (colours, 0.5)):
         block -= block.mean(0)
         block *= weight * math.sqrt(len(block)) / block.norm().clamp_min(1e-30)
     return torch.cat([edges, colours], 1)
 
 
-def _describe(pictures: Tensor) -> tuple[Tensor, Tensor]:
-    pixels = rearrange(pictures, "n height width channel -> n channel height width")
+def _batches(pictures: NDArray[Any]) -> Iterator[Tensor]:
+    for start in range(0, len(pictures), 256):
+        pixels = torch.from_numpy(pictures[start : start + 256].astype(np.float32))
+        yield rearrange(pixels, "n height width channel -> n channel height width")
+
+
+def _describe(pixels: Tensor) -> tuple[Tensor, Tensor]:
     if pixels.shape[2:] != (SIDE, SIDE):
         pixels = F.interpolate(pixels, (SIDE, SIDE), mode="bilinear", antialias=True)
     down, across = torch.gradient(pixels.mean(1), dim=(1, 2))
@@ -85,13 +87,9 @@ def _describe(pictures: Tensor) -> tuple[Tensor, Tensor]:
 
 def miniatures(pictures: NDArray[Any]) -> NDArray[Any]:
     """Small copies as unit vectors, the same at any brightness and contrast."""
-    parts = []
-    for start in range(0, len(pictures), 256):
-        pixels = torch.from_numpy(pictures[start : start + 256].astype(np.float32))
-        pixels = rearrange(pixels, "n height width channel -> n channel height width")
-        small = F.adaptive_avg_pool2d(pixels, min(SIDE // 2, *pixels.shape[2:])).flatten(1)
-        parts.append(F.normalize(small - small.mean(1, keepdim=True)))
-    return torch.cat(parts).numpy()
+    side = min(SIDE // 2, *pictures.shape[1:3])
+    small = torch.cat([F.adaptive_avg_pool2d(pixels, side).flatten(1) for pixels in _batches(pictures)])
+    return F.normalize(small - small.mean(1, keepdim=True)).numpy()
 
 
 def as_image(pixels: NDArray[Any], extent: tuple[float, float] | None = None) -> Image.Image:
@@ -105,13 +103,11 @@ def as_image(pixels: NDArray[Any], extent: tuple[float, float] | None = None) ->
 
 def thumbnail(image: Image.Image | str, side: int = ENLARGED_SIDE) -> str:
     """Shrink `image`, which may be an earlier result, and return it as a `data:` address."""
-    picture = (
-        Image.open(io.BytesIO(base64.b64decode(image.partition(",")[2]))) if isinstance(image, str) else image
-    )
-    if isinstance(image, str) and max(picture.size) <= side:
-        return image
-    kind = "png" if max(picture.size) <= 48 else "jpeg"
-    picture.thumbnail((side, side))
+    if isinstance(image, str):
+        picture = Image.open(io.BytesIO(base64.b64decode(image.partition(",")[2])))
+        return image if max(picture.size) <= side else thumbnail(picture, side)
+    kind = "png" if max(image.size) <= 48 else "jpeg"
+    image.thumbnail((side, side))
     encoded = io.BytesIO()
-    picture.save(encoded, kind, quality=65)
+    image.save(encoded, kind, quality=65)
     return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -33,14 +34,15 @@ _PROMPTS = {
 _LOADING = {"use_safetensors": True, "dtype": torch.float32}  # other checkpoint formats are pickles
 
 
+@dataclass
 class Encoder:
     """`name` is a model on the Hugging Face hub or a folder; those that begin with `timm/` run on timm."""
 
-    def __init__(
-        self, name: str, device: torch.device, ranks: Ranks, progress: bool, file: Path | None = None
-    ) -> None:
-        self.name, self._device, self._ranks, self._progress = name, device, ranks, progress
-        self._file = file
+    name: str
+    device: torch.device
+    ranks: Ranks
+    progress: bool
+    file: Path | None = None  # keeps what is done, for a run that is killed
 
     def nothing_to_embed(self) -> ExgradError:
         return ExgradError(
@@ -52,10 +54,13 @@ class Encoder:
         library = require("sentence_transformers", extra="pretrained")
         with self._using("text"):
             model = library.SentenceTransformer(
-                self.name, device=str(self._device), trust_remote_code=False, model_kwargs=dict(_LOADING)
+                self.name, device=str(self.device), trust_remote_code=False, model_kwargs=dict(_LOADING)
             )
             if tokenizer := getattr(model[0], "tokenizer", None):
-                model.max_seq_length = min(MAX_TOKENS, model.max_seq_length or MAX_TOKENS)
+                # The library does not look for the limit of a model that has a half for pictures, such as CLIP.
+                config = model[0].config.get_text_config() if hasattr(model[0], "config") else None
+                limits = MAX_TOKENS, model.max_seq_length, getattr(config, "max_position_embeddings", 0)
+                model.max_seq_length = min(limit for limit in limits if limit and limit > 0)
                 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
                 # Padding on the right moves no token, so a text gets the embedding that it would get alone.
                 tokenizer.padding_side = "right"
@@ -66,11 +71,9 @@ class Encoder:
         stated = prompts.get("classification") or model.prompts.get(model.default_prompt_name)
         prompt = stated or known or prompts.get("document") or prompts.get("passage") or ""
 
-        def embed(rows: list[int]) -> Tensor:
+        def embed(rows: list[int]) -> Any:
             batch = [texts[row] or "." for row in rows]  # "" might have no token at all
-            return cast(
-                Tensor, model.encode(batch, prompt=prompt, convert_to_tensor=True, show_progress_bar=False)
-            )
+            return model.encode(batch, prompt=prompt, convert_to_tensor=True, show_progress_bar=False)
 
         by_length = sorted(range(len(texts)), key=lambda row: len(texts[row]))
         return self._embed(embed, by_length, repr(texts).encode(), "text")
@@ -89,9 +92,9 @@ class Encoder:
         with self._using("pictures"):
             timm = require("timm", extra="pretrained")
             model = timm.create_model(f"hf-hub:{self.name}", pretrained=True, num_classes=0)
-            model.eval().to(self._device)
+            model.eval().to(self.device)
             prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-        return lambda images: model(torch.stack([prepare(image) for image in images]).to(self._device))
+        return lambda images: model(torch.stack([prepare(image) for image in images]).to(self.device))
 
     def _vision_transformer(self) -> Callable[[list[Image.Image]], Tensor]:
         transformers = require("transformers", extra="pretrained")
@@ -100,25 +103,21 @@ class Encoder:
             model, loaded = transformers.AutoModel.from_pretrained(
                 self.name, trust_remote_code=False, output_loading_info=True, **_LOADING
             )
-            model = getattr(model, "vision_model", model).eval().to(self._device)
+            model = getattr(model, "vision_model", model).eval().to(self.device)
             model.config.mask_ratio = 0.0  # a masked autoencoder would hide patches at random
         # A classifier's checkpoint lacks the pooler's weights: its own head reads the class token.
         has_pooler = not any("pooler" in name for name in loaded["missing_keys"])
         has_class_token = any(name.endswith("cls_token") for name, _ in model.named_parameters())
 
         def forward(images: list[Image.Image]) -> Tensor:
-            pixels = prepare(images, return_tensors="pt")["pixel_values"].to(self._device)
+            pixels = prepare(images, return_tensors="pt")["pixel_values"].to(self.device)
             outputs = model(pixel_values=pixels)
             if has_pooler and getattr(outputs, "pooler_output", None) is not None:
                 return cast(Tensor, outputs.pooler_output.flatten(1))
             states: Tensor = outputs.last_hidden_state
-            return (
-                states.mean((2, 3))
-                if states.ndim == 4
-                else states[:, 0]
-                if has_class_token
-                else states.mean(1)
-            )
+            if states.ndim == 4:
+                return states.mean((2, 3))
+            return states[:, 0] if has_class_token else states.mean(1)
 
         return forward
 
@@ -141,11 +140,11 @@ class Encoder:
         self, embed: Callable[[list[int]], Tensor], order: list[int], content: bytes, kind: str
     ) -> NDArray[Any]:
         """Unit vectors in row order. The ranks take batches in turn, and rank 0 saves what is done."""
-        ranks, key = self._ranks, hashlib.sha256(self.name.encode() + _RECIPES + content).hexdigest()
-        file = self._file if ranks.rank == 0 else None
+        ranks, key = self.ranks, hashlib.sha256(self.name.encode() + _RECIPES + content).hexdigest()
+        file = self.file if ranks.rank == 0 else None
         parts = ranks.gather_objects(load_embeddings(file, key) if file else [])[0]
         done, saved_at, stride = sum(map(len, parts)), time.monotonic(), _BATCH * ranks.size
-        with torch.no_grad(), progress_bar("Embedding", len(order), enabled=self._progress) as advance:
+        with torch.no_grad(), progress_bar("Embedding", len(order), enabled=self.progress) as advance:
             advance(done)
             for start in range(done, len(order), stride):
                 rows = order[start : start + stride][_BATCH * ranks.rank :][:_BATCH]

@@ -1,56 +1,56 @@
-"""NumPy archives with the arrays X and y."""
+"""NumPy archives with the arrays X and y. A dropped row leaves every array that has one entry per row."""
 
-import zipfile
-import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from exgrad.errors import ExgradError
-from exgrad.mislabel.files.names import fold
-from exgrad.mislabel.files.options import MAX_ARRAY_BYTES, ReadOptions, require_size
-from exgrad.mislabel.files.table import label_text
-from exgrad.mislabel.findings import some
-from exgrad.mislabel.label_sets import join_labels
+from exgrad.mislabel.files.data_file import DataFile, Edits, ReadOptions, answers_in
+from exgrad.mislabel.files.names import find_name
+from exgrad.mislabel.files.refusals import MAX_ARRAY_BYTES, reading, require_size
+
+_SAVE = (
+    "Save arrays of numbers or strings, as with numpy.savez(path, X=inputs, y=labels.astype(str)). Python objects "
+    "are stored as a pickle, which is never loaded because it can run code."
+)
+_REMEDY = "Save it with numpy.savez(path, X=inputs, y=labels), or name the labels with --label."
 
 
-def read_npz(path: Path, options: ReadOptions) -> tuple[NDArray[Any], list[str]]:
-    """X, and the labels as a table would spell them."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            require_size(path, sum(entry.file_size for entry in archive.infolist()), MAX_ARRAY_BYTES)
+def read_npz(path: Path, options: ReadOptions) -> DataFile:
+    (_, inputs), (name, labels) = _load(path, "X", options.label or "y")
+    has_marks = labels.ndim == 2 and labels.shape[1] > 1 and bool(np.isin(labels, (0, 1)).all())
+    if inputs.ndim == 0 or (len(labels) if has_marks else labels.size) != len(inputs):
+        raise ExgradError(
+            f"In {path}, X has shape {inputs.shape} and the labels {labels.shape}. Save one label per row of X."
+        )
+    stored = [np.flatnonzero(row).tolist() for row in labels] if has_marks else labels.ravel().tolist()
+    return DataFile(
+        inputs, [name], partial(_write, path, name, has_marks), answers=answers_in({name: stored})
+    )
+
+
+def _load(path: Path, *wanted: str) -> list[tuple[str, Any]]:
+    """The wanted arrays with their names, or else all."""
+    with reading(path, "read as an .npz", _SAVE):
+        require_size(path, MAX_ARRAY_BYTES)
         with np.load(path, allow_pickle=False) as arrays:
-            inputs, labels = (_named(arrays, name, path) for name in ("X", options.label or "y"))
-    except ExgradError:
-        raise
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise ExgradError(
-                f"{path} holds Python objects as a pickle, which is never loaded because it can run code. "
-                "Save arrays of numbers or strings, as with y.astype(str)."
-            ) from error
-        raise ExgradError(f"{path} cannot be read as an .npz ({error}). Save it with numpy.savez.") from error
-    if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all():
-        labels = np.array([join_labels([str(place) for place in np.flatnonzero(row)]) for row in labels])
-        if options.task != "multilabel" and any(";" in label for label in labels):
-            raise ExgradError(f"In {path}, rows have several labels. Pass --task multilabel.")
-    if inputs.ndim == 0 or labels.shape not in ((len(inputs),), (len(inputs), 1)):
-        raise ExgradError(
-            f"In {path}, X has shape {inputs.shape} and the labels {labels.shape}. Save one label per row of "
-            "X."
-        )
-    return inputs, [label_text(label) for label in labels.ravel().tolist()]
+            names = [find_name(arrays.files, name, path, _REMEDY, "array") for name in wanted] or arrays.files
+            return [(name, np.asarray(arrays[name])) for name in names]
 
 
-def _named(arrays: Any, wanted: str, path: Path) -> NDArray[Any]:
-    names = [name for name in arrays if name == wanted] or [
-        name for name in arrays if fold(name) == fold(wanted)
-    ]
-    if not names:
-        raise ExgradError(
-            f"{path} has no array {wanted!r}. Its arrays are {some(list(arrays), 30)}. "
-            "Save it with numpy.savez(path, X=inputs, y=labels), or name the labels with --label."
-        )
-    return np.asarray(arrays[names[0]])
+def _write(source: Path, name: str, has_marks: bool, target: Path, edits: Edits) -> None:
+    arrays = dict(_load(source))
+    old = arrays[name]
+    values = old.reshape(len(old), -1).tolist()
+    for row, _, value in edits.cells:
+        values[row] = np.isin(range(old.shape[1]), value) if has_marks else [value]
+    new = np.array(values).reshape(old.shape)  # of a type wide enough for every value
+    with np.errstate(all="ignore"):
+        fits = old.dtype.kind == "f" or (new.astype(old.dtype) == new).all()
+    arrays[name] = new.astype(old.dtype) if fits else new
+    for key, array in arrays.items():
+        arrays[key] = np.delete(array, list(edits.dropped), 0) if array.shape[:1] == old.shape[:1] else array
+    with target.open("wb") as file:
+        np.savez_compressed(file, **arrays)

@@ -11,10 +11,11 @@ import pandas as pd
 from exgrad.errors import ExgradError
 from exgrad.mislabel.findings import some
 
-_MISSING = {"", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "?", ".", "-", "--", "–", "—", "\\n"}
+_MISSING = re.compile(r"(?i:|na|n/a|n\.a\.|#n/a|<na>|nan|null|none|\\n)|[?.–—]|--?")
 # What spreadsheets show for a failed formula, in any of their languages, or in too narrow a column.
 _ERROR = re.compile(r"#[¡¿]?[^\sa-z#]{2,15}[!?]|#(N/?[ABDV]|Н/Д|NOME|GETTING_DATA)|#{3,}|Err:\d{3}")
 _MOSTLY = 0.95  # a column is numeric despite so few other words
+_SAMPLE = 1000  # rows, which show the file's decimal mark
 _DECORATION = re.compile(r"[\s'’$€£¥%]|(?<![A-Za-z])(USD|EUR|GBP|CHF)(?![A-Za-z])")
 _NUMBER = {
     mark: re.compile(
@@ -29,59 +30,94 @@ _DATE = re.compile(
 )
 
 
-def interpret(
-    table: pd.DataFrame, decimal: str | None, delimiter: str | None
-) -> tuple[pd.DataFrame, list[str]]:
-    """Turn the columns of text that hold numbers or dates into such. Each distinct cell is read once."""
-    if decimal not in (None, ".", ","):
-        raise ExgradError(f"--decimal {decimal!r} is not a decimal mark. Pass '.' or ','.")
-    texts = {name: _distinct(column) for name, column in table.items() if _holds_text(column)}
-    notes = []
-    for name, (codes, cells) in texts.items():
-        failed = np.array([isinstance(cell, str) and bool(_ERROR.fullmatch(cell)) for cell in cells], bool)
-        if failed.any():
-            notes.append(
-                f"In {name!r}, {failed[codes].sum():,} cells hold a spreadsheet's error, and were read as "
-                f"missing: {some(cells[failed].tolist())}."
+def interpret(table: pd.DataFrame, mark: str | None, delimiter: str | None, notes: list[str]) -> pd.DataFrame:
+    """Turn the columns of text that hold numbers or dates into such. `mark` is the decimal mark, if it is known."""
+    mark, columns = mark or decimal_mark(table), dict(table.items())
+    for name in _with_text(table):
+        column = TextColumn(table[name], notes)
+        values = column.numbers(mark, delimiter) if column.readings else column.dates()
+        columns[name] = pd.Series(values, index=table.index)
+    return pd.DataFrame(columns, index=table.index).dropna(axis=1, how="all")
+
+
+def decimal_mark(table: pd.DataFrame) -> str | None:
+    """Columns that make sense with one mark only show which one the file uses."""
+    sample = table.iloc[:: max(1, len(table) // _SAMPLE)]
+    readings = [TextColumn(sample[name], []).readings for name in _with_text(sample)]
+    shown = {mark for marks in readings if len(marks) == 1 for mark in marks}
+    shown |= {"."} if (sample.select_dtypes("float") % 1 > 0).any(axis=None) else set()
+    return shown.pop() if len(shown) == 1 else None
+
+
+def _with_text(table: pd.DataFrame) -> list[Any]:
+    objects = [name for name, kind in table.dtypes.items() if pd.api.types.is_string_dtype(kind)]
+    return [name for name in objects if any(isinstance(cell, str) for cell in table[name])]
+
+
+class TextColumn:
+    """Each distinct cell is read once. `readings` has them as numbers, by each mark that explains the most, if any."""
+
+    def __init__(self, column: pd.Series, notes: list[str]) -> None:
+        self._name, self._notes = column.name, notes
+        plain = (cell if isinstance(cell, str | int | float) else str(cell) for cell in column)
+        self._codes, distinct = pd.factorize(np.fromiter(plain, object), use_na_sentinel=False)
+        self._cells = np.array([_cleaned(cell) for cell in distinct], dtype=object)
+        failed = np.array([bool(_ERROR.fullmatch(str(cell))) for cell in self._cells], bool)
+        if errors := self._cells[failed].tolist():
+            notes.append(f"In {self._name!r}, a spreadsheet's errors were read as missing: {some(errors)}.")
+            self._cells[failed] = None
+
+        weights = np.bincount(self._codes) * pd.notna(self._cells)
+        numbers = {mark: np.array([_number(cell, mark) for cell in self._cells]) for mark in ".,"}
+        explained = {mark: weights[~np.isnan(values)].sum() for mark, values in numbers.items()}
+        either = np.where(np.isnan(numbers["."]), numbers[","], numbers["."])
+        is_numeric = weights[~np.isnan(either)].sum() >= _MOSTLY * weights.sum()
+        best = [mark for mark in numbers if is_numeric and explained[mark] == max(explained.values())]
+        self.readings = {mark: np.where(np.isnan(numbers[mark]), either, numbers[mark]) for mark in best}
+
+    def numbers(self, mark: str | None, delimiter: str | None, *, scale_matters: bool = False) -> Any:
+        values = self.readings.get(mark or ".", next(iter(self.readings.values())))
+        known = np.isfinite(values) & (values != 0)
+        differs = known & (values != self.readings.get(mark or ",", values))
+        doubtful = self._cells[differs].tolist()
+        # If every cell is affected alike, only the scale is in doubt. Those who separate by commas write no
+        # decimal commas, but 36.159 beside 950 is odd even there.
+        is_scale = (differs == known).all()
+        is_usual = delimiter in (",", None) and (is_scale or all("," in cell for cell in doubtful))
+        if doubtful and not is_usual and (scale_matters or not is_scale):
+            raise ExgradError(
+                f"The column {self._name!r} is ambiguous: {doubtful[0]!r} may be {values[differs][0]:g} or "
+                f"{self.readings[','][differs][0]:g}. Name the decimal mark: --decimal . or --decimal ,"
             )
-            cells[failed] = None
-    readings = {name: _readings(*cells) for name, cells in texts.items()}
-    # Columns that make sense with one mark only show which one the file uses.
-    shown = {next(iter(options)) for options in readings.values() if len(options) == 1}
-    usual = decimal or (shown.pop() if len(shown) == 1 else None)
+        if words := self._cells[~np.isfinite(values) & pd.notna(self._cells)].tolist():
+            self._notes.append(
+                f"In the numeric column {self._name!r}, these count as missing: {some(words)}."
+            )
+        return values[self._codes]
 
-    columns = dict(table.items())
-    for name, (codes, cells) in texts.items():
-        values: Any = cells
-        if readings[name]:
-            values = _choose(name, cells, readings[name], usual, delimiter)
-            if words := cells[np.isnan(values) & pd.notna(cells)].tolist():
-                notes.append(f"In the numeric column {name!r}, these were read as missing: {some(words)}.")
-        elif (dates := _dates(name, cells, notes)) is not None:
-            values = dates
-        columns[name] = pd.Series(values[codes], index=table.index)
-    return pd.DataFrame(columns, index=table.index).dropna(axis=1, how="all"), notes
+    def dates(self) -> Any:
+        """Or else the cells, with None where one is missing."""
+        known = [str(cell) for cell in self._cells if cell is not None]
+        first, readings = _DATE.fullmatch(known[0]), []
+        if first and all(map(_DATE.fullmatch, known)):
+            style = None if first["unclear"] else "mixed"
+            for day_first in (True, False) if first["unclear"] else (False,):
+                with warnings.catch_warnings(action="ignore"):
+                    dates = pd.to_datetime(
+                        self._cells, format=style, dayfirst=day_first, utc=True, errors="coerce"
+                    )
+                if dates.notna().sum() == len(known):
+                    readings.append(dates.tz_localize(None))
+        if len(readings) == 2 and not readings[0].equals(readings[1]):
+            self._notes.append(
+                f"In {self._name!r}, ambiguous dates such as {known[0]!r} were read day first."
+            )
+        return (readings[0] if readings else self._cells)[self._codes]
 
 
-def _holds_text(column: pd.Series) -> bool:
-    if column.dtype != object:
-        return isinstance(column.dtype, pd.StringDtype)
-    return any(isinstance(cell, str) for cell in column)
-
-
-def _distinct(column: pd.Series) -> tuple[Any, Any]:
-    """Codes, and the cells that they stand for: stripped text, a number, or None where missing."""
-    plain = (
-        cell if isinstance(cell, str | int | float) else None if cell is None or cell is pd.NA else str(cell)
-        for cell in column
-    )
-    codes, cells = pd.factorize(np.fromiter(plain, object), use_na_sentinel=False)
-    cleaned = [
-        unicodedata.normalize("NFKC", cell).strip() if isinstance(cell, str) else cell for cell in cells
-    ]
-    return codes, np.array(
-        [None if str(cell).lower() in _MISSING else cell for cell in cleaned], dtype=object
-    )
+def _cleaned(cell: Any) -> Any:
+    cell = unicodedata.normalize("NFKC", cell).strip() if isinstance(cell, str) else cell
+    return None if _MISSING.fullmatch(str(cell)) else cell
 
 
 def _number(cell: Any, mark: str) -> float:
@@ -95,52 +131,3 @@ def _number(cell: Any, mark: str) -> float:
         if not _NUMBER[mark].fullmatch(cell):
             return np.nan
     return float(cell.replace("," if mark == "." else ".", "").replace(",", "."))
-
-
-def _readings(codes: Any, cells: Any) -> dict[str, Any]:
-    """The cells as numbers, under each decimal mark that explains the most of them."""
-    weights = np.bincount(codes) * pd.notna(cells)
-    readings = {mark: np.array([_number(cell, mark) for cell in cells]) for mark in ".,"}
-    explained = {mark: weights[~np.isnan(values)].sum() for mark, values in readings.items()}
-    either = np.where(np.isnan(readings["."]), readings[","], readings["."])
-    if weights[~np.isnan(either)].sum() < _MOSTLY * weights.sum():
-        return {}
-    return {
-        mark: np.where(np.isnan(values), either, values)
-        for mark, values in readings.items()
-        if explained[mark] == max(explained.values())
-    }
-
-
-def _choose(name: Any, cells: Any, readings: dict[str, Any], usual: str | None, delimiter: str | None) -> Any:
-    if len(readings) == 1:
-        return next(iter(readings.values()))
-    if usual:
-        return readings[usual]
-    known = np.isfinite(readings["."]) & (readings["."] != 0)
-    differs = known & (readings["."] != readings[","])
-    # If every cell is affected alike, only the column's scale is in doubt, and that changes nothing.
-    if delimiter in (",", None) or not differs.any() or (differs == known).all():
-        return readings["."]
-    raise ExgradError(
-        f"The column {name!r} is ambiguous: {cells[differs][0]!r} may be {readings['.'][differs][0]:g} or "
-        f"{readings[','][differs][0]:g}. Name the decimal mark: --decimal . or --decimal ,"
-    )
-
-
-def _dates(name: Any, cells: Any, notes: list[str]) -> Any:
-    known = [str(cell) for cell in cells if cell is not None]
-    first = _DATE.fullmatch(known[0])
-    if not (first and all(_DATE.fullmatch(cell) for cell in known)):
-        return None
-    readings = []
-    for day_first in (True, False) if first["unclear"] else (False,):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            style = None if first["unclear"] else "mixed"
-            dates = pd.to_datetime(cells, format=style, dayfirst=day_first, utc=True, errors="coerce")
-        if dates.notna().sum() == len(known):
-            readings.append(dates.tz_localize(None))
-    if len(readings) == 2 and not readings[0].equals(readings[1]):
-        notes.append(f"The dates in {name!r}, such as {known[0]!r}, are ambiguous, and were read day first.")
-    return readings[0] if readings else None

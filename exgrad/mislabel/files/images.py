@@ -2,33 +2,33 @@
 
 import io
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from PIL import Image, ImageOps
 
 from exgrad.errors import ExgradError
 from exgrad.mislabel.features.examples import Pictures
 from exgrad.mislabel.features.pictures import SIDE, as_image
+from exgrad.mislabel.files.refusals import reading
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 ENDINGS = tuple(".jpg .jpeg .jfif .png .webp .bmp .gif .tif .tiff .ppm .pgm .avif".split())  # noqa: SIM905
 _DARK = 64  # below this, the high byte of 16 bits holds too little of a picture
 _DETAIL = 384  # JPEGs are decoded at a reduced size, but no smaller than this
 
-Source = Path | bytes
 
-
-def load_images(sources: Sequence[Source], names: Sequence[str]) -> Pictures:
+def load_images(sources: pd.Series) -> Pictures:
+    """From files or bytes, by their names."""
     pixels = np.empty((len(sources), SIDE, SIDE, 3), np.uint8)
     deep: dict[int, Image.Image] = {}  # of more than 8 bits, which Pillow would clip, not scale
     low, high, integers = 0.0, 0.0, False
     brightest = {}  # of colour pictures with 16 bits, of which Pillow reads the high 8
-    for row, source in enumerate(sources):
-        image = _open(source, names[row], 2 * SIDE)
+    for row, (name, source) in enumerate(sources.items()):
+        image = _open(source, name, 2 * SIDE)
         if image.info.get("cut"):
-            brightest[names[row]] = np.asarray(image).max()
+            brightest[name] = np.asarray(image).max()
         if image.mode != "RGB":
             integers |= image.mode != "F"
             values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
@@ -49,36 +49,22 @@ def load_images(sources: Sequence[Source], names: Sequence[str]) -> Pictures:
 
     for row, image in deep.items():
         pixels[row] = np.asarray(in_colour(image))
-    grey = (pixels[..., 0] == pixels[..., 1]).all() and (pixels[..., 0] == pixels[..., 2]).all()
     return Pictures(
-        pixels[..., :1] if grey else pixels,
-        original=lambda row: in_colour(_open(sources[row], names[row], _DETAIL)),
-        names=names,
+        pixels[..., :1] if (pixels == pixels[..., :1]).all() else pixels,
+        original=lambda row: in_colour(_open(sources.iloc[row], sources.index[row], _DETAIL)),
+        names=sources.index.tolist(),
     )
 
 
-def _open(source: Source, name: str, side: int) -> Image.Image:
+def _open(source: Path | bytes, name: str, side: int) -> Image.Image:
     """Upright and, unless it has more than 8 bits, in RGB, on white where it is transparent."""
-    subject = source if isinstance(source, Path) else f"The picture {name!r}"
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(
-                source if isinstance(source, Path) else io.BytesIO(source), formats=FORMATS
-            ) as file:
-                cut = any(";16" in str(tile.args) for tile in file.tile) and file.format != "BMP"
-                file.draft(None, (side, side))
-                image = ImageOps.exif_transpose(file)
-    except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
-        raise ExgradError(
-            f"{subject} is past the size limit of {Image.MAX_IMAGE_PIXELS:,} pixels. Scale it down."
-        ) from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise ExgradError(
-            f"{subject} cannot be read as an image ({type(error).__name__}): it is missing, damaged, or of "
-            "another type. Replace or remove it."
-        ) from error
+    subject, content = (source, source) if isinstance(source, Path) else (repr(name), io.BytesIO(source))
+    with reading(subject, "read as an image", "Replace or remove it, or scale it down if it is too large."):
+        warnings.simplefilter("error", Image.DecompressionBombWarning)
+        with Image.open(content, formats=FORMATS) as file:
+            cut = any(";16" in str(tile.args) for tile in file.tile) and file.format != "BMP"
+            file.draft(None, (side, side))
+            image = ImageOps.exif_transpose(file)
     if image.mode[0] in "IF":
         return image
     if image.has_transparency_data:

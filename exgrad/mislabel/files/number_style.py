@@ -1,12 +1,11 @@
 """How a column spells its numbers. The report's `labels.js` reads and shows numbers in the same style."""
 
 import re
+from collections.abc import Iterable
 from statistics import mode
 from typing import NamedTuple
 
 import numpy as np
-
-from exgrad.mislabel.files.targets import read_numbers
 
 _SPELLED = re.compile(r"\s*(\D*?)(\d(?:[\d.,'’\s]*\d)?|[.,]\d+)(\D*?)\s*")
 _MINUS = re.compile("[-−–(]")
@@ -20,10 +19,10 @@ class NumberStyle(NamedTuple):
     negative: tuple[str, str] | None = None
 
     @classmethod
-    def of(cls, cells: list[str], decimal: str | None, delimiter: str | None) -> "NumberStyle":
+    def of(cls, cells: list[str], numbers: Iterable[float], decimal: str | None) -> "NumberStyle":
         marks, groups, decimals = [], [], []
         around: tuple[list[tuple[str, str]], ...] = ([], [])
-        for cell, value in dict(zip(cells, read_numbers(cells, decimal, delimiter), strict=True)).items():
+        for cell, value in dict(zip(cells, numbers, strict=True)).items():
             if np.isfinite(value) and (found := _SPELLED.fullmatch(cell)):
                 parts = re.split(r"(\D)", found[2])
                 has_fraction = len(parts) > 1 and abs(value) < max(1, float("".join(parts[::2])) / 2)
@@ -32,7 +31,7 @@ class NumberStyle(NamedTuple):
                 groups += ["".join(parts[1:2])] if abs(value) >= 1000 else []
                 around[int(value < 0)].append((found[1], found[3]))
         group = mode(groups or [""])
-        mark = decimal or mode(marks or ["," if group == "." else "."])
+        mark = mode(marks or [{".": ",", ",": "."}.get(group, decimal or ".")])
         signs = mode(around[0] or [("", "")]), mode(around[1]) if around[1] else None
         return cls(mark, group, min(decimals, default=0), *signs)
 

@@ -7,27 +7,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from exgrad.data import require
 from exgrad.errors import ExgradError
 from exgrad.mislabel.files.cells import interpret
-from exgrad.mislabel.files.options import MAX_ARRAY_BYTES, ReadOptions, require_size
-from exgrad.mislabel.files.text_file import read_text
+from exgrad.mislabel.files.data_file import ReadOptions
+from exgrad.mislabel.files.parquet import load_parquet
+from exgrad.mislabel.files.refusals import MAX_ARRAY_BYTES, reading, require_size
+from exgrad.mislabel.files.text_file import TextFile
+
+_CHANCE = r"\s*-?\d*[.,]\d+([eE][-+]?\d+)?\s*"
 
 
 def read_probabilities(path: Path, options: ReadOptions, rows: Any, total: int) -> Any:
     """Those of `rows`. The file has a row for each of the data's `total` rows, or for each labelled one."""
-    if not path.is_file():
-        raise ExgradError(f"{path} does not exist. Check the path after --probabilities.")
-    require_size(path, path.stat().st_size, MAX_ARRAY_BYTES)
-    try:
+    with reading(path, "read as probabilities", "Use numpy.save, or a CSV with one column per class."):
+        require_size(path, MAX_ARRAY_BYTES, path.stat().st_size)
         values = _read(path, options, (len(rows), total))
-    except ExgradError:
-        raise
-    except Exception as error:  # NumPy, zipfile, pandas and Arrow each have errors of their own
-        raise ExgradError(
-            f"{path} cannot be read as probabilities ({str(error).strip()[:200]}). Save them with numpy.save, or as "
-            "a CSV with one column per class."
-        ) from error
     if np.shape(values)[:1] not in ((total,), (len(rows),)):
         raise ExgradError(
             f"{path} has shape {np.shape(values)}, but the data has {total:,} rows. Save one row of "
@@ -44,17 +38,14 @@ def _read(path: Path, options: ReadOptions, sizes: tuple[int, int]) -> Any:
             (name,) = ["probabilities"] if "probabilities" in arrays else arrays
             return arrays[name]
     if path.suffix.lower() in (".parquet", ".pq"):
-        return require("pyarrow.parquet", extra="files").read_table(path).to_pandas()
-    text = read_text(path, options.encoding).text.strip("\r\n")
+        return load_parquet(path).to_pandas()
+    text = TextFile(path, options.encoding).text.strip("\r\n")
     delimiter = next((mark for mark in "\t;," if mark in text.splitlines()[-1]), r"\s+")
     table = pd.read_csv(io.StringIO(text), sep=delimiter, header=None, dtype=object, na_filter=False)
     table = table[(table != "").any(axis=1)]
     # Classes are often named by numbers, so only the count of rows shows whether there is a header.
-    if len(table) - 1 in sizes and (len(table) not in sizes or not _holds_chances(table.iloc[0])):
+    begins_with_chances = table.iloc[0].str.fullmatch(_CHANCE).any()
+    if len(table) - 1 in sizes and not (len(table) in sizes and begins_with_chances):
         table = table.iloc[1:].set_axis(table.iloc[0].str.strip(), axis=1).drop(columns="", errors="ignore")
-        return interpret(table, options.decimal, delimiter)[0]
-    return interpret(table, options.decimal, delimiter)[0].to_numpy()
-
-
-def _holds_chances(row: pd.Series) -> bool:
-    return bool(row.str.fullmatch(r"\s*-?\d*[.,]\d+([eE][-+]?\d+)?\s*").any())
+        return interpret(table, options.decimal, delimiter, [])
+    return interpret(table, options.decimal, delimiter, []).to_numpy()

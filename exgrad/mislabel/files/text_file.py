@@ -1,65 +1,68 @@
-"""A file's text, and the way back to the same kind of bytes."""
+"""A file's text, and a copy in which only the characters of some rows differ."""
 
 import codecs
 import gzip
 import io
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import chardet
 
 from exgrad.errors import ExgradError
-from exgrad.mislabel.files.options import MAX_TABLE_BYTES, require_size
+from exgrad.mislabel.files.data_file import Edits
+from exgrad.mislabel.files.refusals import MAX_TABLE_BYTES, reading, require_size
 
-Span = tuple[int, int]  # where a row starts and stops in the text
+Span = tuple[int, int]  # where a piece of the text starts and stops
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_detect = partial(chardet.detect, include_encodings=_ENCODINGS)
 
 
-class TextFile(NamedTuple):
-    text: str  # without the byte-order mark, and with its own line endings
-    mark: str
-    encoding: str
-    gzipped: bool
-    notes: list[str]
+class TextFile:
+    """`text` has no byte-order mark, and its own line endings. `starts` has each line's offset, and the end."""
 
-    def lines(self) -> Iterator[str]:
-        return io.StringIO(self.text, newline="")
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        require_size(path, MAX_TABLE_BYTES, path.stat().st_size)
+        raw = path.read_bytes()
+        self._gzipped = raw.startswith(b"\x1f\x8b")  # not by the name: browsers unpack, and keep the .gz
+        if self._gzipped:
+            with reading(path, "unpacked", "Copy or compress it again."):
+                raw = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(MAX_TABLE_BYTES + 1)
+            require_size(path, MAX_TABLE_BYTES, len(raw))
+        name = encoding or _detect(raw, max_bytes=len(raw) + 1)["encoding"]
+        if name is None:
+            raise ExgradError(f"{path} is not text: it is damaged, or of another type than its name says.")
+        with reading(path, f"read as {name}", "Save it as UTF-8, or pass a name such as --encoding cp1251."):
+            self._codec = _reversible(name, raw)
+            text = raw.decode(self._codec)
+        self._mark = "\ufeff" * text.startswith("\ufeff")
+        self.text = text.removeprefix(self._mark)
+        self.starts = [0, *accumulate(map(len, self.lines()))]
+        note = "The file is not UTF-8, and was read as windows-1252. --encoding names another."
+        self.notes = [note] if self._codec == "cp1252" and not encoding else []
 
-    def encode(self, text: str) -> bytes:
-        raw = (self.mark + text).encode(self.encoding)
-        return gzip.compress(raw, 6) if self.gzipped else raw
+    def lines(self) -> list[str]:
+        return io.StringIO(self.text, newline="").readlines()
+
+    def write(
+        self, spans: Sequence[Span], relabel: Callable[[str, str, Any], str], target: Path, edits: Edits
+    ) -> None:
+        """`spans` has each row's. `relabel(record, column, value)` is a row's text with that value in that column."""
+        records = dict.fromkeys(edits.dropped, "")
+        for row, column, value in edits.cells:
+            records[row] = relabel(records.get(row) or self.text[slice(*spans[row])], column, value)
+        pieces, done = [self._mark], 0
+        for row, record in sorted(records.items()):
+            pieces += [self.text[done : spans[row][0]], record]
+            done = spans[row][1]
+        raw = "".join([*pieces, self.text[done:]]).encode(self._codec)
+        target.write_bytes(gzip.compress(raw, 6) if self._gzipped else raw)
 
 
-def read_text(path: Path, encoding: str | None) -> TextFile:
-    require_size(path, path.stat().st_size, MAX_TABLE_BYTES)
-    raw = path.read_bytes()
-    try:
-        if gzipped := raw.startswith(b"\x1f\x8b"):  # not by the name: browsers unpack, and keep the .gz
-            raw = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(MAX_TABLE_BYTES + 1)
-            require_size(path, len(raw), MAX_TABLE_BYTES)
-        name = (
-            encoding or chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=len(raw) + 1)["encoding"]
-        )
-        name = _reversible(name or "", raw)
-        text = raw.decode(name)
-    except (OSError, EOFError, zlib.error) as error:
-        raise ExgradError(f"{path} cannot be unpacked ({error}). Copy or compress it again.") from error
-    except (LookupError, UnicodeError) as error:
-        if encoding and isinstance(error, LookupError):
-            raise ExgradError(
-                f"--encoding {encoding} is unknown. Pass a name such as utf-8 or cp1251."
-            ) from error
-        raise ExgradError(
-            f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}: it is damaged, of another type "
-            "than its name says, or in another encoding. Save it as UTF-8, or pass a name such as --encoding cp1251."
-        ) from error
-    note = "The file is not UTF-8, and was read as windows-1252. --encoding names another."
-    mark = "\ufeff" * text.startswith("\ufeff")
-    return TextFile(
-        text.removeprefix(mark), mark, name, gzipped, [note] * (name == "cp1252" and not encoding)
-    )
+def replaced(record: str, span: Span, new: str) -> str:
+    return record[: span[0]] + new + record[span[1] :]
 
 
 def _reversible(encoding: str, raw: bytes) -> str:

@@ -11,17 +11,18 @@ from exgrad.mislabel.label_sets import split_labels
 _SAMPLE = 500
 _TAGS = re.compile(r"((O|[BIELSU]-[\w./$-]+)([\s;,|]+|$))+")
 _SPANS = re.compile(r"""\[\s*[\[(]\s*\d+\s*,\s*\d+\s*,|['"](start|start_offset|begin|x|points|rle)['"]\s*:""")
-_COLUMNS = re.compile(r"(?i)\w*(ner|pos|chunk|bio|iob)_(tags|labels)|spans|entities|tokens")
+TOKEN_COLUMNS = re.compile(r"(?i)\w*(ner|pos|chunk|bio|iob)_(tags|labels)|spans|entities|tokens")
 
 
-def labels_of_tokens(path: Path) -> ExgradError:
+def labels_of_tokens(path: Path, hint: str = "") -> ExgradError:
     return ExgradError(
         f"{path} holds labels of tokens or spans within each row (or of regions in a picture), but this command "
         'judges labels of whole rows. For tokens, train a tagger and follow it with Tracker(task="tokens") in Python.'
+        + hint
     )
 
 
-def are_tags(cells: Sequence[str]) -> bool:
+def _are_tags(cells: Sequence[str]) -> bool:
     """Whether these are tags such as O, B-PER and I-PER, one or many to a cell."""
     cells = [re.sub(r"""[\[\]'"]""", "", cell).strip() for cell in cells if cell.strip()]
     marks = {tag[:2].strip(" ;,|") for cell in cells for tag in re.split(r"[\s;,|]+", cell)}
@@ -31,21 +32,16 @@ def are_tags(cells: Sequence[str]) -> bool:
 def is_conll(text: str) -> bool:
     """A line per token, which ends in its tag, and an empty line after each sentence."""
     lines = [line.split() for line in text[:100_000].splitlines()[:-1] if not line.startswith("#")]
-    return [] in lines and are_tags([words[-1] for words in lines if words])
-
-
-def names_tokens(columns: Sequence[str]) -> bool:
-    return any(map(_COLUMNS.fullmatch, columns))
+    return [] in lines and _are_tags([words[-1] for words in lines if words])
 
 
 def require_whole_rows(values: Sequence[Any], cells: Sequence[str], width: int, path: Path) -> None:
     """`values` are the labels as stored, and `cells` as text. `width` counts the other columns."""
-    lists = [split_labels(cell) for cell in cells[:_SAMPLE]]
+    sample = cells[:_SAMPLE]
+    lists = [split_labels(cell) for cell in sample]
     # A set names no class twice. A table with a row per token is fine if it has features to go by.
     repeats = sum(len(set(items)) < len(items) > 3 for items in lists) > len(lists) / 4
-    tagged = are_tags(cells[:_SAMPLE]) and (
-        width < 5 or any(len(cell.split()) > 1 for cell in cells[:_SAMPLE])
-    )
+    tagged = _are_tags(sample) and (width < 5 or any(len(cell.split()) > 1 for cell in sample))
     if (
         tagged
         or (repeats and len(set(map(len, lists))) > 1)

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from exgrad.mislabel.corrections.apply import apply_command
-from exgrad.mislabel.files import open_table, read_data
-from exgrad.mislabel.files.options import ReadOptions
-from tests.mislabel.files.test_readers import FORMS, csv, npz, workbook
+from exgrad.mislabel.files import LabelledData
+from exgrad.mislabel.files.data_file import ReadOptions
+from tests.mislabel.files.test_readers import FORMS, cells_of, csv, npz, workbook
 from tests.mislabel.problems import stripes
 
 HEADER = "row,label,decision,new_label\n"
@@ -35,13 +35,12 @@ def apply(exgrad, tmp_path):
 )
 def test_only_the_relabelled_cells_change(name, table, apply, tmp_path):
     assert "Changed 2 labels" in apply(name, FORMS[name](table)).stdout
-    before, after = (
-        open_table(tmp_path / n, ReadOptions()) for n in (name, name.replace(".", ".corrected.", 1))
-    )
-    assert before.labels == table["label"].fillna("").tolist()
+    old_labels, old_inputs = cells_of(tmp_path / name)
+    labels, inputs = cells_of(tmp_path / name.replace(".", ".corrected.", 1))
+    assert old_labels == table["label"].fillna("").tolist()
     table.loc[[3, 40], "label"] = ["007", "NA"]
-    assert after.labels == table["label"].fillna("").tolist()
-    pd.testing.assert_frame_equal(after.features, before.features)
+    assert labels == table["label"].fillna("").tolist()
+    pd.testing.assert_frame_equal(inputs, old_inputs)
 
 
 def test_a_text_file_keeps_its_bytes(apply, tmp_path):
@@ -95,12 +94,11 @@ def test_the_original_is_never_overwritten(table, apply, tmp_path):
 def test_dropped_rows_are_left_out(name, table, apply, tmp_path):
     result = apply(name, FORMS[name](table), DECISIONS + "4,NA,drop,\n5,,drop,\n89,None,DROP,None")
     assert "Changed 2 labels, dropped 3 rows" in result.stdout
-    before, after = (
-        open_table(tmp_path / n, ReadOptions()) for n in (name, name.replace(".", ".corrected.", 1))
-    )
+    _, old_inputs = cells_of(tmp_path / name)
+    labels, inputs = cells_of(tmp_path / name.replace(".", ".corrected.", 1))
     table.loc[[3, 40], "label"] = ["007", "NA"]
-    assert after.labels == table["label"].drop([4, 5, 89]).tolist()
-    pd.testing.assert_frame_equal(after.features, before.features.drop([4, 5, 89]).reset_index(drop=True))
+    assert labels == table["label"].drop([4, 5, 89]).tolist()
+    pd.testing.assert_frame_equal(inputs, old_inputs.drop([4, 5, 89]).reset_index(drop=True))
 
 
 def test_rows_of_a_workbook_with_formulas_keep_their_numbers(apply, tmp_path):
@@ -112,7 +110,7 @@ def test_rows_of_a_workbook_with_formulas_keep_their_numbers(apply, tmp_path):
 
 def downloaded(path, *decisions):
     """What the page writes for (row, label, decision, new label, suffix of the fingerprint)."""
-    data = read_data(path, ReadOptions())
+    data = LabelledData(path, ReadOptions())
     names = dict(zip(data.rows, data.fingerprints, strict=True))
     lines = [
         f"{row},{label},{made},{new},{names[row]}{''.join(rest)}\n"

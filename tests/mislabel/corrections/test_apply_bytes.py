@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 
 from exgrad.mislabel.corrections.apply import write_corrected_copy
-from exgrad.mislabel.files.options import ReadOptions
+from exgrad.mislabel.files.data_file import ReadOptions
 from exgrad.mislabel.report.results import as_cell
 
 CLASSES = ["cat", "007", "NA", "é ß", "a,b;c|d", 'say "hi"', "it's", "=1", "{x}"]

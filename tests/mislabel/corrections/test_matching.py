@@ -11,7 +11,7 @@ import torch
 from exgrad.errors import ExgradError
 from exgrad.mislabel import fingerprints
 from exgrad.mislabel.corrections.apply import write_corrected_copy
-from exgrad.mislabel.files.options import ReadOptions
+from exgrad.mislabel.files.data_file import ReadOptions
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from exgrad.mislabel.features.bookkeeping import bookkeeping
-from exgrad.mislabel.features.columns import encode_table
+from exgrad.mislabel.features.columns import text_columns
 from exgrad.mislabel.features.examples import as_examples
 from exgrad.mislabel.labels import as_labels
 
@@ -27,7 +27,7 @@ PHRASES = [f"{verb} {noun}" for verb in ("pay", "track", "reset", "cancel", "fin
 )
 def test_texts_are_text_however_often_they_repeat(name, values, is_text):
     table = pd.DataFrame({name: np.resize(values, 300), "x": A})
-    assert encode_table(table, None, 0).text_columns == [name] * is_text
+    assert text_columns(table) == [name] * is_text
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,26 @@ def test_a_tokenizer_without_a_limit_and_half_a_model_work(family, tmp_path):
     np.testing.assert_allclose(found[0], expected / expected.norm(), atol=1e-5)
 
 
+@pytest.mark.parametrize("whole", [True, False])
+def test_clip_embeds_texts_of_any_length_with_or_without_its_half_for_pictures(whole, tmp_path):
+    words = ["<|startoftext|>", "a</w>", "b</w>", "unused", "<|endoftext|>"]
+    tokenizer = transformers.CLIPTokenizer(vocab={word: at for at, word in enumerate(words)}, merges=[])
+    sizes = SIZES | {"vocab_size": 5, "bos_token_id": 0, "eos_token_id": 4, "pad_token_id": 4}
+    config = transformers.CLIPConfig(text_config=sizes, vision_config=SIZES | {"image_size": 32})
+    tokens = [tokenizer(text, return_tensors="pt") for text in TEXTS]
+    if whole:
+        model = transformers.CLIPModel(config).eval()
+        transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer).save_pretrained(tmp_path)
+        expected = torch.cat([model.get_text_features(**one).pooler_output for one in tokens])
+    else:
+        model = transformers.CLIPTextModel(config.text_config).eval()
+        tokenizer.save_pretrained(tmp_path)
+        expected = torch.cat([model(**one).last_hidden_state.mean(1) for one in tokens])
+    model.save_pretrained(tmp_path)
+    found = encoder(tmp_path).embed_texts([*TEXTS, "b " * 300])
+    np.testing.assert_allclose(found[:3], torch.nn.functional.normalize(expected.detach()), atol=1e-5)
+
+
 @pytest.mark.parametrize("side", ["DPRContextEncoder", "DPRQuestionEncoder"])
 def test_a_model_without_token_states_is_refused(side, tmp_path):
     saved(getattr(transformers, side)(transformers.DPRConfig(vocab_size=9, **SIZES)), tmp_path)

@@ -11,8 +11,8 @@ from PIL import Image
 
 from exgrad import ExgradError
 from exgrad.mislabel.corrections.apply import write_corrected_copy
-from exgrad.mislabel.files import read_data
-from exgrad.mislabel.files.options import ReadOptions
+from exgrad.mislabel.files import LabelledData
+from exgrad.mislabel.files.data_file import ReadOptions
 from tests.mislabel.files.test_readers import csv, read
 from tests.mislabel.problems import sentences, stripes
 
@@ -79,11 +79,20 @@ EXPORTS = {
         [[annotation({"taxonomy": [[n] for n in names]})] for names in labels]
     ),
     "studio.csv": lambda labels: csv(flat([choices(names, compact) for names in labels])),
+    "studio-spaced.csv": lambda labels: csv(
+        flat([choices(names, json.dumps) for names in labels]).rename(columns={"created_at": "history"})
+    ),
+    "completions.json": lambda labels: tasks(
+        [
+            [annotation({"choices": ["weather"]}, skipped=True), annotation({"choices": names})]
+            for names in labels
+        ]
+    ).replace('"annotations"', '"completions"'),
     "studio-min.json": lambda labels: json.dumps(
         flat([choices(names) for names in labels]).to_dict("records")
     ),
     "doccano.jsonl": lambda labels: lines(
-        {"text": t, "label": n, "Comments": []} for t, n in with_texts(labels)
+        {"id": TEXTS.index(t), "text": t, "label": n, "Comments": [t[::-1]]} for t, n in with_texts(labels)
     ),
     "doccano.csv": lambda labels: csv(
         pd.DataFrame({"text": TEXTS, "label": map("#".join, labels), "Comments": "[]"})
@@ -91,6 +100,10 @@ EXPORTS = {
     "spaces.csv": lambda labels: csv(pd.DataFrame({"text": TEXTS, "label": map(" ".join, labels)})),
     "prodigy.jsonl": lambda labels: lines(
         prodigy(t, accept=n, answer="accept") for t, n in with_texts(labels)
+    ),
+    "review.jsonl": lambda labels: lines(
+        prodigy(t, accept=n, answer="accept", sessions=[t[:4]], versions=[{"text": t, "accept": ["sport"]}])
+        for t, n in with_texts(labels)
     ),
     "cats.jsonl": lambda labels: lines(
         {"text": t, "label": {name: float(name in n) for name in ("money", "sport")}}
@@ -137,6 +150,29 @@ def test_several_annotations_of_a_task_are_votes_and_a_task_without_any_has_no_l
         read(tmp_path, "a.json", tasks(own), label="mood")
 
 
+def test_a_comment_is_no_question_and_a_comparison_is_a_class(tmp_path):
+    sides = [annotation({"selected": side}) for side in ["left", "right"] * 6]
+    for one in sides:
+        one["result"].append({"from_name": "remark", "type": "textarea", "value": {"text": ["hard"]}})
+    assert read(tmp_path, "a.json", tasks([[one] for one in sides])).labels.names == ["left", "right"]
+
+
+@pytest.mark.parametrize("write", [csv, lambda table: table.to_json(orient="records")])
+def test_a_task_without_an_annotation_is_no_empty_set_and_a_choice_may_have_a_comma(write, tmp_path):
+    table = flat([None, None, "fish, meat", *(choices(names, json.dumps) for names in SETS[3:])])
+    table["annotation_id"] = table["annotation_id"].where(table.index > 0)
+    data = read(tmp_path, "a.csv" if write is csv else "a.json", write(table), task="multilabel")
+    assert data.unlabelled_rows == [0] and data.labels.names == ["fish, meat", "money", "sport"]
+
+
+def test_most_lines_of_fasttext_may_lack_a_label_but_a_header_makes_a_table(tmp_path):
+    labelled = "".join(f"__label__{names[0]} {text} __comment__easy\n" for text, names in with_texts(CLASSES))
+    data = read(tmp_path, "a.txt", " not yet, sorry \n" * 20 + labelled, task="multilabel")
+    assert data.unlabelled_rows == list(range(20)) and data.examples.shown["text"].tolist() == TEXTS
+    table = "label, text\n" + "".join(f"__label__{names[0]}, {text}\n" for text, names in with_texts(CLASSES))
+    assert read(tmp_path, "a.txt", table).labels.names == ["__label__money", "__label__sport"]
+
+
 def test_ratings_are_numbers(tmp_path):
     content = tasks([[annotation({"rating": row % 5 + 1})] for row in range(12)])
     assert read(tmp_path, "a.json", content, task="regression").labels.values[:3].tolist() == [1, 2, 3]
@@ -149,6 +185,16 @@ def test_only_accepted_labels_count_unless_the_answer_is_the_label(tmp_path):
         assert read(tmp_path, "a.jsonl", lines(records), task=task).unlabelled_rows == [0, 1]
     data = read(tmp_path, "a.jsonl", lines(record | {"label": "SPORT"} for record in records))
     assert data.labels.names == ["accept", "reject"] and data.unlabelled_rows == [1]
+
+
+def test_an_answer_is_prodigys_only_beside_its_other_keys(tmp_path):
+    answers = ["accept", "reject"] * 6
+    data = read(tmp_path, "a.jsonl", lines(prodigy(text, answer=one) for text, one in with_texts(answers)))
+    assert data.labels.names == ["accept", "reject"]
+    other = lines(
+        {"text": text, "answer": one, "y": len(one + text) % 2} for text, one in with_texts(answers)
+    )
+    assert read(tmp_path, "a.jsonl", other, label="y").unlabelled_rows == []
 
 
 def png(pixels):
@@ -199,10 +245,10 @@ def hub(tmp_path):
 
 
 def test_an_image_folder_has_its_metadatas_labels_and_is_corrected_there(hub, tmp_path):
-    data = read_data(hub, ReadOptions())
+    data = LabelledData(hub, ReadOptions())
     assert data.labels.values.tolist() == [0, 1] * 8 and data.splits == ["test"] * 4 + ["train"] * 12
     write_corrected_copy(hub, ReadOptions(), decide(tmp_path, "1,1,drop,", "4,0,relabel,1"), tmp_path)
-    copy = read_data(tmp_path / "data.corrected", ReadOptions())
+    copy = LabelledData(tmp_path / "data.corrected", ReadOptions())
     assert (
         copy.labels.values[:5].tolist() == [0, 0, 1, 1, 1] and copy.paths == data.paths[:1] + data.paths[2:]
     )
@@ -211,13 +257,13 @@ def test_an_image_folder_has_its_metadatas_labels_and_is_corrected_there(hub, tm
 
 def test_splits_without_labels_are_never_classes(hub):
     (hub / "test/metadata.csv").write_text("file_name,caption\n0.png,stripes\n")
-    assert len(read_data(hub, ReadOptions()).rows) == 12
+    assert len(LabelledData(hub, ReadOptions()).rows) == 12
     (hub / "train/metadata.csv").unlink()
     with pytest.raises(ExgradError, match="no column 'label'"):
-        read_data(hub, ReadOptions())
+        LabelledData(hub, ReadOptions())
     (hub / "test/metadata.csv").unlink()
     with pytest.raises(ExgradError, match="splits and not classes"):
-        read_data(hub, ReadOptions())
+        LabelledData(hub, ReadOptions())
 
 
 def test_a_class_label_of_minus_one_is_none_also_in_shards(tmp_path):
@@ -226,5 +272,33 @@ def test_a_class_label_of_minus_one_is_none_also_in_shards(tmp_path):
     for split, labels in {"test": [-1] * 12, "train": [0, 1] * 6}.items():
         table = arrow.table({"text": TEXTS, "label": labels}, metadata={"huggingface": json.dumps(about)})
         parquet.write_table(table, tmp_path / f"{split}-00000-of-00001.parquet")
-    data = read_data(tmp_path, ReadOptions())
+    data = LabelledData(tmp_path, ReadOptions())
     assert data.labels.names == ["0", "1"] and data.unlabelled_rows == list(range(12))
+
+
+@pytest.mark.parametrize(
+    "name", ["data/{}-00000-of-00001-9a1f.parquet", "{}.parquet", "default/{}/0000.parquet"]
+)
+def test_shards_are_one_table_and_are_corrected_where_the_row_lies(name, tmp_path):
+    table = pd.DataFrame({"text": TEXTS, "label": [0, 1] * 6})
+    for split in ("test", "train"):
+        (tmp_path / "hub" / name.format(split)).parent.mkdir(parents=True, exist_ok=True)
+        table.to_parquet(tmp_path / "hub" / name.format(split))
+    assert LabelledData(tmp_path / "hub", ReadOptions()).splits == ["test"] * 12 + ["train"] * 12
+    write_corrected_copy(
+        tmp_path / "hub", ReadOptions(), decide(tmp_path, "12,0,relabel,1", "14,0,drop,"), tmp_path
+    )
+    test, train = (
+        pd.read_parquet(tmp_path / "hub.corrected" / name.format(split)) for split in ("test", "train")
+    )
+    assert test.equals(table) and train["label"].tolist() == [1, 1, 1, *[0, 1] * 4]
+
+
+def test_the_subsets_of_a_hub_are_not_joined(tmp_path):
+    for subset in ("cola", "sst2"):
+        (tmp_path / subset).mkdir()
+        pd.DataFrame({"text": TEXTS, "label": [0, 1] * 6}).to_parquet(
+            tmp_path / subset / "train-00000-of-00001.parquet"
+        )
+    with pytest.raises(ExgradError, match="several data sets, in 'cola', 'sst2'"):
+        LabelledData(tmp_path, ReadOptions())

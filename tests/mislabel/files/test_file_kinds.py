@@ -11,11 +11,12 @@ import torch
 from PIL import Image
 
 from exgrad import ExgradError
-from exgrad.mislabel.files import open_table, read_data
-from exgrad.mislabel.files.options import ReadOptions
+from exgrad.mislabel.files import LabelledData
+from exgrad.mislabel.files.data_file import Edits, ReadOptions
+from exgrad.mislabel.files.opening import open_file
 from exgrad.mislabel.files.probabilities import read_probabilities
-from exgrad.mislabel.files.text_file import read_text
-from tests.mislabel.files.test_readers import csv, npz, read, workbook
+from exgrad.mislabel.files.text_file import TextFile
+from tests.mislabel.files.test_readers import cells_of, csv, npz, read, workbook
 from tests.mislabel.problems import blobs, sentences, stripes
 
 
@@ -88,10 +89,11 @@ ARFF = """% A comment
 
 def test_arff_has_quotes_gaps_dates_and_sparse_rows(tmp_path):
     (tmp_path / "a.arff").write_bytes(ARFF.replace("\n", "\r\n").encode("utf-8-sig"))
-    file = open_table(tmp_path / "a.arff", ReadOptions())
-    assert file.labels == ["cat", "big dog", "big dog"] and file.lines == [9, 11, 12]
-    assert file.features["body weight"].tolist() == [1.5, None, 3]
-    assert file.features["note"].tolist() == ["it's, well", "plain", "sparse"]
+    labels, inputs = cells_of(tmp_path / "a.arff")
+    assert labels == ["cat", "big dog", "big dog"]
+    assert open_file(tmp_path / "a.arff", ReadOptions()).lines == [9, 11, 12]
+    assert inputs["body weight"].tolist() == [1.5, None, 3]
+    assert inputs["note"].tolist() == ["it's, well", "plain", "sparse"]
     with pytest.raises(ExgradError, match="line 13"):
         read(tmp_path, "a.arff", ARFF + "1,x,2024-01-01,owl\n")
 
@@ -99,8 +101,8 @@ def test_arff_has_quotes_gaps_dates_and_sparse_rows(tmp_path):
 def test_arff_may_have_tabs_and_fractions_in_an_integer(tmp_path):
     header = "@relation r\n@attribute x integer\n@attribute note string\n@attribute class {a,b}\n@data\n"
     (tmp_path / "a.arff").write_text(header + "0.25\t'a\tb'\ta\n3,\tc\t,\tb\n")
-    file = open_table(tmp_path / "a.arff", ReadOptions())
-    assert file.features.to_numpy().tolist() == [[0.25, "a\tb"], [3, "c"]] and file.labels == ["a", "b"]
+    labels, inputs = cells_of(tmp_path / "a.arff")
+    assert inputs.to_numpy().tolist() == [[0.25, "a\tb"], [3, "c"]] and labels == ["a", "b"]
 
 
 def test_a_spreadsheets_errors_are_missing_numbers(last, tmp_path):
@@ -119,8 +121,9 @@ def test_a_spreadsheets_errors_are_missing_numbers(last, tmp_path):
 def test_text_comes_back_as_the_same_bytes(cell, encoding, tmp_path):
     text = "x,label\r\n" + f"{cell},1\r\n" * 12
     (tmp_path / "a.csv").write_bytes(text.encode(encoding))
-    file = read_text(tmp_path / "a.csv", None)
-    assert file.text == text and file.encode(text) == text.encode(encoding)
+    file = TextFile(tmp_path / "a.csv", None)
+    file.write([], None, tmp_path / "b.csv", Edits([], frozenset(), []))
+    assert file.text == text and (tmp_path / "b.csv").read_bytes() == text.encode(encoding)
     assert bool(file.notes) == (encoding == "cp1252")
 
 
@@ -139,7 +142,7 @@ def pictures(tmp_path):
 def test_a_table_of_paths_gives_what_the_folder_gives(spelling, pictures, tmp_path):
     paths = pictures["file"].map(spelling.replace("ROOT", str(tmp_path)).format)
     data = read(tmp_path, "a.csv", csv(pictures.assign(file=paths, id=range(12))))
-    assert_same(data, read_data(tmp_path / "images", ReadOptions()))
+    assert_same(data, LabelledData(tmp_path / "images", ReadOptions()))
     assert data.paths == paths.tolist()
 
 
@@ -153,7 +156,7 @@ def test_parquet_may_hold_pictures_as_hugging_face_stores_them(form, pictures, t
         for path in pictures["file"]
     ]
     data = read(tmp_path, "a.parquet", pictures.assign(file=cells).to_parquet())
-    assert_same(data, read_data(tmp_path / "images", ReadOptions()))
+    assert_same(data, LabelledData(tmp_path / "images", ReadOptions()))
 
 
 def test_other_columns_count_beside_the_pictures_and_a_split_column_is_no_feature(pictures, tmp_path):
@@ -177,10 +180,10 @@ def test_pictures_that_are_not_there_are_named(pictures, tmp_path):
 def test_sixteen_bits_keep_a_pictures_contrast_against_the_others(deep, factor, pictures, tmp_path):
     paths = [tmp_path / "images" / path for path in pictures["file"]]
     Image.open(paths[0]).point(lambda value: value // 3).save(paths[0])
-    expected = read_data(tmp_path / "images", ReadOptions()).examples._pixels
+    expected = LabelledData(tmp_path / "images", ReadOptions()).examples._pixels
     for path in paths[deep]:
         Image.fromarray(np.asarray(Image.open(path)).astype(np.uint16) * factor).save(path)
-    found = read_data(tmp_path / "images", ReadOptions()).examples._pixels
+    found = LabelledData(tmp_path / "images", ReadOptions()).examples._pixels
     np.testing.assert_allclose(found / found.max(), expected / expected.max(), atol=0.015)
 
 
@@ -200,15 +203,15 @@ def colour_png(values):
 
 def test_sixteen_bits_of_colour_are_read_or_refused_but_never_black(pictures, tmp_path):
     folder = tmp_path / "images"
-    expected = read_data(folder, ReadOptions())
+    expected = LabelledData(folder, ReadOptions())
     originals = {path: np.asarray(Image.open(path)).astype(int) for path in folder.glob("*/*")}
     for path, values in originals.items():
         path.write_bytes(colour_png(257 * values))
-    assert_same(read_data(folder, ReadOptions()), expected)
+    assert_same(LabelledData(folder, ReadOptions()), expected)
     for path, values in originals.items():
         path.write_bytes(colour_png(4 * values))
     with pytest.raises(ExgradError, match="16 bits"):
-        read_data(folder, ReadOptions())
+        LabelledData(folder, ReadOptions())
 
 
 def test_each_row_shows_its_split_and_copies_across_splits_are_reported(exgrad, tmp_path):

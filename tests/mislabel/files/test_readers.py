@@ -14,9 +14,10 @@ from PIL import Image
 
 from exgrad import ExgradError
 from exgrad.mislabel.features.examples import as_examples
-from exgrad.mislabel.files import open_table, read_data
+from exgrad.mislabel.files import LabelledData
 from exgrad.mislabel.files.cells import interpret
-from exgrad.mislabel.files.options import ReadOptions
+from exgrad.mislabel.files.data_file import ReadOptions
+from exgrad.mislabel.files.dataset import Dataset
 from tests.mislabel.problems import stripes
 
 
@@ -48,7 +49,13 @@ def german(number):
 
 def read(folder, name, content, **options):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_data(folder / name, ReadOptions(**options))
+    return LabelledData(folder / name, ReadOptions(**options))
+
+
+def cells_of(path):
+    """The labels as text, and the other columns as they are stored."""
+    data = Dataset(path, ReadOptions())
+    return data.answers["text"].tolist(), data.inputs
 
 
 FORMS = {
@@ -113,16 +120,56 @@ def test_every_form_gives_the_tables_own_values(name, table, tmp_path):
     ],
 )
 def test_cells_are_read_as_people_write_them(cells, expected):
-    values, _ = interpret(pd.DataFrame({"x": cells}), None, ";")
+    values = interpret(pd.DataFrame({"x": cells}), None, ";", [])
     np.testing.assert_array_equal(values["x"], expected)
 
 
 def test_an_ambiguous_number_needs_the_decimal_mark():
     cells = pd.DataFrame({"x": ["1,234", "999"]})
     with pytest.raises(ExgradError, match=r"'1,234' may be 1234 or 1\.234.*--decimal"):
-        interpret(cells, None, ";")
-    assert interpret(cells, ",", ";")[0]["x"].tolist() == [1.234, 999]
-    assert interpret(cells.assign(y=["0.5", "2"]), None, ";")[0]["x"].tolist() == [1234, 999]
+        interpret(cells, None, ";", [])
+    assert interpret(cells, ",", ";", [])["x"].tolist() == [1.234, 999]
+    assert interpret(cells.assign(y=["0.5", "2"]), None, ";", [])["x"].tolist() == [1234, 999]
+
+
+def prices(spell="{}".format, **more):
+    return pd.DataFrame(
+        {"size": np.arange(20) % 7, "label": [spell(36159 + 811 * n) for n in range(20)], **more}
+    )
+
+
+def test_numeric_labels_have_the_files_decimal_mark_or_need_one(tmp_path):
+    content = csv(prices(german, depth=["1,5", "2,25"] * 10), sep=";")
+    assert read(tmp_path, "a.csv", content, task="regression").labels.values[0] == 36159
+    with pytest.raises(ExgradError, match=r"'36\.159' may be 36\.159 or 36159.*--decimal"):
+        read(tmp_path, "a.csv", csv(prices(german), sep=";"), task="regression")
+    assert read(tmp_path, "a.csv", csv(prices(german)), task="regression").labels.values[0] == 36.159
+    content = csv(prices("{:,}".format, depth=0.5, rooms=["1,2", "2,3"] * 10))
+    assert read(tmp_path, "a.csv", content, task="regression").labels.values[0] == 36159
+
+
+def test_a_point_that_comes_late_among_whole_numbers_is_not_taken_for_a_decimal_one(tmp_path):
+    content = "visits,label\n" + "950,a\n12,b\n" * 40 + "36.159,a\n"
+    with pytest.raises(ExgradError, match="'visits' is ambiguous"):
+        read(tmp_path, "a.csv", content)
+    assert read(tmp_path, "a.csv", content, decimal=",").examples._used["visits"].max() == 36159
+
+
+@pytest.mark.parametrize("name", ["plain.csv", "plain.xlsx"])
+@pytest.mark.parametrize("task", ["regression", "multilabel"])
+def test_totals_are_no_examples_but_a_category_of_that_name_is(name, task, tmp_path):
+    table = prices(int, kind=["part", "whole"] * 10)
+    totals = pd.DataFrame({"size": ["Total:", "Average"], "label": [877270, 43863.5]})
+    data = read(tmp_path, name, FORMS[name](pd.concat([table, totals])), task=task)
+    assert data.unlabelled_rows == [20, 21]
+    assert (
+        "'total:'" in " ".join(data.notes) and data.examples._used["size"].tolist() == table["size"].tolist()
+    )
+    assert read(tmp_path, name, FORMS[name](table.replace("whole", "total")), task=task).unlabelled_rows == []
+
+
+def test_a_repeated_header_is_no_empty_set_of_labels(table, tmp_path):
+    assert read(tmp_path, "a.csv", csv(table) + csv(table), task="multilabel").unlabelled_rows == [90]
 
 
 def test_doubtful_labels_and_cells_are_pointed_out(table, tmp_path):
@@ -137,8 +184,8 @@ def test_doubtful_labels_and_cells_are_pointed_out(table, tmp_path):
 
 def test_quotes_in_a_tsv_may_be_mere_text(tmp_path):
     (tmp_path / "a.tsv").write_text('text\tlabel\n"open\ta\nshut" it\tb\n')
-    file = open_table(tmp_path / "a.tsv", ReadOptions())
-    assert file.features["text"].tolist() == ['"open', 'shut" it'] and file.labels == ["a", "b"]
+    labels, inputs = cells_of(tmp_path / "a.tsv")
+    assert inputs["text"].tolist() == ['"open', 'shut" it'] and labels == ["a", "b"]
 
 
 def test_whole_numbers_with_a_gap_stay_whole_labels(table, tmp_path):
@@ -165,6 +212,7 @@ BAD = {
     "two-delimiters.csv": (lambda t: "a;label;b,label,c\n" + "1;x;2,y,3\n" * 20, "ambiguous.*--delimiter"),
     "long-row.csv": (lambda t: csv(t) + "1,NA,2,3,Paris,France\n", "Line 92 .* 6 values"),
     "open-quote.csv": (lambda t: 'x,label\n1,a\n"2,b\n3,a\n', "line 3 .* does not close"),
+    "apostrophe.csv": (lambda t: "x,label\nit's,a\n\"2,b\n3,a\n", "line 3 .* does not close"),
     "empty.csv": (lambda t: "", "no rows"),
     "header.csv": (lambda t: "x,label\n", "no rows"),
     "binary.csv": (lambda t: t.to_parquet(), "not text"),
@@ -175,7 +223,10 @@ BAD = {
     "text.xlsx": (csv, "cannot be read as a workbook"),
     "two-sheets.xlsx": (lambda t: workbook({"a": t, "b": t}), "ambiguous.*--sheet"),
     "table.pkl": (lambda t: b"", "Pickles are never loaded"),
-    "objects.npz": (lambda t: npz(X=np.zeros(90), y=t["label"].to_numpy(object)), "pickle"),
+    "objects.npz": (
+        lambda t: npz(X=np.zeros(90), y=t["label"].to_numpy(object)),
+        "allow_pickle.*never loaded",
+    ),
     "other-names.npz": (lambda t: npz(a=[1], b=[2]), "no array 'X'.*'a', 'b'"),
     "lengths.npz": (lambda t: npz(X=np.zeros((4, 2)), y=[1, 2]), "one label per row"),
     "text.npz": (csv, "cannot be read as an .npz"),
@@ -224,7 +275,7 @@ def images(tmp_path):
 
 
 def test_images_give_the_same_in_any_mode_and_orientation(images):
-    expected = read_data(images, ReadOptions()).examples.features(None, 0)
+    expected = LabelledData(images, ReadOptions()).examples.features(None, 0)
     turned = Image.Exif()
     turned[0x0112] = 6
     paths = sorted(images.glob("down/*"))
@@ -235,7 +286,7 @@ def test_images_give_the_same_in_any_mode_and_orientation(images):
         (images / litter).write_text("x")
     (images / "level/again").symlink_to(images)
     Image.new("L", (9, 9)).save(images / "loose.png")
-    data = read_data(images, ReadOptions())
+    data = LabelledData(images, ReadOptions())
     assert torch.equal(data.examples.features(None, 0), expected)
     assert data.paths[:2] == ["down/00.png", "down/02.png"] and data.unlabelled_rows == [12]
     assert data.notes[0] == "Left out because they are not images of a known type: 'notes.txt'."
@@ -245,7 +296,7 @@ def test_an_unreadable_image_is_named(images):
     path = images / "level/03.png"
     path.write_bytes(path.read_bytes()[:90])
     with pytest.raises(ExgradError, match=r"03\.png cannot be read as an image"):
-        read_data(images, ReadOptions())
+        LabelledData(images, ReadOptions())
 
 
 def test_splits_are_not_taken_for_classes(images):
@@ -253,7 +304,7 @@ def test_splits_are_not_taken_for_classes(images):
     for name in ("down", "level"):
         (images / name).rename(images / "train" / name)
     shutil.copytree(images / "train/down", images / "test/down")
-    data = read_data(images, ReadOptions())
+    data = LabelledData(images, ReadOptions())
     assert data.labels.names == ["down", "level"] and data.splits == ["test"] * 6 + ["train"] * 12
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from exgrad import ExgradError
 from exgrad.mislabel.corrections.apply import write_corrected_copy
-from exgrad.mislabel.files import read_data
-from exgrad.mislabel.files.options import ReadOptions
+from exgrad.mislabel.files import LabelledData
+from exgrad.mislabel.files.data_file import ReadOptions
 from tests.mislabel.files.test_exports import TEXTS, annotation, tasks
 from tests.mislabel.files.test_readers import csv, json_lines, read, workbook
 
@@ -76,7 +76,7 @@ def test_every_form_gives_the_votes_and_a_decision_sets_all_votes_of_its_item(na
     decisions.write_text("\n".join(["row,label,decision,new_label,fingerprint", *made]))
     write_corrected_copy(tmp_path / name, ReadOptions(**options), decisions, copy)
     expected = np.vstack([[1, 1, 1], [0, np.nan, 0], VOTES[3:]])
-    np.testing.assert_array_equal(as_matrix(read_data(copy, ReadOptions(**options))), expected)
+    np.testing.assert_array_equal(as_matrix(LabelledData(copy, ReadOptions(**options))), expected)
 
     read(tmp_path, name, write(np.vstack([[0, 1, 1], VOTES[1:]])), **options)
     with pytest.raises(ExgradError, match="have changed"):
@@ -121,11 +121,11 @@ def test_a_file_that_looks_like_votes_gets_a_note(table, label, hint, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"annotator": "rater"}, "--annotator names 'rater'.*'worker'"),
+        ({"annotator": "rater"}, "no column 'rater'.*'worker'.*--annotator"),
         ({"item": "task"}, "--annotator COLUMN"),
         ({"annotator": "worker", "task": "regression"}, "only if they are classes"),
         ({"annotator": "worker", "item": "task", "ignore": ("text",)}, "no column is left"),
-        ({"label": "label,nobody"}, "--label names 'nobody'"),
+        ({"label": "label,nobody"}, "no column 'nobody'.*--label"),
     ],
 )
 def test_bad_options_are_named(options, message, tmp_path):

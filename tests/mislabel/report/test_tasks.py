@@ -8,6 +8,7 @@ from PIL import Image
 from torch import nn
 
 from exgrad.mislabel import MislabelDetector, Tracker
+from exgrad.mislabel.files.cells import TextColumn
 from exgrad.mislabel.files.number_style import NumberStyle
 from exgrad.mislabel.spot_check import stratified_rate
 from tests.mislabel.problems import blobs, lopsided, sentences, stripes
@@ -80,7 +81,7 @@ TYPED = {
 def test_numbers_are_read_and_shown_as_the_column_spells_them(reader, folder):
     reader.open(folder)
     for cell, typed in TYPED.items():
-        style = NumberStyle.of([cell], None, None)
+        style = NumberStyle.of([cell], TextColumn(pd.Series([cell]), []).numbers(None, None), None)
         reader.run(
             "Object.assign(numberStyle, arguments[0]); Object.assign(labelKind, LABEL_KINDS.number)",
             style._asdict(),

@@ -1,35 +1,36 @@
-"""fastText's lines, in which the words that begin with __label__ are the labels."""
+"""fastText's lines, in which the words that begin with __label__ are the labels, wherever they stand."""
 
 import re
-from itertools import accumulate
+from functools import partial
 
 import pandas as pd
 
-from exgrad.mislabel.files.table import TableFile, split_off_labels
-from exgrad.mislabel.files.text_file import TextFile
+from exgrad.mislabel.files.data_file import DataFile
+from exgrad.mislabel.files.text_file import TextFile, replaced
 
-LABEL = re.compile(r"(?<!\S)__label__(\S+)")
+_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
 _COMMENTS = re.compile(r"\s__comment__.*", re.DOTALL)  # doccano appends these
+_HEADER = re.compile(r"^\S.*[,;\t|].*[\r\n]", re.MULTILINE)  # doccano's unlabelled lines begin with a space
 
 
-def is_fasttext(file: TextFile) -> bool:
-    lines = [line for line in file.text[:100_000].splitlines() if line.strip()][:50]
-    marked = [bool(LABEL.search(line)) for line in lines]
-    is_header = bool(lines) and not marked[0] and bool(re.search(r"[,;\t|]\S", lines[0]))
-    return 2 * sum(marked) > len(lines) and not is_header
+def is_fasttext(text: str) -> bool:
+    """A table may have such labels too, but below a header."""
+    first = _LABEL.search(text, 0, 100_000)
+    return first is not None and not _HEADER.search(text, 0, first.start())
 
 
-def read_fasttext(file: TextFile) -> TableFile:
-    lines = list(file.lines())
-    places = [place for place, line in enumerate(lines) if line.strip()]
-    offsets = [0, *accumulate(map(len, lines))]
-    rows = [(LABEL.findall(lines[at]), LABEL.sub("", _COMMENTS.sub("", lines[at])).strip()) for at in places]
-    return split_off_labels(
-        "fasttext",
-        pd.DataFrame(rows, columns=["label", "text"], dtype=object),
-        0,
-        file.notes,
-        lines=[place + 1 for place in places],
-        file=file,
-        spans=[(offsets[place], offsets[place + 1]) for place in places],
-    )
+def read_fasttext(file: TextFile) -> DataFile:
+    lines = {place: _COMMENTS.sub("", line) for place, line in enumerate(file.lines()) if line.strip()}
+    labels = [sorted(set(_LABEL.findall(line))) for line in lines.values()]
+    table = pd.DataFrame({"label": labels, "text": [_LABEL.sub("", line).strip() for line in lines.values()]})
+    write = partial(file.write, [(file.starts[place], file.starts[place + 1]) for place in lines], _relabel)
+    void = {row for row, names in enumerate(labels) if not names}  # as fastText skips them
+    return DataFile(table, ["label"], write, file.notes, [place + 1 for place in lines], void)
+
+
+def _relabel(record: str, _: str, names: list[str]) -> str:
+    found = list(_LABEL.finditer(record))
+    for old in found[:0:-1]:
+        record = replaced(record, (old.start() - 1, old.end()), "")
+    new = " ".join(f"__label__{name}" for name in names)
+    return replaced(record, found[0].span(), new) if found else f"{new} {record}"

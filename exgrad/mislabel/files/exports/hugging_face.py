@@ -2,53 +2,81 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
-from exgrad.mislabel.files.splits import are_splits
-from exgrad.mislabel.files.table import MissingLabels, TableFile
+from exgrad.errors import ExgradError
+from exgrad.mislabel.files.data_file import DataFile, Edits
+from exgrad.mislabel.files.folder import copying
+from exgrad.mislabel.files.names import MissingName, are_splits
+from exgrad.mislabel.findings import some
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-_SHARD = re.compile(r"\w+-\d{5}-of-\d{5}.*\.parquet")
+_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
 
-def table_parts(folder: Path) -> list[Path]:
-    files = sorted(file for depth in ("*", "*/*", "*/*/*") for file in folder.glob(depth))
-    files = [file for file in files if not any(part[0] in "._" for part in file.relative_to(folder).parts)]
-    return [file for file in files if file.name in _METADATA or _SHARD.fullmatch(file.name)]
+def _split(file: Path) -> str:
+    """As in train-00000-of-00002.parquet, train.parquet or train/0000.parquet."""
+    shard = _SHARD.match(file.name)
+    names = [name for name in (*file.parent.parts, file.stem) if are_splits([name])]
+    return shard[1] if shard else "".join(names[-1:])
 
 
-def join_parts(folder: Path, read: Callable[[Path], TableFile]) -> TableFile:
+def table_parts(folder: Path, files: list[Path]) -> list[Path]:
+    """Those of `files`, which count from `folder`, that hold its table."""
+    metadata = [file for file in files if file.name in _METADATA]
+    shards = [file for file in files if file.suffix == ".parquet" and _split(file) and not metadata]
+    subsets = {Path(*(name for name in file.parent.parts if not are_splits([name]))) for file in shards}
+    if len(subsets) > 1:
+        names = some(sorted(subset.as_posix() for subset in subsets))
+        raise ExgradError(f"{folder} holds several data sets, in {names}. Pass the folder of one.")
+    return metadata or shards
+
+
+def join_parts(folder: Path, files: list[Path], read: Callable[[Path], DataFile]) -> DataFile:
     """One table of all parts that have labels, with paths that count from `folder`."""
     parts, errors = {}, []
-    for file in table_parts(folder):
+    for file in files:
         try:
-            parts[file] = read(file)
-        except MissingLabels as error:  # as in many a test split
+            parts[file] = read(folder / file)
+        except MissingName as error:  # as in many a test split
             errors.append(error)
     if not parts:
         raise errors[0]
-    frames, votes, unlabelled, start = [], [], set(), 0
-    for file, part in parts.items():
-        frame, within = part.features.copy(), file.relative_to(folder)
-        for name in frame.filter(regex="(^|_)file_name$"):
-            frame[name] = [cell and (within.parent / str(cell).strip()).as_posix() for cell in frame[name]]
-        names = [name for name in (*within.parent.parts, file.name.split("-")[0]) if are_splits([name])]
-        frames.append(
-            frame.assign(split=names[-1]) if names and len(parts) > 1 and "split" not in frame else frame
-        )
-        votes += [vote._replace(row=start + vote.row) for vote in part.votes]
-        unlabelled |= {start + row for row in part.unlabelled}
-        start += len(frame)
-    notes = [note for part in parts.values() for note in part.notes]
-    return next(iter(parts.values()))._replace(
-        features=pd.concat(frames, ignore_index=True),
-        label_values=[value for part in parts.values() for value in part.label_values],
-        labels=[label for part in parts.values() for label in part.labels],
-        notes=[*dict.fromkeys(notes), *(f"Left out: {error}" for error in errors)],
+    start = 0
+    for file, part in parts.items():  # rows are counted on from one part to the next
+        part.inputs.index += start
+        part.answers["row"] += start
+        part.void = {start + row for row in part.void}
+        start += len(part.inputs)
+        for name, cells in part.inputs.filter(regex="(^|_)file_name$").items():
+            part.inputs[name] = [cell and (file.parent / str(cell).strip()).as_posix() for cell in cells]
+    notes = [*dict.fromkeys(note for part in parts.values() for note in part.notes)]
+    splits = [_split(file) for file, part in parts.items() for _ in part.inputs.index]
+    return replace(
+        next(iter(parts.values())),
+        inputs=pd.concat([part.inputs for part in parts.values()]),
+        answers=pd.concat([part.answers for part in parts.values()], ignore_index=True),
+        write=partial(_write, folder, parts),
+        notes=notes + [f"Left out: {error}" for error in errors],
         lines=None,
-        votes=votes,
-        unlabelled=frozenset(unlabelled),
-        parts=tuple(parts.items()),
+        void={row for part in parts.values() for row in part.void},
+        splits=splits if len(set(splits)) > 1 else None,
     )
+
+
+def _write(folder: Path, parts: dict[Path, DataFile], target: Path, edits: Edits) -> None:
+    """A dropped row takes its picture along, unless another row names it too."""
+    pictures = pd.concat([part.inputs.get("file_name", pd.Series()) for part in parts.values()]).dropna()
+    is_dropped = pictures.index.isin(list(edits.dropped))
+    gone = set(pictures[is_dropped]) - set(pictures[~is_dropped])
+    with copying(folder, target, {folder / name for name in (*gone, *parts)}) as draft:
+        for file, part in parts.items():
+            rows = part.inputs.index
+            cells = [(row - rows[0], column, value) for row, column, value in edits.cells if row in rows]
+            dropped = frozenset(row - rows[0] for row in edits.dropped if row in rows)
+            (draft / file).parent.mkdir(parents=True, exist_ok=True)
+            part.write(draft / file, Edits(cells, dropped, edits.notes))

@@ -2,19 +2,21 @@
 
 import pandas as pd
 
+from exgrad.mislabel.files.names import fold
+
 _ANSWERS = ["accept", "reject", "ignore"]
 
 
 def is_export(table: pd.DataFrame) -> bool:
-    return "answer" in table and bool(table["answer"].isin(_ANSWERS).any())
+    """In other data, an answer may be "accept" too. Prodigy hashes its tasks, or has at least a label to accept."""
+    if "answer" not in table or {"_input_hash", "accept", "label"}.isdisjoint(table):
+        return False
+    return "_input_hash" in table or bool(table["answer"].dropna().map(fold).isin(_ANSWERS).all())
 
 
-def label_column(table: pd.DataFrame) -> str:
-    """Where every task asks about the same label, the answer is the class."""
-    if "accept" in table:
-        return "accept"
-    return "answer" if "label" in table and table["label"].astype(str).nunique() == 1 else "label"
-
-
-def without_label(table: pd.DataFrame, label: str) -> frozenset[int]:
-    return frozenset(table.index[~table["answer"].isin(_ANSWERS[: 2 if label == "answer" else 1])])
+def read_answers(table: pd.DataFrame, label: str | None) -> tuple[str, set[int]]:
+    """The labels' column, and the rows that it is void for. If all tasks ask the same, the answer is the class."""
+    asks_the_same = table["label"].map(str).nunique() == 1 if "label" in table else "spans" not in table
+    label = label or ("accept" if "accept" in table else "answer" if asks_the_same else "label")
+    counted = _ANSWERS[:2] if fold(label) == "answer" else _ANSWERS[:1]
+    return label, set(table.index[~table["answer"].map(fold).isin(counted)])
