@@ -8,11 +8,11 @@ from exgrad.data import Group, Loss
 from exgrad.data.layers import Layers
 from exgrad.influence.ekfac import EKFAC
 
-Curvature = Literal["ekfac"] | EKFAC | None
+CurvatureChoice = Literal["ekfac"] | EKFAC | None
 
 
 class Options(NamedTuple):
-    curvature: Curvature
+    curvature: CurvatureChoice
     damping: float | None
     normalize: bool
     layers: Layers

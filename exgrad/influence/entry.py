@@ -16,7 +16,7 @@ from exgrad.data.replicas import one_model
 from exgrad.data.sources import fingerprint
 from exgrad.errors import ExgradError
 from exgrad.flat import FlatSpace
-from exgrad.influence.blocks import Curvature, Options, ScoreBlock
+from exgrad.influence.blocks import CurvatureChoice, Options, ScoreBlock
 from exgrad.influence.ekfac import EKFAC
 from exgrad.influence.exact import exact_blocks
 from exgrad.influence.sketched import sketched_blocks
@@ -28,7 +28,7 @@ def scores(
     train: Data | GradientStore,
     queries: Data,
     *,
-    curvature: Curvature = "ekfac",
+    curvature: CurvatureChoice = "ekfac",
     damping: float | None = None,
     normalize: bool = False,
     layers: Layers = None,
@@ -78,7 +78,7 @@ def top(
     *,
     k: int = 10,
     largest: bool = True,
-    curvature: Curvature = "ekfac",
+    curvature: CurvatureChoice = "ekfac",
     damping: float | None = None,
     normalize: bool = False,
     layers: Layers = None,

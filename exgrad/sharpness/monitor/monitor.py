@@ -22,7 +22,7 @@ from exgrad.sharpness.monitor.panel import draw
 from exgrad.sharpness.monitor.readings import Readings
 from exgrad.sharpness.monitor.statistics import RunningNoise
 from exgrad.sharpness.monitor.step import Call, Step
-from exgrad.sharpness.monitor.step_ends import GradientLife, fingerprint, follow_optimizers
+from exgrad.sharpness.monitor.step_ends import GradientLife, follow_optimizers, weight_norms
 from exgrad.streaming import Shards
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Monitor:
         self._step: Step | None = None  # the measured one that is under way
         self._call: Call | None = None  # its last batch, until that is added
         self._gradient: GradientLife | None = None  # since the last batch of any step that is under way
-        self._weights: list[float] = []  # their fingerprint at that batch
+        self._weights: list[float] = []  # their norms at that batch
 
     @property
     @eager
@@ -141,7 +141,7 @@ class Monitor:
         """All that a resumed run needs. Like ``.grad``, a step that is half accumulated is left out."""
         self._catch_up_alone()
         noise = copy.copy(self._noise)
-        noise.move_to([] if self._is_sharded else fingerprint(self._trainable().values()))
+        noise.move_to([] if self._is_sharded else weight_norms(self._trainable().values()))
         return {
             "format_version": FORMAT_VERSION,
             "calls": self._calls,
@@ -178,7 +178,7 @@ class Monitor:
             trainable = self._trainable()
             shards = Shards([*trainable.values()])
             self._ranks, self._is_sharded = Ranks(shards.group if shards else self._group), bool(shards)
-            self._weights = fingerprint(trainable.values())
+            self._weights = weight_norms(trainable.values())
             follow_optimizers(self, Monitor._at_optimizer)
         if is_measured:
             step = self._step or Step(number)
@@ -292,7 +292,7 @@ class Monitor:
         # An embedding with max_norm changes in every forward pass.
         embeddings = (module for module in self._model.modules() if isinstance(module, _EMBEDDINGS))
         restless = {id(module.weight) for module in embeddings if module.max_norm}
-        pairs = zip_longest(trainable, fingerprint(trainable), self._weights)
+        pairs = zip_longest(trainable, weight_norms(trainable), self._weights)
         return any(now != before and id(parameter) not in restless for parameter, now, before in pairs)
 
     def _trainable(self) -> dict[str, Tensor]:

@@ -59,7 +59,7 @@ class RunningNoise:
         self._start_pool([])
 
     def _start_pool(self, weights: list[float]) -> None:
-        self._weights = weights  # their fingerprint
+        self._weights = weights  # their norms
         self._count = 0
         self._total: dict[str, Tensor] = {}  # Σ g_i
         self._squares: Floats = np.zeros(len(self._names))  # Σ ‖g_i‖², for each parameter

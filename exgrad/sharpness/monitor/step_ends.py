@@ -46,8 +46,8 @@ class GradientLife:
         return self._parameter.grad is None or bool(self._was_nonzero and not self._parameter.grad.any())
 
 
-def fingerprint(parameters: Iterable[Tensor]) -> list[float]:
-    """It tells whether the weights have moved. Version counters miss fused steps and writes through ``.data``."""
+def weight_norms(parameters: Iterable[Tensor]) -> list[float]:
+    """They tell whether the weights have moved. Version counters miss fused steps and writes through ``.data``."""
     tensors = [(p.to_local() if hasattr(p, "to_local") else p).detach() for p in parameters]
     dtype = torch.float32 if all(tensor.itemsize < 8 for tensor in tensors) else torch.float64
     norms = torch._foreach_norm(tensors, 2, dtype)
