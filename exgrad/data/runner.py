@@ -184,7 +184,8 @@ class Runner:
             padding = IGNORED_CLASS if widest.dtype == torch.int64 else 0
             result = widest.new_full((self.size, *widest.shape[1:]), padding)
             for rows, piece in pieces:
-                result[(rows, *[slice(length) for length in piece.shape[1:]])] = piece
+                corner = result[(slice(None), *map(slice, piece.shape[1:]))]
+                corner[rows] = piece
             results.append(result)
         return results
 

@@ -10,6 +10,7 @@ import torch
 from exgrad import ExgradError
 from exgrad.cluster import Clustering, StratifiedSampler, cluster_gradients, gradient_variance
 from tests.cluster.problems import loop_gradients, problem
+from tests.store.problems import Deep
 
 MODEL, DATA = problem(size=8)
 GRADIENTS = loop_gradients(MODEL, DATA)
@@ -74,6 +75,12 @@ def test_little_memory_changes_nothing():
     assert in_passes.uniform == pytest.approx(whole.uniform, rel=1e-12)
     assert in_passes.stratified == pytest.approx(whole.stratified, rel=1e-12)
     assert whole.reduction == whole.uniform / whole.stratified
+
+
+def test_each_layers_factors_are_dropped_as_the_pass_goes_by():
+    model, labels = Deep(), torch.arange(8) % 2
+    gradient_variance(model, (torch.randn(8, 512, 64), labels), StratifiedSampler(Clustering(labels), 2))
+    assert model.most_alive <= 4
 
 
 def test_a_full_batch_gains_nothing():

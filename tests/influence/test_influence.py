@@ -1,21 +1,19 @@
 """Influence against dense matrices from the plain loop."""
 
 import copy
-import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import exgrad
 from exgrad import ExgradError
 from exgrad.influence import EKFAC, scores, top
 from exgrad.store import GradientStore
-from tests.store.problems import counting, problem
+from tests.store.problems import Deep, counting, problem
 from tests.support import oracle
 from tests.support.checks import LargestTensor
 
@@ -247,25 +245,6 @@ def test_outputs_may_hold_their_examples_on_any_axis(fisher):
     found = EKFAC(by_time, train, loss=loss, fisher=fisher, samples=40, max_dim=0).eigenvalues
     expected = dense(by_time, train, loss)[1].diag()
     assert_close(oracle.flatten(found, 0), expected, rtol=1e-9 if fisher == "exact" else 0.3, atol=0)
-
-
-class Deep(nn.Module):
-    """Checkpointed layers. It notes how many of their recomputed activations are alive at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(12))
-        self.activations, self.most_alive = [], 0
-
-    def block(self, layer, x):
-        self.activations.append(weakref.ref((hidden := x.tanh()).untyped_storage()))
-        self.most_alive = max(self.most_alive, sum(one() is not None for one in self.activations))
-        return layer(hidden)
-
-    def forward(self, x):
-        for layer in self.layers:
-            x = checkpoint(self.block, layer, x, use_reentrant=False)
-        return x.mean(1)[:, :2]
 
 
 @pytest.mark.parametrize("fisher", ["exact", "sampled", "empirical"])

@@ -1,11 +1,13 @@
 """A small problem, and ways to watch and to stop a build."""
 
 import json
+import weakref
 from contextlib import contextmanager
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from exgrad.store import GradientStore
 
@@ -62,3 +64,22 @@ def files(folder):
 def edit_index(folder, **changes):
     path = folder / "store.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+class Deep(nn.Module):
+    """Checkpointed layers. It notes how many of their recomputed activations are alive at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(12))
+        self.activations, self.most_alive = [], 0
+
+    def block(self, layer, x):
+        self.activations.append(weakref.ref((hidden := x.tanh()).untyped_storage()))
+        self.most_alive = max(self.most_alive, sum(one() is not None for one in self.activations))
+        return layer(hidden)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(self.block, layer, x, use_reentrant=False)
+        return x.mean(1)[:, :2]
