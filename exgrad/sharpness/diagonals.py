@@ -67,6 +67,7 @@ def diagonal(
         return dict(each.mean().diagonal(probes=probes, seed=(landscape.seed << 40) + int(batch.rows[0])))
 
     with landscape.measuring(progress, one_pass=True):
+        landscape.check_gradients_repeat()
         total = landscape.zeros()
         for batch in landscape.batches():
             landscape.add_(total, mean_of(batch), len(batch.rows))

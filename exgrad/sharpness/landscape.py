@@ -8,12 +8,13 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
+from exgrad import gradients
 from exgrad.checks import require_count
 from exgrad.data import Batch, Data, Group, Loss, Runner, progress_bar, require_same_weights
 from exgrad.data.layers import Layer, chosen_parameters
 from exgrad.errors import ExgradError
 from exgrad.sharpness.flat import FlatWeights
-from exgrad.sharpness.repeatability import check_repeatable
+from exgrad.sharpness.repeatability import check_repeatable, check_same_twice
 
 Layers: TypeAlias = Layer | Iterable[Layer] | None
 
@@ -50,6 +51,18 @@ class Landscape(FlatWeights):
         with self.runner.measuring(), bar as self.advance:
             check_repeatable(self.runner, self.redrawn, lambda size: self._open(size, self.seed))
             yield
+
+    def check_gradients_repeat(self) -> None:
+        """Behind a weight of zeros, such as a new adapter's, the losses repeat even under dropout."""
+
+        def norms(batch: Batch) -> list[Tensor]:
+            return [gradients(self.losses(batch), self.parameters).norms()]
+
+        if not all(parameter.any() for parameter in self.parameters.values()):
+            first, second = (each.collect(norms)[0].sort().values for each in (self.runner, self.redrawn))
+            check_same_twice(
+                "gradients", finite(first, "The gradient"), second, torch.finfo(self.precision).eps
+            )
 
     def batches(self) -> Iterator[Batch]:
         for batch in self.runner:

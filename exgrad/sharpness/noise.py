@@ -40,6 +40,7 @@ def gradient_noise_scale(
     if unbiased and count < 2:
         raise ExgradError("data holds one example, but noise is how examples differ. Pass two or more.")
     with landscape.measuring(progress, one_pass=True):
+        landscape.check_gradients_repeat()
         # Each batch is centred on its own mean and then merged, so nothing large is ever subtracted.
         seen, mean, scatter = 0, landscape.zeros(), 0.0
         for batch in landscape.batches():

@@ -68,6 +68,7 @@ def worst_case_rise(
         return torch.tensor([rise], dtype=torch.float64, device="cpu"), torch.tensor([settled])
 
     with landscape.measuring(progress, one_pass=per_example):
+        landscape.check_gradients_repeat()
         if per_example:
             rises, settled = landscape.runner.collect(search_alone)
             converged = bool(settled.all())

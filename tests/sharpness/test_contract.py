@@ -72,6 +72,17 @@ def test_dropout_is_noticed_at_zero_weights():
         sharpness.top_eigenvalue(model, dense.problem("tanh").data)
 
 
+@pytest.mark.parametrize("name", ["diagonal", "noise scale", "rise"])
+def test_randomness_behind_zero_weights_shows_in_the_gradients(name):
+    data, dropping, plain = dense.problem("tanh").data, AlwaysDrops(3, 3).double(), nn.Linear(3, 3).double()
+    nn.init.zeros_(dropping.weight)
+    nn.init.zeros_(plain.weight)
+    for model, examples in (dropping, data), (plain, Jittered(*data)):
+        with pytest.raises(ExgradError, match="different gradients"):
+            MEASURES[name](model, examples)
+    assert MEASURES[name](plain, data, chunk_size=4) == approx(MEASURES[name](plain, data), rel=1e-6)
+
+
 def test_examples_that_interact_are_refused_across_batches():
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3, track_running_stats=False)).double()
     with pytest.raises(ExgradError, match="how the data is cut"):
