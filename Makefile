@@ -27,8 +27,10 @@ test: install
 
 simulated: simulated-cuda simulated-mps
 
+# A GPU's prices lead the planner along other routes. These tests need float64, which MPS lacks.
+simulated-cuda: RANGE_TESTS := tests/first_order/test_range.py
 simulated-cuda simulated-mps: install
-	$(PYTEST) tests/devices --device $@ $(ARGS)
+	$(PYTEST) tests/devices $(RANGE_TESTS) --device $@ $(ARGS)
 
 oldest:
 	.ci/on-torch oldest $(addprefix tests/,graph ops released streaming/test_stream.py \

@@ -26,7 +26,7 @@ _FAINT = {dtype: torch.finfo(dtype).tiny ** 0.25 for dtype in _CANCELLATION}
 
 class Squares(NamedTuple):
     values: Tensor
-    redone: bool  # the factored route lost digits, and will in other products of these factors
+    are_sound: bool  # the factors were seen to keep their digits, as they will in other products
 
 
 def square(
@@ -42,11 +42,11 @@ def squared_norms(squares: Sequence[Product]) -> list[Squares]:
     margins = {}
     for number, product in enumerate(squares):
         values, uncancelled = product.run_with_uncancelled()
-        results.append(Squares(values, False))
+        results.append(Squares(values, product.route.factored or product.left.stored is not None))
         if product.route.factored:
             margins[number] = values if uncancelled is None else margin(values, uncancelled)
     for number, rows in _doubtful(margins, squares) if margins else ():
-        results[number] = Squares(_mended(squares[number], results[number].values, rows), True)
+        results[number] = Squares(_mended(squares[number], results[number].values, rows), False)
     return results
 
 

@@ -126,7 +126,7 @@ class ParameterGradients:
         return EinsumSum([term._replace(operands=tuple(units)).times(sizes, shared)])
 
     def _guarded(self, product: Product, other: ParameterGradients) -> Product:
-        """The planner's choice, unless that is the factored route and it would lose digits."""
+        """The planner's choice, unless that is the factored route and it may lose digits."""
         risky = product.route.factored and (
             self._loses_digits() or (other is not self and other._loses_digits())
         )
@@ -138,7 +138,7 @@ class ParameterGradients:
         may = (
             self._squares or array.can_cancel or have_large_factors([array.tensors()], [self.leaf.working])[0]
         )
-        return bool(may) and squares_of([self])[0].redone
+        return bool(may) and not squares_of([self])[0].are_sound
 
 
 def squares_of(parameters: Sequence[ParameterGradients]) -> list[Squares]:

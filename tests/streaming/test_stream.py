@@ -115,6 +115,19 @@ def test_the_results_are_those_of_the_losses_whatever_the_pass(run, name):
     assert len(passes) == count
 
 
+def test_a_term_from_another_output_of_the_losses_node():
+    model = nn.Linear(3, 2).double()
+    losses, other = model(torch.randn(4, 3).double()).sin().unbind(1)
+    check_stream(losses, model, oracle.loop(losses, model), 1e-9, (losses.sum() + other.sum()).backward)
+
+
+def test_complex_activations_take_the_loop_while_the_graph_stands():
+    model = nn.ParameterList([torch.randn(3).double()])
+    x = torch.randn(4, 3, dtype=torch.complex128)
+    losses = (x * model[0]).exp().abs().sum(1)
+    check_stream(losses, model, oracle.loop(losses, model), 1e-9, losses.mean().backward)
+
+
 def test_a_hook_on_a_parameter_changes_its_grad_and_not_the_results(run):
     model, losses = run
     expected = oracle.loop(losses, model)
