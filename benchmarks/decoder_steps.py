@@ -35,7 +35,7 @@ if __name__ == "__main__":
     parser.add_argument("--quick", action="store_true", help="one round on a toy model")
     quick = parser.parse_args().quick
     torch.set_num_threads(1)
-    task = text(width=112, depth=2, quick=quick)
+    task = text(width=112, depth=2)
     for size in SIZES.values():
         steps = {name: stepper(task, make, size["batch_size"]) for name, (make, _) in rivals(False).items()}
         rounds = [{name: step() for name, step in steps.items()} for _ in range(3 if quick else 13)][2:]

@@ -11,7 +11,7 @@ from exgrad import Gradients
 from exgrad.data import Group
 from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine.batch import Batch
-from exgrad.optim.engine.options import FLAG, NON_NEGATIVE
+from exgrad.optim.engine.rules import FLAG, NON_NEGATIVE
 from exgrad.optim.engine.slots import Slot
 
 

@@ -13,7 +13,7 @@ from exgrad.errors import ExgradError
 from exgrad.optim.adagrad import divide_by_root, mean_square
 from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine.batch import Batch
-from exgrad.optim.engine.options import BETAS, FLAG, NON_NEGATIVE, one_of
+from exgrad.optim.engine.rules import BETAS, FLAG, NON_NEGATIVE, one_of
 from exgrad.optim.engine.slots import Slot
 
 # The mean square bounds the mean. These two can be zero beside a large mean, or even estimated below zero,

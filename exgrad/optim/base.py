@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,19 +14,10 @@ from exgrad.checks import working_dtype
 from exgrad.data import Group
 from exgrad.eager import eager
 from exgrad.errors import ExgradError
-from exgrad.optim.engine import checkpoint
+from exgrad.optim.engine import checkpoint, rules
 from exgrad.optim.engine.batch import Batch, Law
 from exgrad.optim.engine.changes import Factors
 from exgrad.optim.engine.examples import CallersPass, Examples, Reading
-from exgrad.optim.engine.options import (
-    NON_NEGATIVE,
-    Rule,
-    add_group,
-    check_groups,
-    initialize,
-    one_of,
-    shared,
-)
 from exgrad.optim.engine.peaks import Peaks, described, require_finite
 from exgrad.optim.engine.pending import Pending
 from exgrad.optim.engine.slots import Slot, Tree, local, slots_of
@@ -60,10 +51,10 @@ class PerExampleOptimizer(Optimizer):
     -0.5
     """
 
-    _rules: ClassVar[dict[str, Rule]] = {
-        "lr": NON_NEGATIVE,
-        "weight_decay": NON_NEGATIVE,
-        "mixing": shared(one_of("exact", "split")),
+    _rules: ClassVar[dict[str, rules.Rule]] = {
+        "lr": rules.NON_NEGATIVE,
+        "weight_decay": rules.NON_NEGATIVE,
+        "mixing": rules.shared(rules.one_of("exact", "split")),
     }
     # Whether the step follows the sum of the gradients, as in the AdaGrad family, or their mean.
     _follows_sum = False
@@ -81,7 +72,7 @@ class PerExampleOptimizer(Optimizer):
         **options: Any,
     ) -> None:
         defaults = {"lr": lr, "weight_decay": weight_decay, "mixing": mixing, **options}
-        initialize(self, params, self._rules, defaults | checkpoint.signature(self))
+        rules.initialize(self, params, self._rules, defaults | checkpoint.signature(self))
         # These have no default in the class, so a wrapper that subclasses ours, as Lightning's does, shares them.
         self._team, self._probe, self._pending = Team(group), Probe(), Pending(self._parameters())
         self._team.ranks(self)
@@ -125,7 +116,7 @@ class PerExampleOptimizer(Optimizer):
         the pass frees the graph if that has activation checkpoints, and otherwise keeps it.
         """
         ranks = self._team.ranks(self)
-        with ranks.together(), self._full_precision():
+        with ranks.together():
             examples = self._examples(losses, outputs)
             earlier = self._pending.before_pass("backward", examples.parameters)
             read = examples.start("backward", self._request, earlier)
@@ -165,7 +156,11 @@ class PerExampleOptimizer(Optimizer):
             batch = self._completed(*found, parameters)
             slots = [s for s in slots_of(self) if s.name in batch.names and s.parameter.grad is not None]
             self._check_step(batch, slots)
-        self._update(batch, slots)
+        for slot, direction in zip(slots, self._directions(batch, slots), strict=True):
+            weight, lr = local(slot.parameter), float(slot.options["lr"])
+            if slot.options["weight_decay"]:
+                weight.mul_(1 - lr * slot.options["weight_decay"])
+            weight.sub_(direction.detach(), alpha=lr * batch.size if self._follows_sum else lr)
         self._pending.reset(self._parameters())
         return losses
 
@@ -176,7 +171,7 @@ class PerExampleOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """A group with an invalid hyper-parameter is refused."""
-        add_group(self, param_group, self._rules, self._check_groups)
+        rules.add_group(self, param_group, self._rules, self._check_groups)
 
     def state_dict(self) -> dict[str, Any]:
         """It has a `format_version`, and loads with `weights_only=True`."""
@@ -187,11 +182,8 @@ class PerExampleOptimizer(Optimizer):
         checkpoint.load(self, state_dict, self._rules, self._state_dtype)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "_team": self._team,
-            "_probe": self._probe,
-            "_pending": self._pending,
-        }
+        ours = {name: getattr(self, name) for name in ("_team", "_probe", "_pending")}
+        return super().__getstate__() | ours
 
     def _examples(self, losses: Tensor, outputs: Tensor | None) -> Examples:
         return Examples(losses, outputs, self._trainable(), self._option("mixing"), self._team.ranks(self))
@@ -219,13 +211,12 @@ class PerExampleOptimizer(Optimizer):
         calls = self._pending.calls
         with torch.enable_grad():
             result: Any = closure()
-            losses, outputs = (
-                result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
-            )
+            is_pair = isinstance(result, tuple | list) and len(result) == 2
+            losses: Tensor | None = result[0] if is_pair else result
             # The closure may have run the backward pass already, as is the habit with torch's optimizers.
             if losses is not None and calls == self._pending.calls:
-                self.backward(losses, outputs)
-        return cast(Tensor | None, losses)
+                self.backward(losses, result[1] if is_pair else None)
+        return losses
 
     def _completed(self, batch: Batch, peaks: Peaks, parameters: Tree) -> Batch:
         """The statistics of all ranks' examples, whose mean gradient is `.grad`, with these `peaks`."""
@@ -241,22 +232,14 @@ class PerExampleOptimizer(Optimizer):
                 f"{strays[0]} has a gradient but no statistics: none of the losses depends on it. Call zero_grad() "
                 "before each step, and add any other term to each loss."
             )
-        return batch
+        return replace(batch, size=1) if self._is_batch_form() else batch
 
     def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
         """Raise now, while nothing has changed, if the step cannot be taken."""
 
-    @torch.no_grad()
-    def _update(self, batch: Batch, slots: list[Slot]) -> None:
-        if self._is_batch_form():
-            batch = replace(batch, size=1)
-        with self._full_precision():
-            directions = checked_directions(self.directions(batch, slots), slots)
-        for slot, direction in zip(slots, directions, strict=True):
-            weight, lr = local(slot.parameter), float(slot.options["lr"])
-            if slot.options["weight_decay"]:
-                weight.mul_(1 - lr * slot.options["weight_decay"])
-            weight.sub_(direction, alpha=lr * batch.size if self._follows_sum else lr)
+    def _directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
+        with torch.no_grad(), self._full_precision():
+            return checked_directions(self.directions(batch, slots), slots)
 
     def _parameters(self) -> Tree:
         return {slot.name: slot.parameter for slot in slots_of(self)}
@@ -273,7 +256,7 @@ class PerExampleOptimizer(Optimizer):
 
     def _check_groups(self) -> None:
         takes_shards = self._is_diagonal and is_ours(self.statistics) and is_ours(self.directions)
-        check_groups(self, self._rules, takes_shards)
+        rules.check_groups(self, self._rules, takes_shards)
 
     def _option(self, name: str) -> Any:
         return self.param_groups[0][name]
@@ -312,9 +295,7 @@ class PerExampleOptimizer(Optimizer):
             read = examples.start("backward", self._request, Batch())
             with examples.hooks:
                 examples.take_pass(retain_graph=False)
-            weights = [slot.parameter.detach().clone() for slot in slots]
-            self._update(read(), slots)
-            torch._foreach_copy_([slot.parameter.data for slot in slots], weights)  # a direction may be 0 / 0
+            self._directions(read(), slots)
         return bool(slots)
 
     def _full_precision(self) -> AbstractContextManager[Any]:

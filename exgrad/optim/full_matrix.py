@@ -1,6 +1,6 @@
 """AdaGrad with the whole matrix of gradient outer products, or a low-rank window of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +14,9 @@ from exgrad.data import Group
 from exgrad.errors import warn
 from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine.batch import Batch
-from exgrad.optim.engine.options import FLAG, LIMIT, POSITIVE, shared
+from exgrad.optim.engine.rules import FLAG, LIMIT, POSITIVE, shared
 from exgrad.optim.engine.slots import Slot, slots_of
-from exgrad.optim.linalg.rounding import (
-    FLOAT64_EPS,
-    is_rounding_error,
-    multiple_of,
-    share,
-    warn_if_inaccurate,
-)
+from exgrad.optim.linalg import rounding
 from exgrad.optim.linalg.rows import Float64Space
 from exgrad.solvers.dense import eigen
 
@@ -82,15 +76,13 @@ class FullMatrixAdaGrad(PerExampleOptimizer):
         state["members"] = self._members()
         grads = {slot.name: slot.grad for slot in slots}
         if self._option("per_example"):
-            last = slice(-(window or 0), None)
-            rows = torch.cat([space.in_model.flatten(g[last].stack(), len(g[last])) for g in batch["rows"]])[
-                last
-            ]
+            pieces = _last(batch["rows"], window)
+            rows = torch.cat([space.in_model.flatten(g.stack(), len(g)) for g in pieces])
         else:
             rows = space.in_model.flatten(grads, 1)
         # Summed again in float64, the gradient agrees with S even in its weakest directions.
         gradient, total = space.flatten(grads), rows.to(space.device).sum(0, dtype=torch.float64)
-        if (multiple := multiple_of(total, gradient, space.eps)) is not None:
+        if (multiple := rounding.multiple_of(total, gradient, space.eps)) is not None:
             gradient = multiple * total
         spectrum = _of_window(state, rows, gradient, window) if window else _of_sum(state, rows, gradient)
         direction = space.unflatten(_divide(gradient, spectrum, self._option("eps"), space.eps))
@@ -106,13 +98,9 @@ class FullMatrixAdaGrad(PerExampleOptimizer):
         if slot.index:
             return {"step": 0}
         size, window = self._space().size, self._option("window")
-        state = {"step": 0, "members": self._members()}
-        if window is None:
-            return state | {"sum": slot.zeros(size, size, dtype=torch.float64)}
-        return state | {
-            "rows": slot.zeros(window, size),
-            "gram": slot.zeros(window, window, dtype=torch.float64),
-        }
+        square = slot.zeros(window or size, window or size, dtype=torch.float64)
+        matrices = {"rows": slot.zeros(window, size), "gram": square} if window else {"sum": square}
+        return {"step": 0, "members": self._members(), **matrices}
 
     def _space(self) -> Float64Space:
         slots = slots_of(self)
@@ -129,15 +117,18 @@ class FullMatrixAdaGrad(PerExampleOptimizer):
             return
         space, window = self._space().in_model, self._option("window")
         # An eigendecomposition holds about four matrices, and moving the window two copies of it.
-        needed = (
-            32 * window**2 + 2 * window * space.size * space.dtype.itemsize if window else 32 * space.size**2
-        )
-        remedy = (
-            "Pass a smaller window=." if window else "Pass window= to keep only the last so many gradients."
-        )
-        require_memory(
-            needed, space.device, f"Full-matrix AdaGrad on {space.size:,} parameter entries", remedy
-        )
+        needed = 32 * (window or space.size) ** 2 + 2 * (window or 0) * space.size * space.dtype.itemsize
+        remedy = f"Pass {'a smaller ' if window else ''}window= to keep only the last so many gradients."
+        require_memory(needed, space.device, f"Full-matrix AdaGrad on {space.size:,} entries", remedy)
+
+
+def _last(pieces: list[Gradients], count: int | None) -> Iterator[Gradients]:
+    """The last `count` examples, or all."""
+    surplus = sum(map(len, pieces)) - count if count else 0
+    for g in pieces:
+        if surplus < len(g):
+            yield g[max(surplus, 0) :]
+        surplus -= len(g)
 
 
 class _Spectrum(NamedTuple):
@@ -151,23 +142,20 @@ class _Spectrum(NamedTuple):
 def _divide(gradient: Tensor, spectrum: _Spectrum, eps: float, precision: float) -> Tensor:
     """(S^½ + eps·I)⁻¹ g, for gradients that were rounded to `precision`."""
     roots, coordinates, expand = spectrum
-    precision = max(precision, FLOAT64_EPS**0.5)  # S holds squares
+    precision = max(precision, rounding.FLOAT64_EPS**0.5)  # S holds squares
     noise = precision * roots[-1:].sum()
     divided, is_signal = coordinates / (roots + eps), roots > noise
-    inside, spanned, below_noise = expand(
-        torch.stack(
-            [divided * is_signal, coordinates * is_signal, (divided - coordinates / eps) * ~is_signal]
-        )
-    )
+    parts = [divided * is_signal, coordinates * is_signal, (divided - coordinates / eps) * ~is_signal]
+    inside, spanned, below_noise = expand(torch.stack(parts))
     outside = gradient - spanned
     # S holds this gradient, so what lies outside its span is as a rule rounding error, which 1/eps would blow up.
-    if noise > 0.1 * eps and is_rounding_error(outside, gradient, precision):
+    if noise > 0.1 * eps and rounding.is_rounding_error(outside, gradient, precision):
         direction: Tensor = inside
     else:
         direction = inside + outside / eps + below_noise
     # A gradient is rounded by about a tenth of that noise in any one direction.
     uncertainty = (0.1 * noise / (roots + eps)).where(is_signal | (noise <= 0.1 * eps), 1)
-    warn_if_inaccurate(share(divided * uncertainty, direction), "eps")
+    rounding.warn_if_inaccurate(rounding.share(divided * uncertainty, direction), "eps")
     return direction
 
 
@@ -208,5 +196,5 @@ def _of_window(state: dict[str, Any], rows: Tensor, gradient: Tensor, window: in
 
 def _nonzero_roots(matrix: Tensor) -> tuple[Tensor, Tensor]:
     values, vectors = eigen(matrix)
-    is_nonzero = values > 10 * FLOAT64_EPS * values[-1]
+    is_nonzero = values > 10 * rounding.FLOAT64_EPS * values[-1]
     return values[is_nonzero].sqrt(), vectors[:, is_nonzero]

@@ -15,7 +15,7 @@ from exgrad.optim.engine.batch import Batch
 from exgrad.optim.engine.changes import Factors
 from exgrad.optim.engine.examples import Examples, Reading
 from exgrad.optim.engine.fisher import blank_counts, request_rows
-from exgrad.optim.engine.options import COUNT, FRACTION, LIMIT, POSITIVE, SEED, one_of, shared
+from exgrad.optim.engine.rules import COUNT, FRACTION, LIMIT, POSITIVE, SEED, one_of, shared
 from exgrad.optim.engine.slots import Slot, slots_of
 from exgrad.optim.linalg.kronecker import SIDES, blank_sides, by_side, precondition
 from exgrad.solvers.dense import diagonal
@@ -89,10 +89,9 @@ class KFAC(PerExampleOptimizer):
         return read
 
     def _check_step(self, batch: Batch, slots: list[Slot]) -> None:
-        first_diagonals = [
-            s for s in slots if s.name in batch.means.get("diagonal", {}) and s.peek("diagonal") is None
-        ]
-        if names := [s.name for s in first_diagonals if s.parameter.ndim > 1 and s.parameter.numel() > 1]:
+        weights = [slot for slot in slots if slot.parameter.ndim > 1 and slot.parameter.numel() > 1]
+        diagonals = batch.means.get("diagonal", {})
+        if names := [s.name for s in weights if s.name in diagonals and s.peek("diagonal") is None]:
             warn(
                 f"KFAC has no Kronecker factors for {', '.join(names)}, and uses only the Fisher's diagonal there. "
                 "Such a weight comes before a BatchNorm in training mode, is used in several ways (tied, or in a "
@@ -112,14 +111,7 @@ class KFAC(PerExampleOptimizer):
             for key, mean in latest.items():
                 slot.buffer(key, like=mean).lerp_(mean, weight)
         slots_of(self)[0].count_step("steps_taken")
-        factored = [slot for slot in slots if "left" in slot.state]
-        found = iter(precondition(factored, _damped_product, "damping", batch.masked))
-        return [
-            next(found)
-            if "left" in slot.state
-            else slot.grad / (slot.state["diagonal"] + slot.options["damping"])
-            for slot in slots
-        ]
+        return precondition(slots, _damped_product, "damping", batch.masked)
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         statistics = blank_sides(slot) if slot.parameter.ndim > 1 else {"diagonal": slot.zeros()}

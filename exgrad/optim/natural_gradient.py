@@ -14,8 +14,8 @@ from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine.batch import Batch
 from exgrad.optim.engine.examples import Examples, Reading
 from exgrad.optim.engine.fisher import blank_counts, count_rows, request_rows
-from exgrad.optim.engine.options import COUNT, FLAG, POSITIVE, SEED, one_of, shared
 from exgrad.optim.engine.peaks import described, require_finite
+from exgrad.optim.engine.rules import COUNT, FLAG, POSITIVE, SEED, one_of, shared
 from exgrad.optim.engine.slots import Slot, Tree, slots_of
 from exgrad.optim.linalg.damped_fisher import DampedFisher
 from exgrad.optim.linalg.damped_system import require_room

@@ -11,7 +11,7 @@ from exgrad.checks import as_float64
 from exgrad.data import Group
 from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine.batch import Batch
-from exgrad.optim.engine.options import COUNT, FLAG, LIMIT, POSITIVE
+from exgrad.optim.engine.rules import COUNT, FLAG, LIMIT, POSITIVE
 from exgrad.optim.engine.slots import Slot
 from exgrad.optim.linalg.kronecker import SIDES, blank_sides, by_side, outer_product, precondition
 from exgrad.solvers.dense import as_matrix

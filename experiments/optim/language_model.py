@@ -6,7 +6,8 @@ from unittest import mock
 import torch
 
 from exgrad.optim import ExactAdaGrad, ExactAdam
-from experiments.optim.study import Study
+from experiments import quick
+from experiments.optim.study import compare
 from experiments.optim.tasks import text
 
 SIZES = {
@@ -46,8 +47,9 @@ def rivals(large):
     }
 
 
+def study(size):
+    compare(f"decoder-{size}", text(width=112, depth=2), rivals(size == "large"), **SIZES[size])
+
+
 if __name__ == "__main__":
-    study = Study(__doc__, list(SIZES))
-    task = text(width=112, depth=2, quick=study.quick)
-    for size in study.parts:
-        study.compare(f"decoder-{size}", task, rivals(size == "large"), **SIZES[size])
+    quick.run_parts(__doc__, {size: partial(study, size) for size in SIZES})

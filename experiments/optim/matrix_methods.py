@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from exgrad.optim import KFAC, ExactShampoo, FullMatrixAdaGrad, NaturalGradient
+from experiments import quick
 from experiments.datasets import digits
-from experiments.optim.study import Study
+from experiments.optim.study import compare
 from experiments.optim.tasks import images
 
 RIVALS = {
@@ -40,9 +41,10 @@ def small_digits():
     }
 
 
+def study(name, make_task, rivals):
+    compare(f"matrix-{name}", make_task(), rivals, steps=100, batch_size=32, evaluations=2)
+
+
 if __name__ == "__main__":
-    study = Study(__doc__, ["digits", "images"])
-    for part in study.parts:
-        task = small_digits() if part == "digits" else images(quick=study.quick)
-        rivals = RIVALS | FULL_MATRIX if part == "digits" else RIVALS
-        study.compare(f"matrix-{part}", task, rivals, steps=100, batch_size=32, evaluations=2)
+    parts = {"digits": (small_digits, RIVALS | FULL_MATRIX), "images": (images, RIVALS)}
+    quick.run_parts(__doc__, {name: partial(study, name, *part) for name, part in parts.items()})

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import exgrad
+from experiments import quick
 from experiments.datasets import digits, fashion_mnist
 from experiments.texts import sentences
 
@@ -65,9 +66,9 @@ def _windows(texts, count):
     return codes[:, :-1].clone(), codes[:, 1:].clone()
 
 
-def text(width, depth, *, corrupt=0.0, quick=False):
+def text(width, depth, *, corrupt=0.0):
     """A corrupt text is a random string."""
-    texts = sentences() if quick else glosses()
+    texts = quick.either(glosses, sentences)()
     generator = torch.Generator().manual_seed(0)
     texts = [texts[at] for at in torch.randperm(len(texts), generator=generator).tolist()]
     inputs, labels = _windows(texts[1000:20_000], 60_000)
@@ -75,9 +76,9 @@ def text(width, depth, *, corrupt=0.0, quick=False):
     inputs[: len(noise)] = noise[:, :-1]
     labels[: len(noise)] = noise[:, 1:]
     return {
-        "make_model": partial(Decoder, 8 if quick else width, depth),
+        "make_model": partial(Decoder, quick.either(width, 8), depth),
         "train": (inputs, labels),
-        "validation": _windows(texts[:1000], 16 if quick else 768),
+        "validation": _windows(texts[:1000], quick.either(768, 16)),
         "loss": exgrad.losses.tokens,
     }
 
@@ -94,18 +95,18 @@ def cnn():
 
 
 @cache
-def _pictures(quick):
-    if quick:
+def _pictures():
+    if quick.ON:
         inputs, labels = digits()
         return F.interpolate(inputs.view(-1, 1, 8, 8), 14), labels
     inputs, labels = fashion_mnist()
     return F.avg_pool2d((inputs.view(-1, 1, 28, 28) - inputs.mean()) / inputs.std(), 2), labels
 
 
-def images(*, corrupt=0.0, quick=False):
+def images(*, corrupt=0.0):
     """Fashion-MNIST, pooled to 14x14. A corrupt label is one of the nine wrong ones."""
-    inputs, labels = _pictures(quick)
-    held_out = 16 if quick else 4000
+    inputs, labels = _pictures()
+    held_out = quick.either(4000, 16)
     given = labels[held_out:].clone()
     wrong = int(corrupt * len(given))
     given[:wrong] += torch.randint(1, 10, (wrong,), generator=torch.Generator().manual_seed(0))

@@ -1,6 +1,5 @@
 """`compare`: its arguments, and the order of its runs."""
 
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from numbers import Real
@@ -14,9 +13,8 @@ from exgrad.checks import describe, require_count
 from exgrad.data import Data, Group, Loss, Ranks, progress_bar
 from exgrad.errors import ExgradError
 from exgrad.optim.comparing import record
-from exgrad.optim.comparing.record import Key
-from exgrad.optim.comparing.rival import Rival, Run
-from exgrad.optim.comparing.search import next_exponent
+from exgrad.optim.comparing.rival import Rival
+from exgrad.optim.comparing.search import runs_so_far
 from exgrad.optim.comparing.task import Task
 
 if TYPE_CHECKING:
@@ -81,7 +79,7 @@ def compare(
         seed = require_count(seed, "seed", least=0, most=2**30)
         reporting_seeds = range(seed + 1, seed + 1 + require_count(seeds, "seeds"))
         task = Task(make_model, train, validation, require_count(batch_size, "batch_size"), loss, chunk_size)
-        rivals = {name: Rival(make, task) for name, make in optimizers.items()}
+        rivals = {name: Rival(name, make, task) for name, make in optimizers.items()}
         setup: record.Setup = {"steps": int(steps), "batch size": task.batch_size, "seed": seed}
         setup |= {"schedule": record.digest(factors), "evaluations": len(stops)}
         setup |= record.describe(task, rivals, with_data=folder is not None or ranks.size > 1)
@@ -94,7 +92,7 @@ def compare(
         if path and not runs:  # a folder that cannot be written to should cost no training
             record.save(path, setup, runs)
         while True:
-            tuning, reported = _plan(runs, starts, seed, reporting_seeds)
+            tuning, reported = runs_so_far(runs, starts, seed, reporting_seeds)
             due = [key for key in tuning + reported if key not in runs]
             if not due:
                 break
@@ -111,25 +109,6 @@ def compare(
     return Comparison({key: runs[key] for key in tuning}, {key: runs[key] for key in reported})
 
 
-def _plan(
-    runs: dict[Key, Run], starts: dict[str, int], seed: int, seeds: range
-) -> tuple[list[Key], list[Key]]:
-    """The runs that tune and the runs that report, as far as the finished ones tell."""
-    tuning: list[Key] = []
-    best = {}
-    for name, start in starts.items():
-        losses: dict[int, float] = {}
-        exponent: int | None = start
-        while exponent is not None and (run := runs.get((name, exponent, seed))):
-            losses[exponent] = run.loss
-            exponent = next_exponent(losses, start, untrained=run.curve[0][2])
-        if exponent is None:
-            best[name] = min(losses, key=losses.__getitem__)
-        tuning += [(name, tried, seed) for tried in (sorted(losses) if exponent is None else [exponent])]
-    # The rivals take turns, so that a change in the machine's speed meets them all.
-    return tuning, [(name, best[name], each) for each in seeds for name in best]
-
-
 def _check_makers(make_model: Any, optimizers: Any) -> None:
     if isinstance(make_model, nn.Module) or not callable(make_model):
         raise ExgradError(
@@ -137,17 +116,6 @@ def _check_makers(make_model: Any, optimizers: Any) -> None:
         )
     if not isinstance(optimizers, Mapping) or {isinstance(name, str) for name in optimizers} != {True}:
         raise ExgradError("optimizers names no rivals. Pass a dict, such as {'adamw': torch.optim.AdamW}.")
-    for name, make in optimizers.items():
-        try:
-            signature = inspect.signature(make)
-            signature.bind_partial(
-                *(["parameters"] if "lr" in signature.parameters else ["parameters", "lr"])
-            )
-        except TypeError as error:
-            raise ExgradError(
-                f"optimizers[{name!r}] is {describe(make)}, which cannot make an optimizer for each run. "
-                "Pass a class, or a function of (parameters, lr)."
-            ) from error
 
 
 def _starts(optimizers: Mapping[str, Any], first_rates: Any) -> dict[str, int]:

@@ -12,10 +12,9 @@ from exgrad.atomic import replacing
 from exgrad.checks import require_finite_rows, require_format_version
 from exgrad.data.sources import fingerprint
 from exgrad.errors import ExgradError
-from exgrad.optim.comparing.rival import Rival, Run
+from exgrad.optim.comparing.rival import Rival, Run, Runs
 from exgrad.optim.comparing.task import Task
 
-Key = tuple[str, int, int]  # the rival's name, the exponent of its rate, and the seed
 Setup = dict[str, Any]
 _FORMAT_VERSION = 1
 _LOSSES_KEPT = 32
@@ -70,7 +69,7 @@ def require_same(setup: Setup, other: Setup, subject: str, remedy: str) -> None:
             raise ExgradError(f"{subject} has another set-up, which differs in its {part}. {remedy}")
 
 
-def load(path: Path, setup: Setup) -> tuple[Setup, dict[Key, Run]]:
+def load(path: Path, setup: Setup) -> tuple[Setup, Runs]:
     """The runs in the file, and `setup` together with the rivals that only the file knows."""
     if not path.exists():
         return setup, {}
@@ -87,7 +86,7 @@ def load(path: Path, setup: Setup) -> tuple[Setup, dict[Key, Run]]:
         ) from error
 
 
-def save(path: Path, setup: Setup, runs: dict[Key, Run]) -> None:
+def save(path: Path, setup: Setup, runs: Runs) -> None:
     stored = {"format_version": _FORMAT_VERSION, "setup": setup, "runs": list(runs.items())}
     with replacing(path) as (draft,):
         draft.write_text(json.dumps(stored))

@@ -8,8 +8,7 @@ import pandas as pd
 from scipy import stats
 
 from exgrad.data import require
-from exgrad.optim.comparing.record import Key
-from exgrad.optim.comparing.rival import Run
+from exgrad.optim.comparing.rival import Runs
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,9 +17,12 @@ _ROUNDING = 1e-6
 
 
 class Comparison:
-    """What `compare` returns. `tuning` holds the search's runs, and `reported` those at the chosen rates."""
+    """What `compare` returns, with an example there. It prints as its `table`, a DataFrame with a row for each rival.
 
-    def __init__(self, tuning: dict[Key, Run], reported: dict[Key, Run]) -> None:
+    `curves` has each reported run's validation loss by step and seconds, and `search` each tried rate's final loss.
+    """
+
+    def __init__(self, tuning: Runs, reported: Runs) -> None:
         self.search = pd.DataFrame(
             [(name, 2.0**exponent, run.loss, run.failure) for (name, exponent, _), run in tuning.items()],
             columns=["name", "rate", "loss", "failure"],

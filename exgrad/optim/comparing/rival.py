@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from exgrad.checks import describe
 from exgrad.data import Batch
 from exgrad.data.sources import fingerprint
+from exgrad.errors import ExgradError
 from exgrad.optim.comparing.task import Task
 from exgrad.optim.least_squares.levenberg_marquardt import LevenbergMarquardt
 
@@ -26,17 +28,29 @@ class Run(NamedTuple):
         return self.curve[-1][2]
 
 
+Key = tuple[str, int, int]  # the rival's name, the exponent of its rate, and the seed
+Runs = dict[Key, Run]
+
+
 class Rival:
-    def __init__(self, make: Callable[..., Any], task: Task) -> None:
+    def __init__(self, name: str, make: Callable[..., Any], task: Task) -> None:
         self.make = make
         self.task = task
         self.gradient_first: bool | None = None
+        try:
+            signature = inspect.signature(make)
+            self._keywords = signature.parameters
+            signature.bind_partial(*(["parameters"] if "lr" in self._keywords else ["parameters", "lr"]))
+        except TypeError as error:
+            raise ExgradError(
+                f"optimizers[{name!r}] is {describe(make)}, which cannot make an optimizer for each run. "
+                "Pass a class, or a function of (parameters, lr)."
+            ) from error
 
     def optimizer(self, rate: float) -> Any:
         """For the task's present model. The rate goes by name if it can, since some classes have it further back."""
-        known = inspect.signature(self.make).parameters
-        model = {"model": self.task.runner.model} if "model" in known else {}
-        if "lr" in known:
+        model = {"model": self.task.runner.model} if "model" in self._keywords else {}
+        if "lr" in self._keywords:
             return self.make(self.task.trainable(), lr=rate, **model)
         return self.make(self.task.trainable(), rate, **model)
 

@@ -1,8 +1,27 @@
 """The search for a rival's rate. Rates are powers of 2, and are given here by their exponents."""
 
+from exgrad.optim.comparing.rival import Key, Runs
+
 _FARTHEST = 100  # float32 ends soon after 2¹⁰⁰
 _ROUNDING = 1e-5
 _LOOK_BELOW = 3
+
+
+def runs_so_far(runs: Runs, starts: dict[str, int], seed: int, seeds: range) -> tuple[list[Key], list[Key]]:
+    """The runs that tune and the runs that report, as far as the finished ones tell."""
+    tuning: list[Key] = []
+    best = {}
+    for name, start in starts.items():
+        losses: dict[int, float] = {}
+        exponent: int | None = start
+        while exponent is not None and (run := runs.get((name, exponent, seed))):
+            losses[exponent] = run.loss
+            exponent = next_exponent(losses, start, untrained=run.curve[0][2])
+        if exponent is None:
+            best[name] = min(losses, key=losses.__getitem__)
+        tuning += [(name, tried, seed) for tried in (sorted(losses) if exponent is None else [exponent])]
+    # The rivals take turns, so that a change in the machine's speed meets them all.
+    return tuning, [(name, best[name], each) for each in seeds for name in best]
 
 
 def next_exponent(losses: dict[int, float], start: int, untrained: float) -> int | None:

@@ -97,9 +97,8 @@ class Batch:
             if statistic in self.pieces:
                 batch.pieces[statistic] = [g._times(powers) for g in self.pieces[statistic]]
             else:
-                batch.means[statistic] = tree | {
-                    name: tree[name] * powers[name] for name in tree.keys() & powers
-                }
+                changed = {name: mean * powers[name] for name, mean in tree.items() if name in powers}
+                batch.means[statistic] = tree | changed
         return batch
 
     def with_weight(self, weight: float) -> "Batch":
@@ -128,9 +127,7 @@ class Batch:
 
 def used(tree: Any, unused: Collection[str]) -> Tree:
     """`tree` in the precision of statistics, without the parameters that the losses do not depend on."""
-    return {
-        name: local(tree[name]).to(working_dtype(tree[name].dtype)) for name in tree if name not in unused
-    }
+    return {name: local(t).to(working_dtype(t.dtype)) for name, t in tree.items() if name not in unused}
 
 
 def blend(first: Tree, second: Tree, share: float) -> Tree:

@@ -35,9 +35,8 @@ class Change:
         last = 1.0
         for name, after in self._after.items():
             old, new = self.old.get(name, 0), self.new[name]
-            tolerance = max(
-                4 * torch.finfo(after.dtype).eps, 64 * torch.finfo(working_dtype(after.dtype)).eps
-            )
+            dtype = after.dtype
+            tolerance = max(4 * torch.finfo(dtype).eps, 64 * torch.finfo(working_dtype(dtype)).eps)
             if new and not old:
                 factors[name] = None
             elif 0 < old < math.inf and self._misfits[name] > tolerance * new:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from exgrad.checks import require_format_version
 from exgrad.errors import ExgradError
-from exgrad.optim.engine.options import Rules, read_options
+from exgrad.optim.engine.rules import Rules, read_options
 from exgrad.optim.engine.slots import Slot, home, slots_of
 
 FORMAT_VERSION = 1
@@ -40,12 +40,7 @@ def save(optimizer: Optimizer) -> dict[str, Any]:
         return Optimizer.state_dict(optimizer)
 
 
-def load(
-    optimizer: Optimizer,
-    state_dict: Any,
-    rules: Rules,
-    dtype_of: Callable[[str, Tensor, Tensor], torch.dtype],
-) -> None:
+def load(optimizer: Optimizer, state_dict: Any, rules: Rules, dtype_of: Callable[..., torch.dtype]) -> None:
     """`dtype_of(key, saved tensor, parameter)` is the dtype that a part of the state is loaded in."""
     saved: dict[str, Any] = {}
 

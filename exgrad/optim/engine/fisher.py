@@ -35,14 +35,9 @@ def request_rows(examples: Examples, first: Slot) -> tuple[Callable[[], Gradient
     place = first.peek("steps_taken", 0), examples.earlier, examples.ranks.rank
     seed = np.random.SeedSequence(options["seed"] % 2**64, spawn_key=place).generate_state(1).item()
     samples = options["samples"] if options["fisher"] == "sampled" else None
-    rows, signs = gauss_newton(
-        examples.losses,
-        examples.outputs,
-        examples.parameters,
-        samples=samples,
-        seed=seed,
-        mixing=options["mixing"],
-    ).columns()
+    losses, outputs, mixing = examples.losses, examples.outputs, options["mixing"]
+    fisher = gauss_newton(losses, outputs, examples.parameters, samples=samples, seed=seed, mixing=mixing)
+    rows, signs = fisher.columns()
     return lambda: rows, signs.flatten()
 
 

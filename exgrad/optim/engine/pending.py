@@ -113,9 +113,8 @@ def _grads(parameters: Tree) -> Tree:
 
 
 def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
-    if (gradient.dtype, gradient.stride()) == (parameter.dtype, parameter.stride()) and not is_sharded(
-        parameter
-    ):
+    is_alike = gradient.dtype == parameter.dtype and gradient.stride() == parameter.stride()
+    if is_alike and not is_sharded(parameter):
         return gradient
     result = torch.empty_like(parameter)
     local(result).copy_(gradient)

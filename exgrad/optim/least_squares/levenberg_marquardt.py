@@ -11,8 +11,8 @@ from exgrad.checks import working_dtype
 from exgrad.data import Group
 from exgrad.eager import eager
 from exgrad.errors import ConvergenceWarning, ExgradError, warn
-from exgrad.optim.engine import checkpoint, options
-from exgrad.optim.engine.options import COUNT, FLAG, FRACTION, NON_NEGATIVE, POSITIVE, optional, shared
+from exgrad.optim.engine import checkpoint, rules
+from exgrad.optim.engine.rules import COUNT, FLAG, FRACTION, NON_NEGATIVE, POSITIVE, optional, shared
 from exgrad.optim.engine.slots import Slot, slots_of
 from exgrad.optim.engine.team import Team
 from exgrad.optim.least_squares.convergence import Fit, Verdict, verdict
@@ -71,7 +71,7 @@ class LevenbergMarquardt(Optimizer):
         scaled = damping is None if scaled is None else scaled
         search = {"damping": damping, "adapt_damping": adapt_damping, "geodesic": geodesic}
         defaults = search | {"scaled": scaled, "momentum": momentum, "lr": lr, "max_bytes": max_bytes}
-        options.initialize(self, params, _RULES, defaults | checkpoint.signature(self))
+        rules.initialize(self, params, _RULES, defaults | checkpoint.signature(self))
         self._team = Team(group)
         self._team.ranks(self)
 
@@ -96,7 +96,7 @@ class LevenbergMarquardt(Optimizer):
         or on a plateau, `converged` is False and there is a `ConvergenceWarning`. A further call goes on from there.
         """
         limits = {"max_steps": max_steps, "tolerance": tolerance}
-        options.read_options(limits, {"max_steps": COUNT, "tolerance": optional(FRACTION)})
+        rules.read_options(limits, {"max_steps": COUNT, "tolerance": optional(FRACTION)})
         steps, ending = 0, None
         while ending is None and steps < max_steps:
             _, cost, ending = self._step(closure, partial(verdict, tolerance=tolerance))
@@ -108,7 +108,7 @@ class LevenbergMarquardt(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """A group with an invalid hyper-parameter is refused."""
-        options.add_group(self, param_group, _RULES, partial(options.check_groups, self, _RULES))
+        rules.add_group(self, param_group, _RULES, partial(rules.check_groups, self, _RULES))
 
     def state_dict(self) -> dict[str, Any]:
         """It has a `format_version`, and loads with `weights_only=True`."""
@@ -151,7 +151,7 @@ class LevenbergMarquardt(Optimizer):
                 f"step() got {type(closure).__name__} for its closure, but it evaluates the residuals several times "
                 "and does not read .grad. Pass a function that returns them, as in step(lambda: model(x) - y)."
             )
-        options.check_groups(self, _RULES)
+        rules.check_groups(self, _RULES)
         if slots := [slot for slot in slots_of(self) if slot.parameter.requires_grad]:
             return slots
         raise ExgradError("No parameter requires gradients, so none can be fitted. Call requires_grad_().")

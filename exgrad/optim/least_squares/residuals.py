@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from exgrad import Gradients, jacobians
-from exgrad.data.randomness import preserved_random_state
 from exgrad.eager import uncompiled
 from exgrad.errors import ExgradError
 from exgrad.optim.linalg.rows import Float64Space
@@ -20,11 +19,7 @@ class Residuals:
 
     def __init__(self, closure: Closure, space: Float64Space) -> None:
         self._closure, self._space = closure, space
-        self._device = device = space.in_model.device
-        self._cpu_state = torch.get_rng_state()
-        self._device_state = (
-            None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        )
+        self._random_states = _random_states(space.in_model.device)
         self._blocks = self._call()
         self._shapes = [block.shape for block in self._blocks]
         self.count = sum(block.numel() for block in self._blocks)
@@ -49,10 +44,11 @@ class Residuals:
 
     def again(self) -> Tensor:
         """r at the present parameters, with the random numbers that the first call drew."""
-        with preserved_random_state(self._device):
-            torch.set_rng_state(self._cpu_state)
-            if self._device_state is not None:
-                torch.get_device_module(self._device).set_rng_state(self._device_state, self._device)
+        device = self._space.in_model.device
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            torch.set_rng_state(self._random_states[0])
+            for state in self._random_states[1:]:
+                torch.get_device_module(device).set_rng_state(state, device)
             blocks = self._call()
         if (shapes := [block.shape for block in blocks]) != self._shapes:
             raise ExgradError(
@@ -78,3 +74,8 @@ class Residuals:
     def _flatten(self, blocks: list[Tensor]) -> Tensor:
         empty = torch.empty(0, dtype=torch.float64, device=self._space.device)
         return torch.cat([empty, *(block.detach().reshape(-1).to(empty.device).double() for block in blocks)])
+
+
+def _random_states(device: torch.device) -> list[Tensor]:
+    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *on_device]

@@ -1,6 +1,5 @@
 """The diagonal D of the damping λ·D², which follows the units of each parameter entry."""
 
-import torch
 from torch import Tensor
 
 _HIGHEST_FLOOR = 3
@@ -24,12 +23,11 @@ def scales(norms: Tensor, largest_norms: Tensor, largest: Tensor) -> Tensor:
 
 def pooled(values: Tensor, sizes: list[int]) -> Tensor:
     """One value for all entries of a large tensor, so that its part of J D⁻² Jᵀ stays factored."""
-    return torch.cat(
-        [
-            part.square().mean().sqrt().expand_as(part) if len(part) > _MOST_OWN_SCALES else part
-            for part in values.split(sizes)
-        ]
-    )
+    values = values.clone()
+    for part in values.split(sizes):
+        if len(part) > _MOST_OWN_SCALES:
+            part.fill_(part.square().mean().sqrt())
+    return values
 
 
 def _upper_median(values: Tensor) -> Tensor:

@@ -69,9 +69,8 @@ class DampedFisher:
         return len(self.rows) <= self.rows.space.size
 
     def _system(self, rows: Rows) -> DampedSystem:
-        system = DampedSystem(
-            rows, self.ranks if self._is_wide else Ranks(False), self._is_wide, self.weights
-        )
+        ranks = self.ranks if self._is_wide else Ranks(False)
+        system = DampedSystem(rows, ranks, self._is_wide, self.weights)
         system.damp(self.damping)
         return system
 

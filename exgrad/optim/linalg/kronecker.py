@@ -1,5 +1,6 @@
 """Precondition a parameter by a function of two matrices, one for each of its sides, as Shampoo and K-FAC do."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor
 
 from exgrad.factors import eigenbasis
+from exgrad.optim.engine.peaks import on_host
 from exgrad.optim.engine.slots import Slot
-from exgrad.optim.linalg.rounding import FLOAT64_EPS, share, warn_if_inaccurate
+from exgrad.optim.linalg.rounding import FLOAT64_EPS, warn_if_inaccurate
 from exgrad.solvers.dense import as_matrix
 
 SIDES = ("left", "right")
@@ -19,10 +21,6 @@ class _Eigenbasis(NamedTuple):
     vectors: Tensor | None  # None for a side that keeps only its diagonal
     values: Tensor
     noise: Tensor  # the rounding error of each value
-
-    @property
-    def is_lost(self) -> Tensor:
-        return self.values < 2 * self.noise
 
 
 def by_side(pairs: dict[str, Any]) -> dict[str, Any]:
@@ -46,21 +44,21 @@ def blank_sides(slot: Slot, dtype: torch.dtype | None = None) -> dict[str, Any]:
 
 def precondition(slots: list[Slot], spectrum: Spectrum, bound: str, masked: set[str]) -> list[Tensor]:
     """Each `.grad`, divided by the `spectrum` of its state's sides. `bound` names the hyper-parameter that it takes."""
-    directions, norms = [], []
+    steps, errors = {}, {}
     for slot in slots:
-        step, error = _divide_in_eigenbasis(slot, spectrum, slot.options[bound])
+        step, errors[slot.name] = _divide_in_eigenbasis(slot, spectrum, slot.options[bound])
         # The sides mix the entries, which must not move one that a mask holds still.
-        directions.append(step * (slot.grad != 0) if slot.name in masked else step)
-        norms.append(
-            torch.stack([error.float().to(step.device), step.norm().float()]).to(directions[0].device)
-        )
-    if norms:
-        warn_if_inaccurate(share(*torch.stack(norms, dim=1)), bound)
-    return directions
+        steps[slot.name] = step * (slot.grad != 0) if slot.name in masked else step
+    norms = on_host(errors, {name: step.norm() for name, step in steps.items()})
+    error, size = (math.hypot(*tree.values()) for tree in norms)
+    warn_if_inaccurate(error / size if size else 0.0, bound)
+    return list(steps.values())
 
 
 def _divide_in_eigenbasis(slot: Slot, spectrum: Spectrum, bound: float) -> tuple[Tensor, Tensor]:
-    """The direction, and the norm of its error."""
+    """The direction, and the norm of its error. K-FAC may have only a diagonal, which needs no basis."""
+    if "diagonal" in slot.state:
+        return slot.grad / (slot.state["diagonal"] + bound), slot.grad.new_zeros(())
     left, right = (_decompose(slot, name) for name in SIDES)
     matrix = as_matrix(slot.grad).to(left.values.device).to(left.values.dtype)
     matrix = matrix if left.vectors is None else left.vectors.T @ matrix
@@ -68,11 +66,10 @@ def _divide_in_eigenbasis(slot: Slot, spectrum: Spectrum, bound: float) -> tuple
 
     # The sides hold this gradient, so where one is zero but for rounding, so is the gradient. Unless the damping
     # drowns that noise, the quotient of the two would be of any size.
-    least = spectrum(
-        left.values.where(~left.is_lost, 0)[:, None], right.values.where(~right.is_lost, 0), bound
-    )
+    lost_rows, lost_columns = (side.values < 2 * side.noise for side in (left, right))
+    least = spectrum(left.values.where(~lost_rows, 0)[:, None], right.values.where(~lost_columns, 0), bound)
     most = spectrum((left.values + left.noise)[:, None], right.values + right.noise, bound)
-    step = (matrix / least).masked_fill_((left.is_lost[:, None] | right.is_lost) & (most > 1.1 * least), 0)
+    step = (matrix / least).masked_fill_((lost_rows[:, None] | lost_columns) & (most > 1.1 * least), 0)
     error = torch.dist(step, matrix / most)
 
     step = step if left.vectors is None else left.vectors @ step
