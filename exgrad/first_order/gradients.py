@@ -338,7 +338,10 @@ class Gradients(GradientsBase):
         scaled = []
         for g in self._parameters:
             factor = torch.as_tensor(factors.get(g.leaf.name, 1), dtype=g.leaf.working, device=g.array.device)
-            array = changed_basis(g, (None, None), factor) if factor.ndim else g.array.scaled(factor)
+            if factor.ndim:
+                array = changed_basis(g, (None, None), factor)
+            else:  # without the example's index, it would cost a Gram matrix its factored route
+                array = g.array.scaled(factor.repeat(self._count))
             scaled.append(g.with_array(array) if g.leaf.name in factors else g)
         return self._with(scaled, self._count)
 

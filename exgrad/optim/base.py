@@ -167,7 +167,7 @@ class PerExampleOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """It drops the statistics of a pending batch too."""
         super().zero_grad(set_to_none)
-        self._pending.reset(self._parameters())
+        self._pending.reset({})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """A group with an invalid hyper-parameter is refused."""
@@ -221,7 +221,8 @@ class PerExampleOptimizer(Optimizer):
     def _completed(self, batch: Batch, peaks: Peaks, parameters: Tree) -> Batch:
         """The statistics of all ranks' examples, whose mean gradient is `.grad`, with these `peaks`."""
         if self._pending.route == "reduce":
-            if self._team.check_replicas(ranks := self._team.ranks(self), parameters):
+            ranks = self._team.ranks(self)
+            if self._team.check_replicas(ranks, parameters):
                 batch = joined_as_averaged(batch, peaks, ranks, parameters)
             batch = replace(batch, weight=batch.weight * batch.size)
         batch = batch.with_weight(1.0)

@@ -61,7 +61,7 @@ def load(optimizer: Optimizer, state_dict: Any, rules: Rules, dtype_of: Callable
         optimizer.register_load_state_dict_pre_hook(verify),
         optimizer.register_load_state_dict_post_hook(restore_precision, prepend=True),
     ):
-        Optimizer.load_state_dict(optimizer, state_dict if isinstance(state_dict, Mapping) else {})
+        Optimizer.load_state_dict(optimizer, dict(state_dict) if isinstance(state_dict, Mapping) else {})
 
 
 def slots_to_start(optimizer: Optimizer) -> list[Slot]:

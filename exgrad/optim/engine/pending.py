@@ -74,10 +74,10 @@ class Pending:
         """The batch that the next examples add to."""
         if self.step_was_refused:
             self.reset(parameters)
-        with_grad = {name: p for name, p in parameters.items() if p.grad is not None}
-        written = {name: p for name, p in with_grad.items() if self._versions.get(p.grad) != p.grad._version}
+        grads = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        written = {name: parameters[name] for name, g in grads.items() if self._versions.get(g) != g._version}
         if self.route is None:
-            (in_the_way,) = on_host(peaks(_grads(with_grad if route == "reduce" else written)))
+            (in_the_way,) = on_host(peaks(_grads(parameters if route == "reduce" else written)))
             return Batch(refusal=_FOREIGN if any(in_the_way.values()) else None)
         change = Change(self._copy, _grads(parameters))
         if _was_cleared(change) or (written and not any(change.new.values())):
