@@ -107,6 +107,19 @@ def test_patches_act_as_their_unfolded_form(channels, output):
         torch.testing.assert_close(result, torch.einsum(equation, delta, unfolded), rtol=1e-4, atol=1e-4)
 
 
+def test_a_cut_of_patches_does_not_take_the_plan_of_the_whole():
+    """Seven positions of eight round to the same size, and the whole needs no unfolding."""
+    image, delta = torch.randn(3, 2, 8).double(), torch.randn(3, 4, 8).double()
+    whole = einsum("nox,ncix->oci", delta, Patches.of(image, Window((3,), (1,), (1,), (1,)), (8,)))
+    unfolded = einsum("nox,ncix->oci", delta, F.pad(image, (1, 1)).unfold(2, 8, 1))
+    for index, start, length in [("x", 0, 8), ("i", 1, 2), ("x", 1, 7)]:
+        terms = whole, unfolded
+        if length < whole.size(index):
+            terms = [term.narrow(index, start, length) for term in terms]
+        expected = torch.einsum("nox,ncix->oci", *terms[1].operands)
+        torch.testing.assert_close(EinsumSum(terms[:1]).dense(torch.float64), expected)
+
+
 def test_reshaping_splits_indices_or_materializes_slices():
     assert common_shape((4, 6), (2, 12), (24, 1)) == (2, 2, 6)
     assert common_shape((4, 6), (6, 4)) is None

@@ -89,3 +89,12 @@ def test_a_fused_cells_bias_is_not_zero_because_its_gates_need_no_gradient(op_ty
     type(node.grad_fn).__call__ = lambda *deltas: (None, None, None, torch.ones(8), torch.ones(8))
     use = ParameterUse(node, 3, (8,), 0, (5, 2), [torch.ones(5, 2)], (), SavedTensors())
     assert OPS[op_type].rule(use) is None  # it declines, so the loop over the node takes over
+
+
+@pytest.mark.parametrize("rows", [(), (4,), (4, 4)])
+@pytest.mark.parametrize("slot", [0, 1])
+def test_apples_linear_layer_declines_a_vector_as_its_weight(rows, slot):
+    x, weight = torch.randn(*rows, 4), torch.randn(4)
+    node, shape = stand_in("Linear", input=x, weight=weight), tuple((x, weight)[slot].shape)
+    use = ParameterUse(node, slot, shape, 0, rows, [torch.ones(rows)], (), SavedTensors())
+    assert OPS["Linear"].rule(use) is None
