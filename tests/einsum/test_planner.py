@@ -58,6 +58,14 @@ def test_slices_keep_under_max_bytes(max_bytes, length):
     torch.testing.assert_close(norms, (delta.mT @ inputs).flatten(1).norm(dim=1), rtol=1e-5, atol=0)
 
 
+def test_squares_of_long_rows_keep_under_max_bytes():
+    rows = torch.randn(32, 20_000)
+    with LargestTensor(ignoring=[rows]) as largest:
+        norms = lazy("ni->ni", rows, max_bytes=2**19).norm("n")
+    assert 0 < largest.bytes <= 2**19
+    torch.testing.assert_close(norms, rows.double().norm(dim=1).float())
+
+
 def test_explain_counts_the_arithmetic_of_the_exact_sizes():
     assert (
         f"dense: {2 * 5 * 17 * 33:.3g} FLOPs"
