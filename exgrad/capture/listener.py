@@ -14,7 +14,7 @@ from exgrad.capture.hooks import HookWatch
 from exgrad.capture.loop import loop_over_graph, loop_over_node
 from exgrad.capture.reading import Flow
 from exgrad.capture.shared import carry_down
-from exgrad.capture.terms import evened, is_one_sweep, merged
+from exgrad.capture.terms import is_one_sweep, merged
 from exgrad.capture.uses import Unread, UseReader
 from exgrad.einsum.expression import Einsum
 from exgrad.einsum.memory import release_gaps
@@ -188,7 +188,7 @@ class Listener:
             return
         if len(terms) > 1 or terms[0].shape[example + 1 :] != shape:
             terms = merged(with_common_shape(terms, example + 1, shape), reading.dtype(edge))
-        array = EinsumSum([term if term.is_plain else evened(term, term.output[example]) for term in terms])
+        array = EinsumSum(terms)
         self._done |= targets
         for position in positions_in(targets):
             self._consume(position, array)

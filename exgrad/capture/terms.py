@@ -14,7 +14,7 @@ from exgrad.einsum.expression import Einsum, Factor, Indices, unused_name
 from exgrad.einsum.memory import to_device
 from exgrad.einsum.one_hot import OneHot
 from exgrad.einsum.operands import Operand, map_operand
-from exgrad.einsum.segments import Segments, take_segments
+from exgrad.einsum.segments import Segments
 from exgrad.graph.nodes import Shape
 from exgrad.ops.base import Table, Term
 from exgrad.ops.tables import NOBODY, collapse, reshaped
@@ -171,20 +171,3 @@ def _concatenated(terms: list[Einsum], dtype: torch.dtype) -> Einsum:
     if len(operands) == 1 and isinstance(operands[0], Tensor):
         return Einsum((operands[0].sum(0),), (inputs[0][1:],), output)
     return Einsum(tuple(operands), tuple(inputs), output)
-
-
-def evened(term: Einsum, example: str) -> Einsum:
-    """If ragged examples turn out to have equally many rows, as in a shuffled batch, they get an axis after all."""
-    if sum([type(part) is Segments for part in term.operands]) != 1 or not (
-        taken := take_segments(term, example)
-    ):
-        return term
-    (rest, row, ids), count = taken, term.size(example)
-    if (
-        ids.min() < 0
-        or (np.bincount(ids, minlength=count) * count != len(ids)).any()
-        or example in rest.indices
-    ):
-        return term
-    rest = rest.select(row, to_device(ids.argsort(kind="stable"), term.tensors()[0].device))
-    return rest.split(row, {example: count, row: len(ids) // count} if len(ids) > count else {example: count})
