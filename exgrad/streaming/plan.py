@@ -12,7 +12,7 @@ from torch import Tensor
 
 from exgrad.capture import Capture, Options, slow
 from exgrad.capture.division import Division
-from exgrad.capture.mixing import how_examples_mix
+from exgrad.capture.mixing import has_frozen_batch_statistics, how_examples_mix
 from exgrad.capture.slow import Findings
 from exgrad.checks import working_dtype
 from exgrad.einsum.cost import prices_on
@@ -35,29 +35,32 @@ _LOSS_SCALES = 2.0**16, 2.0**8  # to try in float16, for the mean loss
 _WIDEST_SPREAD, _WIDEST_SPREAD_IN_FLOAT16 = 2.0**24, 2.0**8
 _PART = 1 / 32  # of the bytes of all the graph's tensors
 _LEAST_SEED, _MOST_SEED = 2.0**-40, 2.0**40
+_UNCHECKED = "nothing has been checked"
 
 
 class StreamPlan:
     """With ``widened``, trees have at least single precision."""
 
     def __init__(self, losses: Tensor, wrt: Wrt, mixing: Mixing, options: Options, widened: bool) -> None:
-        self.layout, self.shards = _resolved(wrt, widened)
+        self.layout, tensors, self.shards = _resolved(wrt, widened)
         self.options = options._replace(
             report=partial(report_slow, layout=self.layout, strict=options.strict, can_split=True)
         )
         with self.shards.refusing_together():
             self.count = 0 if is_empty(losses) else check_losses(losses)
             if self.count or self.shards:  # a rank without examples still has to meet the others at each unit
-                self.capture = capture_of(losses, self.shards.gathered, mixing, bool(self.shards))
+                self.capture = capture_of(losses, tensors, mixing, bool(self.shards))
             else:  # its graph, if it has one, holds nothing to read
                 losses = torch.zeros(0, requires_grad=True)
-                self.capture = Capture([losses], [ONE_EACH], 1, self.shards.gathered)
+                self.capture = Capture([losses], [ONE_EACH], 1, tensors)
         self.losses, self.root, self.ones = losses, torch_edge_of(losses), torch.ones_like(losses)
         self.graph = self.capture.graph
         with self.shards.refusing_together():
             self.division = self._divide()
         self._wrt = wrt
-        self._mixing: str | None = "nothing has been checked"
+        self._mixing: str | None = _UNCHECKED
+        if has_frozen_batch_statistics(wrt):  # only the model's mode shows them, and that may change
+            self.allow_clipping()
         uses = [self.graph.nodes[node_id] for node_id in self.division.boundary.uses]
         checkpointed = [saved for use in uses for saved in use.packed() if may_be_checkpointed(saved)]
         self.is_checkpointed = any(map(is_known_to_be_packed, checkpointed))
@@ -86,7 +89,8 @@ class StreamPlan:
     @no_side_effects
     def allow_clipping(self) -> None:
         """Unless examples mix. Finding that out may take a second reading of the graph, so it waits for a need."""
-        self._mixing = how_examples_mix(self.capture, self._wrt)
+        if self._mixing == _UNCHECKED:
+            self._mixing = how_examples_mix(self.capture, self._wrt)
 
     def _part_bytes(self, may_have_checkpoints: bool) -> int:
         """How many bytes of factors to gather before reducing them, since each part has an overhead.
@@ -149,7 +153,7 @@ def is_uniform(seed: Tensor) -> bool:
     return bool(seed.min() == seed.max())
 
 
-def _resolved(wrt: Wrt, widened: bool) -> tuple[Layout, Shards]:
+def _resolved(wrt: Wrt, widened: bool) -> tuple[Layout, list[Tensor], Shards]:
     """Under FSDP2 the graph has the gathered parameters, and results have the precision of the sharded ones."""
     container, named = named_tensors(wrt)
     shards = Shards(list(named.values()))
@@ -158,4 +162,5 @@ def _resolved(wrt: Wrt, widened: bool) -> tuple[Layout, Shards]:
         leaf._replace(dtype=working_dtype(tensor.dtype) if widened else tensor.dtype)
         for leaf, tensor in zip(layout.leaves, shards.sharded, strict=True)
     ]
-    return layout._replace(leaves=tuple(leaves)), shards
+    # Handles outlive the pass and hold the shards, so these must not hold an activation and its graph.
+    return layout._replace(leaves=tuple(leaves)), shards.gathered, shards or Shards([])

@@ -337,3 +337,21 @@ def test_a_step_stream_s_last_pass_may_free_the_graph(run):
     torch.testing.assert_close(total.result(), expected)
     with pytest.raises(exgrad.ExgradError, match="freed"):
         exgrad.gradients(losses, model)
+
+
+def test_a_handle_does_not_hold_the_activation_that_it_was_taken_by():
+    hidden = nn.Linear(3, 4)(torch.randn(5, 3))
+    with exgrad.stream(hidden.square().sum(1) / 2, hidden) as g:
+        norms = g.norms()
+    expected, reference = hidden.detach().norm(dim=1), weakref.ref(hidden)
+    del hidden
+    assert reference() is None
+    torch.testing.assert_close(norms.result(), expected)
+
+
+def test_clip_goes_by_the_mode_in_which_the_stream_began():
+    model = nn.Sequential(nn.BatchNorm1d(3, affine=False), nn.Linear(3, 1))
+    stream = exgrad.stream(model(torch.randn(4, 3)), model)
+    model.eval()
+    with pytest.raises(exgrad.ExgradError, match="clip would bound"), stream as g:
+        g.clip(1).sum()
