@@ -109,7 +109,8 @@ def cluster_gradients(
             if found is None:
                 count = _cluster_count(n_clusters, warm_start, classes, size)
                 found = partition(features, count, classes, start, polar=on == "gradients", seed=seed)
-            norms = features.norm(dim=1) if on == "gradients" else None
+            # In float64, since the squares of large gradients overflow.
+            norms = features.double().norm(dim=1).to(features) if on == "gradients" else None
             return Clustering(found, features=features).state_dict() | {"norms": norms}
 
         clustering = Clustering.from_state_dict(ranks.from_first(cluster))

@@ -104,7 +104,9 @@ class WeightedLoader:
 
     def __iter__(self) -> Iterator[tuple[Any, Tensor, Tensor]]:
         self._ahead.draws, draws = tee(self._sampler._draws())
-        for batch, draw in zip(self._loader, draws, strict=True):
+        batches = iter(self._loader)
+        self._ahead.draws = ()  # it has taken them, and a generator cannot be pickled
+        for batch, draw in zip(batches, draws, strict=True):
             self._sampler._hand_out(draw)
             yield batch, draw.rows, draw.weights
 

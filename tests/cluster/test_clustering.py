@@ -227,3 +227,11 @@ def test_the_plot_shows_every_cluster_and_example():
     np.testing.assert_allclose(np.sort(examples[:, 1]), clustering.features.norm(dim=1).sort().values)
     assert len(Clustering([0, 1], [0.0, 0.0]).plot().axes) == 1
     pyplot.close("all")
+
+
+def test_gradients_whose_squares_overflow_keep_their_norms():
+    sizes = torch.tensor([1e20, 1e20, 2e20, 2e20])
+    data = sizes[:, None].expand(4, 2), torch.zeros(4)
+    model = nn.Linear(2, 1, bias=False)
+    clustering = cluster_gradients(model, data, loss=lambda outputs, _: outputs, labels=[0, 0, 1, 1])
+    torch.testing.assert_close(clustering.state_dict()["norms"], sizes * 2**0.5)

@@ -1,6 +1,7 @@
 import io
 import itertools
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -224,3 +225,10 @@ def test_a_subset_is_unbiased(size):
 def test_bad_input(call, message):
     with pytest.raises(ExgradError, match=message):
         call()
+
+
+def test_a_loader_that_has_run_can_be_pickled():
+    loader = StratifiedSampler(FIRST, 12).loader(ROWS)
+    next(iter(loader))
+    twin = pickle.loads(pickle.dumps(loader))
+    assert [rows.tolist() for _, rows, _ in twin] == [rows.tolist() for _, rows, _ in loader]
