@@ -54,9 +54,8 @@ class Listener:
         # Shares are what the pass forms, whatever its hooks do.
         needs_watch = not reading.division.ownership.split and may_be_hooked(reading.graph)
         self.watch = HookWatch(reading.division, reading.findings) if needs_watch else None
-        self._awaited = dict(
-            self._boundary.user_counts
-        )  # the nodes to come, and how many users each waits for
+        # The nodes to come, and how many users each waits for.
+        self._awaited = dict(self._boundary.user_counts)
         self._pending: dict[Edge, list[Einsum]] = defaultdict(list)
         self._final: dict[Edge, list[Einsum]] = defaultdict(list)
         self._unread: list[Unread] = []

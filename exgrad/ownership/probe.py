@@ -52,9 +52,7 @@ def probe(ownership: Ownership, seeds: Seeds, node_ids: Collection[int], second_
         return {edge: torch.cat([d.real, d.imag]) if d.is_complex() else d for edge, d in deltas.items()}
 
     with Scope():
-        for node in (
-            graph.nodes if ownership.split else ()
-        ):  # in this mode, a batch norm's rows count as separate
+        for node in graph.nodes if ownership.split else ():  # then a batch norm's rows count as separate
             if (pools_batch := OPS[node.op_type].pools_batch) and pools_batch(node, None):
                 CallHook(_row_by_row).attach(node.grad_fn.register_hook)
         if second_order:

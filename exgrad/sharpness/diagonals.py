@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from exgrad import gauss_newton, gradients, hessians
 from exgrad.checks import describe, require_count
 from exgrad.data import Batch, Data, Group, Loss
+from exgrad.data.layers import Layers
 from exgrad.data.logits import with_logits
 from exgrad.errors import ExgradError
-from exgrad.sharpness.landscape import Landscape, Layers
+from exgrad.sharpness.landscape import Landscape
 from exgrad.sharpness.products import Hessians
 
 
@@ -119,5 +120,6 @@ def hessian_trace(
                 vector = landscape.signs(generator)
                 product = landscape.flatten(mean.matvec(landscape.unflatten(vector)))
                 totals[probe] += examples * float(product.mul_(vector).sum())
+            del curvature, mean  # or this batch's graph would lie beside the next one's
         draws = landscape.mean_over_examples(totals, "The Hessian")
     return HessianTrace(float(draws.mean()), float(draws.std()) / math.sqrt(probes) if probes else 0.0)

@@ -1,9 +1,8 @@
 """A model's loss on a data set, as a function of one flat vector of weights."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +10,10 @@ from torch import Tensor, nn
 from exgrad import gradients
 from exgrad.checks import require_count
 from exgrad.data import Batch, Data, Group, Loss, Runner, progress_bar, require_same_weights
-from exgrad.data.layers import Layer, chosen_parameters
+from exgrad.data.layers import Layers, chosen_parameters
 from exgrad.errors import ExgradError
 from exgrad.sharpness.flat import FlatWeights
 from exgrad.sharpness.repeatability import check_repeatable, check_same_twice
-
-Layers: TypeAlias = Layer | Iterable[Layer] | None
 
 
 class Landscape(FlatWeights):

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from exgrad.checks import require_count, require_size
 from exgrad.data import Data, Group, Loss
+from exgrad.data.layers import Layers
 from exgrad.errors import ConvergenceWarning, ExgradError, warn
-from exgrad.sharpness.landscape import Landscape, Layers
+from exgrad.sharpness.landscape import Landscape
 from exgrad.sharpness.products import OperatorFactory, solve_on
 from exgrad.sharpness.spectrum import widest_spread
 from exgrad.solvers.lanczos import MAX_BYTES, MAX_STEPS, Limits, extreme_eigenpairs, largest_eigenpairs

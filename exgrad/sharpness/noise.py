@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 import exgrad
 from exgrad.data import Data, Group, Loss
+from exgrad.data.layers import Layers
 from exgrad.errors import ExgradError
-from exgrad.sharpness.landscape import Landscape, Layers, finite
+from exgrad.sharpness.landscape import Landscape, finite
 
 
 def gradient_noise_scale(

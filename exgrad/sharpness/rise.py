@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from exgrad import gradients
 from exgrad.checks import require_size
 from exgrad.data import Batch, Data, Group, Loss
+from exgrad.data.layers import Layers
 from exgrad.errors import ConvergenceWarning, ExgradError, warn
-from exgrad.sharpness.landscape import Landscape, Layers, finite
+from exgrad.sharpness.landscape import Landscape, finite
 from exgrad.solvers.lanczos import MAX_STEPS, Limits
 
 # The loss and its gradient at a point of the unit ball.

@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 
 from exgrad.checks import require_count, require_size
 from exgrad.data import Data, Group, Loss, require
+from exgrad.data.layers import Layers
 from exgrad.errors import ExgradError
-from exgrad.sharpness.landscape import Landscape, Layers
+from exgrad.sharpness.landscape import Landscape
 from exgrad.sharpness.preconditioner import preconditioner
 from exgrad.sharpness.products import OperatorFactory, solve_on
 from exgrad.solvers import lanczos

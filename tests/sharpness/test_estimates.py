@@ -1,4 +1,5 @@
 import math
+import weakref
 from functools import partial
 
 import numpy as np
@@ -8,7 +9,7 @@ from pytest import approx
 from scipy.stats import wasserstein_distance
 from torch import nn
 
-from exgrad import ExgradError
+from exgrad import Curvature, ExgradError
 from exgrad.sharpness import gradient_noise_scale, hessian_trace, spectral_density
 from tests.sharpness import dense
 
@@ -103,3 +104,16 @@ def test_plot_has_unit_area_and_peaks_at_the_eigenvalue():
     assert spectral_density(model, data, loss=loss).plot(ax) is ax
     x, y = ax.lines[0].get_data()
     assert (np.sum(np.diff(x) * y[1:]), x[y.argmax()]) == approx((1, 2), rel=1e-3)
+
+
+def test_the_trace_holds_the_graph_of_one_batch_at_a_time(monkeypatch):
+    alive, counts, trace = weakref.WeakSet(), [], Curvature.trace
+
+    def counted(curvature):
+        alive.add(curvature._matrices)
+        counts.append(len(alive))
+        return trace(curvature)
+
+    monkeypatch.setattr(Curvature, "trace", counted)
+    hessian_trace(nn.Linear(3, 2), (torch.randn(6, 3), torch.arange(6) % 2), chunk_size=2)
+    assert counts == [1, 1, 1]
