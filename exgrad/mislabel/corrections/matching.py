@@ -83,9 +83,8 @@ def _rows_by_content(
     def holders(name: str, label: str, any_label: bool) -> list[int]:
         return [row for row in copies[name] if any_label or labels.is_label_of(row, label)]
 
-    if absent := [
-        made.row for made, (name, _, count) in parsed.items() if len(copies[name]) < int(count or 1)
-    ]:
+    absent = [made.row for made, (name, _, count) in parsed.items() if len(copies[name]) < int(count or 1)]
+    if absent:
         raise ExgradError(
             f"{len(absent):,} of the {len(named):,} decisions in {path} are about rows whose content the data "
             f"does not have (rows {some(absent)} of the report): they were made for other data, or those rows "

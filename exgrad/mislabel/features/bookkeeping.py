@@ -11,6 +11,7 @@ _ALWAYS = re.compile(
     r"|(annotated|labell?ed|rated|completed)_(at|by|on)|(created|updated)_at|(annotation|labell?ing)_\w*time|assignment_\w+"
     r"|annotation_approver"
 )
+_COMMON_ELSEWHERE = {"created_at", "updated_at", "session_id"}
 # These describe the example in some data, as the lead time does a hotel's booking.
 _IN_AN_EXPORT = re.compile(
     r"(\w+_)?id|worker|user|coder|reviewer|timestamp|time|date|duration|seconds|secs|time_(spent|taken)\w*|\w+_(at|by)"
@@ -32,15 +33,13 @@ def _words(name: Any) -> str:
 def bookkeeping(names: Iterable[Any], *, of_votes: bool = False) -> list[Any]:
     words = {name: _words(name) for name in names}
     sure = {word for word in words.values() if _ALWAYS.fullmatch(word)}
-    patterns = [_ALWAYS]
-    if of_votes or sure - {"created_at", "updated_at", "session_id"} or (sure and "lead_time" in words):
-        patterns += [_IN_AN_EXPORT, _OF_PRODIGY] if "input_hash" in sure else [_IN_AN_EXPORT]
-    # doccano adds what its annotators remarked.
-    remarks = "Comments" if "id" in words and ("text" in words or "filename" in words) else None
-    marked = [name for name in words if name == remarks or (len(patterns) > 1 and str(name).startswith("_"))]
-    return [
-        name for name, word in words.items() if name in marked or any(one.fullmatch(word) for one in patterns)
-    ]
+    is_export = of_votes or bool(sure - _COMMON_ELSEWHERE) or (bool(sure) and "lead_time" in words)
+    patterns = [_ALWAYS] + [_IN_AN_EXPORT] * is_export + [_OF_PRODIGY] * ("input_hash" in sure)
+    found = {name for name, word in words.items() if any(pattern.fullmatch(word) for pattern in patterns)}
+    found |= {name for name in words if is_export and str(name).startswith("_")}
+    if {"id", "Comments"} <= words.keys() and words.keys() & {"text", "filename"}:  # doccano's
+        found |= {"Comments", "entities", "relations"}
+    return [name for name in words if name in found]
 
 
 def names_an_annotator(name: Any) -> bool:

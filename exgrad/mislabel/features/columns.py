@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pandas.api import types
+from pandas.api.types import infer_dtype, is_bool_dtype, is_numeric_dtype
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
@@ -28,9 +28,7 @@ _TEXT_NAME = re.compile(
 )
 
 TextEncoder = Callable[[list[str]], NDArray[Any]]
-Encoded = tuple[
-    NDArray[Any], list[str | None]
-]  # features, and the user's column behind each, if there are any
+Encoded = tuple[NDArray[Any], list[str | None]]  # features, and the user's column behind each, if any
 
 
 def useful_columns(table: pd.DataFrame, labels: Labels, *, needed: bool) -> tuple[pd.DataFrame, list[str]]:
@@ -45,7 +43,7 @@ def useful_columns(table: pd.DataFrame, labels: Labels, *, needed: bool) -> tupl
     # Codes, such as web addresses, may be all there is.
     if needed and len(identifiers) + len(copies) == table.shape[1]:
         identifiers = [
-            name for name in identifiers if IDENTIFIER.search(str(name)) or _is_number(table[name])
+            name for name in identifiers if IDENTIFIER.search(str(name)) or is_numeric_dtype(table[name])
         ]
     reasons = {"a tool's bookkeeping": of_the_tool, "identifiers": identifiers, "copies of the label": copies}
     notes = [f"Left out as {reason}: {some(names, 30)}." for reason, names in reasons.items() if names]
@@ -56,13 +54,9 @@ def useful_columns(table: pd.DataFrame, labels: Labels, *, needed: bool) -> tupl
     return kept, notes
 
 
-def _is_number(column: pd.Series) -> bool:
-    return bool(types.is_numeric_dtype(column))
-
-
 def _is_identifier(name: Any, column: pd.Series, leads: bool) -> bool:
     values = column.dropna()
-    if _is_number(column):
+    if is_numeric_dtype(column):
         numbers = values.to_numpy(np.float64)
         if len(numbers) < 10 or (numbers != numbers.round()).any():
             return False
@@ -70,7 +64,7 @@ def _is_identifier(name: Any, column: pd.Series, leads: bool) -> bool:
         counts_rows = np.ptp(numbers) < len(numbers) or (leads and (np.diff(numbers) > 0).all())
         named = distinct > 0.9 * len(numbers) and IDENTIFIER.search(str(name))
         return bool(named or (counts_rows and distinct == len(numbers)))
-    if types.is_datetime64_any_dtype(column):
+    if column.dtype.kind == "M":
         return False
     values = values.astype(str)
     if len(values) < 10 or values.nunique() <= 0.9 * len(values):
@@ -127,8 +121,8 @@ def as_strings(column: pd.Series) -> pd.Series:
 
 
 def text_columns(table: pd.DataFrame) -> list[Any]:
-    strings = {name: as_strings(column) for name, column in table.items() if column.dtype.kind == "O"}
-    return [name for name, column in strings.items() if _is_text(name, column, alone=table.shape[1] == 1)]
+    strings = [name for name, kind in table.dtypes.items() if kind.kind in "OSU"]
+    return [name for name in strings if _is_text(name, as_strings(table[name]), alone=table.shape[1] == 1)]
 
 
 def encode_table(table: pd.DataFrame, texts: list[str], encoder: TextEncoder | None, seed: int) -> Encoded:
@@ -137,7 +131,7 @@ def encode_table(table: pd.DataFrame, texts: list[str], encoder: TextEncoder | N
     for name, column in table.items():
         if column.dtype.kind in "mM":
             column = (column - column.min()).dt.total_seconds()
-        if _is_number(column) and not types.is_bool_dtype(column):
+        if is_numeric_dtype(column) and not is_bool_dtype(column):
             blocks[str(name)] = _numbers(column.to_numpy(np.float64, na_value=np.nan))
         else:
             blocks[str(name)] = _categories(as_strings(column))
@@ -194,7 +188,7 @@ def plain_values(table: pd.DataFrame) -> pd.DataFrame:
     parts = []
     for name, column in table.infer_objects().items():
         if column.dtype == object:
-            if types.infer_dtype(column) in ("integer", "floating", "mixed-integer-float", "decimal"):
+            if infer_dtype(column) in ("integer", "floating", "mixed-integer-float", "decimal"):
                 column = pd.to_numeric(column).astype(np.float64)
             elif (vectors := _as_vectors(column)) is not None:
                 column = vectors.add_prefix(f"{name}.")
@@ -212,4 +206,4 @@ def _as_vectors(column: pd.Series) -> pd.DataFrame | None:
         vectors = np.array(known.tolist(), dtype=np.float32).reshape(len(known), -1)
     except (ValueError, TypeError):  # of different lengths, or not of numbers
         return None
-    return pd.DataFrame(vectors, index=known.index).reindex(range(len(column)))
+    return pd.DataFrame(vectors, index=known.index).reindex(range(len(column))) if vectors.size else None

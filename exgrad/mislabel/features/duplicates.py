@@ -22,6 +22,8 @@ _HALVINGS, _SINGLED_OUT = 4, 12
 _FALSE_SHARE = 0.1  # of the groups of equal rows
 _SHARED_PHRASES = 0.75
 _TEXTS_COMPARED = 3  # of each row's neighbours
+_UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts in which each character counts as a word
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 
 
 def group_duplicates(contents: NDArray[Any], neighbours: NDArray[Any], near: NDArray[Any]) -> NDArray[Any]:
@@ -32,9 +34,8 @@ def group_duplicates(contents: NDArray[Any], neighbours: NDArray[Any], near: NDA
     size = len(contents)
     _, firsts, kinds = np.unique(contents, return_index=True, return_inverse=True)
     ends = np.r_[np.arange(size), near.nonzero()[0]], np.r_[firsts[kinds], neighbours[near]]
-    links = sparse.coo_array(
-        (np.ones(len(ends[0])), np.array(ends, np.int32)), (size, size)
-    )  # older SciPy needs int32
+    indices = np.array(ends, np.int32)  # as older SciPy needs them
+    links = sparse.coo_array((np.ones(len(ends[0])), indices), (size, size))
     _, parts = connected_components(links, directed=False)
     shared = np.bincount(parts) > 1
     return np.asarray(np.where(shared, shared.cumsum() - 1, -1)[parts])
@@ -110,11 +111,7 @@ def share_their_wording(texts: Sequence[str], neighbours: NDArray[Any]) -> NDArr
 
 
 def _phrases(text: str) -> list[str]:
-    # In scripts without spaces, each character counts as a word.
-    words = re.findall(
-        r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+",
-        text.casefold(),
-    )
+    words = _WORD.findall(text.casefold())
     return words + [" ".join(pair) for pair in pairwise(words)]
 
 

@@ -257,9 +257,9 @@ def table_examples(
         table = table.set_axis([f"{name} ({place})" for place, name in enumerate(table.columns)], axis=1)
     shown = plain_values(table)
     used, notes = useful_columns(shown, labels, needed=pictures is None)
-    if cells is not None:
-        spelled = cells.select_dtypes(exclude="number")
-        shown = shown.assign(**{name: spelled[name].to_numpy() for name in spelled if name in shown})
+    for name, spelled in [] if cells is None else cells.select_dtypes(exclude="number").items():
+        if name in shown and all(map(pd.api.types.is_scalar, spelled)):
+            shown[name] = spelled.to_numpy()
     if pictures is None:
         are_numbers = all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in used.dtypes)
         flat = _pictures_in(used.to_numpy(), notes) if are_numbers else None

@@ -45,9 +45,7 @@ class Encoder:
     file: Path | None = None  # keeps what is done, for a run that is killed
 
     def nothing_to_embed(self) -> ExgradError:
-        return ExgradError(
-            f"The data holds neither text nor pictures for {self.name} to embed. Name no encoder."
-        )
+        return ExgradError(f"The data holds neither text nor pictures for {self.name}. Name no encoder.")
 
     def embed_texts(self, texts: list[str]) -> NDArray[Any]:
         """Of each text's first `MAX_TOKENS` tokens, by the model's own recipe."""
@@ -65,11 +63,9 @@ class Encoder:
                 # Padding on the right moves no token, so a text gets the embedding that it would get alone.
                 tokenizer.padding_side = "right"
         prompts = {name.lower(): prompt for name, prompt in model.prompts.items()}
-        known = next(
-            (text for family, text in _PROMPTS.items() if re.search(family, self.name.lower())), None
-        )
+        known = [text for family, text in _PROMPTS.items() if re.search(family, self.name.lower())]
         stated = prompts.get("classification") or model.prompts.get(model.default_prompt_name)
-        prompt = stated or known or prompts.get("document") or prompts.get("passage") or ""
+        prompt = next(filter(None, [stated, *known, prompts.get("document"), prompts.get("passage")]), "")
 
         def embed(rows: list[int]) -> Any:
             batch = [texts[row] or "." for row in rows]  # "" might have no token at all
@@ -81,12 +77,12 @@ class Encoder:
     def embed_pictures(self, picture: Callable[[int], Image.Image], pixels: NDArray[Any]) -> NDArray[Any]:
         """`pixels`, which may be small copies, identify the pictures."""
         forward = self._timm() if self.name.startswith("timm/") else self._vision_transformer()
-        return self._embed(
-            lambda rows: forward([picture(row).convert("RGB") for row in rows]),
-            list(range(len(pixels))),
-            hashlib.sha256(np.ascontiguousarray(pixels).data).digest(),
-            "pictures",
-        )
+        content = hashlib.sha256(np.ascontiguousarray(pixels).data).digest()
+
+        def embed(rows: list[int]) -> Tensor:
+            return forward([picture(row).convert("RGB") for row in rows])
+
+        return self._embed(embed, list(range(len(pixels))), content, "pictures")
 
     def _timm(self) -> Callable[[list[Image.Image]], Tensor]:
         with self._using("pictures"):
@@ -142,7 +138,7 @@ class Encoder:
         """Unit vectors in row order. The ranks take batches in turn, and rank 0 saves what is done."""
         ranks, key = self.ranks, hashlib.sha256(self.name.encode() + _RECIPES + content).hexdigest()
         file = self.file if ranks.rank == 0 else None
-        parts = ranks.gather_objects(load_embeddings(file, key) if file else [])[0]
+        parts = ranks.from_first(lambda: load_embeddings(file, key) if file else [])
         done, saved_at, stride = sum(map(len, parts)), time.monotonic(), _BATCH * ranks.size
         with torch.no_grad(), progress_bar("Embedding", len(order), enabled=self.progress) as advance:
             advance(done)

@@ -19,16 +19,16 @@ from exgrad.mislabel.findings import some
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
 
 
-def walk(folder: Path, *, hidden: bool = False, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """The files in sorted order. Links are followed, unless they lead back up."""
+def walk(folder: Path, *, everything: bool = False, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """The visible files in sorted order, or `everything`. Links are followed, unless they lead back up."""
     above = (*above, folder.resolve())
     for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if not hidden and (entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES):
+        if not everything and (entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES):
             continue
-        if not entry.is_dir():
+        if not entry.is_dir() or (everything and not any(entry.iterdir())):
             yield entry
         elif entry.resolve() not in above:
-            yield from walk(entry, hidden=hidden, above=above)
+            yield from walk(entry, everything=everything, above=above)
 
 
 def read_folder(folder: Path, files: list[Path]) -> DataFile:
@@ -76,8 +76,8 @@ def _free_name(path: Path) -> Path:
 def copying(source: Path, target: Path, leaving: Container[Path]) -> Iterator[Path]:
     """Yield a draft with all other files, which then becomes `target`.
 
-    Files are copied, not linked: an edit to a linked copy would change the original. No folder is left
-    empty, since loaders such as torchvision's refuse a class without images.
+    Files are copied, not linked: an edit to a linked copy would change the original. A folder goes with
+    its last file, since loaders such as torchvision's refuse a class without images.
     """
     if target.exists():  # the user may have put more into it
         raise ExgradError(
@@ -86,7 +86,7 @@ def copying(source: Path, target: Path, leaving: Container[Path]) -> Iterator[Pa
     target.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(".draft", f".{target.name}.", target.parent) as scratch:
         draft = Path(scratch) / "copy"
-        for file in walk(source, hidden=True):
+        for file in walk(source, everything=True):
             if file not in leaving and file.exists():
                 _copy(file, draft / file.relative_to(source))
         yield draft
@@ -95,4 +95,7 @@ def copying(source: Path, target: Path, leaving: Container[Path]) -> Iterator[Pa
 
 def _copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy2(source, target)
+    if source.is_dir():
+        target.mkdir()
+    else:
+        shutil.copy2(source, target)

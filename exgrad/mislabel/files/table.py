@@ -98,10 +98,14 @@ def _is_data(cells: list[str], rows: list[list[str]]) -> bool:
 
 
 def rows_without_data(table: pd.DataFrame, label: str, has_header: bool, notes: list[str]) -> set[int]:
-    """A sheet may end in totals. Files that were joined end to end have their header more than once."""
+    """A sheet may end in totals. Files that were joined end to end have their header more than once.
+
+    The label of such a header is emptied, so that it counts neither as a class nor against a column of numbers.
+    """
     alike = table[(table[label].map(str).str.strip() == label) & has_header].map(label_text).map(fold)
     repeats = np.all([alike[name].map(fold(name).startswith) for name in table], axis=0)
     rows = set(alike.index[repeats])
+    table.loc[list(rows), label] = ""
     if not repeats.all():
         notes.append(
             f"The label column's name, {label!r}, is also one of its labels. If the first row "

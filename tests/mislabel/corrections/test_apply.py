@@ -254,6 +254,7 @@ def test_a_folder_is_copied_with_its_pictures_moved(split, exgrad, tmp_path):
         + [f"{split}owl/0.png"],
     )
     (data / "LICENSE").write_text("free")
+    (data / split / "yak").mkdir()
     before = contents(data)
     decisions = tmp_path / "decisions.csv"
     decisions.write_text(downloaded(data, (0, "cat", "relabel", "dog"), (12, "owl", "drop", "")))
@@ -267,6 +268,7 @@ def test_a_folder_is_copied_with_its_pictures_moved(split, exgrad, tmp_path):
     del expected[f"{split}cat/0.png"], expected[f"{split}owl/0.png"]
     assert contents(tmp_path / "pets.corrected") == expected and contents(data) == before
     assert not (tmp_path / "pets.corrected" / split / "owl").exists()
+    assert (tmp_path / "pets.corrected" / split / "yak").is_dir()
     assert "exists already" in exgrad("mislabels", data, "--apply", decisions, "--out", tmp_path).stderr
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["decisions.csv", "pets", "pets.corrected"]
 

@@ -130,6 +130,7 @@ def test_an_export_gives_its_labels_and_only_its_text_and_is_corrected_in_its_ow
     assert [data.labels.classes[row].tolist() for row in marks] == labels
     data.examples.features(None, 0)
     assert set(data.examples.feature_columns) == {None} and data.examples.texts == TEXTS
+    assert len(set(data.examples.copies())) == len(TEXTS)  # also beside columns of lists
 
     new = [labels[-1], labels[1], labels[1], *labels[3:]]
     made = (f"{row},{';'.join(labels[row])},relabel,{';'.join(new[row])}" for row in (0, 2))

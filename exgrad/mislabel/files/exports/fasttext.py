@@ -10,7 +10,7 @@ from exgrad.mislabel.files.text_file import TextFile, replaced
 
 _LABEL = re.compile(r"(?<!\S)__label__(\S+)")
 _COMMENTS = re.compile(r"\s__comment__.*", re.DOTALL)  # doccano appends these
-_HEADER = re.compile(r"^\S.*[,;\t|].*[\r\n]", re.MULTILINE)  # doccano's unlabelled lines begin with a space
+_HEADER = re.compile(r"(?m)^(?! ).*[,;\t|].*[\r\n]")  # doccano's lines without a label begin with a space
 
 
 def is_fasttext(text: str) -> bool:
