@@ -24,7 +24,7 @@ def option(metavar: str, description: str, default: Any = None) -> Any:
 
 
 def mislabels(
-    path: Path = typer.Argument(metavar="DATA", help=_DATA),
+    data: Path = typer.Argument(metavar="DATA", help=_DATA),
     label: str | None = option(
         "COLUMN", "The labels' column, or one per annotator: A,B,C.  [default: label]"
     ),
@@ -67,7 +67,7 @@ def mislabels(
     with torchrun_group(device) as ranks, reporting_errors(ranks):
         if apply:
             if ranks.rank == 0:
-                lines = write_corrected_copy(path, options, apply, out)
+                lines = write_corrected_copy(data, options, apply, out)
                 say([] if quiet else lines)
             return
         require_count(seed, "--seed", least=0, most=MAX_SEED)
@@ -76,15 +76,15 @@ def mislabels(
             raise ExgradError(
                 f"--out names a file, {out}, but the results need a folder. Choose another name."
             )
-        for source in filter(None, (path, probabilities)):
+        for source in filter(None, (data, probabilities)):
             if any((out / name).resolve() == source.resolve() for name in (*RESULT_FILES, STATE_FILE)):
                 raise ExgradError(f"The results would overwrite {source}. Choose another folder with --out.")
-        data = LabelledData(path, options)
+        read = LabelledData(data, options)
         findings = examine(
-            data.examples,
-            data.labels,
+            read.examples,
+            read.labels,
             seed=seed,
-            probabilities=probabilities and read_probabilities(probabilities, options, data.rows, data.size),
+            probabilities=probabilities and read_probabilities(probabilities, options, read.rows, read.size),
             explained=max_suspects,
             encoder=encoder,
             device=device,
@@ -93,11 +93,11 @@ def mislabels(
             group=ranks.group,
         )
         if ranks.rank == 0:
-            data.describe(findings)
-            findings.source = printable(path.resolve().name)
-            findings.apply_command = apply_command(path, options, out, data.paths)
-            write_report(out, findings, make_cards(findings, data.examples, max_suspects), max_suspects)
+            read.describe(findings)
+            findings.source = printable(data.resolve().name)
+            findings.apply_command = apply_command(data, options, out, read.paths)
+            write_report(out, findings, make_cards(findings, read.examples, max_suspects), max_suspects)
             discard(out / STATE_FILE)
             discard(embeddings_file(out / STATE_FILE))
             if not quiet:
-                print_summary(findings, data.examples, out)
+                print_summary(findings, read.examples, out)
