@@ -52,7 +52,7 @@ class Division:
         """What is known before the pass."""
         graph, reach, findings = self.graph, self.graph.topology.reach, Findings(self.count)
         if self._probing_passes:
-            everything = (1 << len(graph.topology.targets)) - 1
+            everything = sum(graph.topology.targets_at.values())
             findings.costs.append(
                 (everything, slow.probing(graph, self.ownership.obstacles, self._probing_passes))
             )

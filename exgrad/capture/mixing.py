@@ -35,7 +35,7 @@ def how_examples_mix(capture: Capture, wrt: object) -> str | None:
     """With the remedy, or None if nothing shows that they do. It takes no backward pass, and one may find more."""
     if capture.count == 1:
         return None
-    if has_batch_statistics(capture.graph) or has_frozen_batch_statistics(wrt):
+    if has_batch_statistics(capture.graph) or _has_frozen_batch_statistics(wrt):
         return _BATCH_NORM
     if capture.mixing == "shares":
         return _SHARES
@@ -60,7 +60,7 @@ def has_batch_statistics(graph: Graph) -> bool:
     return any(pooling[node.op_type](node, None) for node in (graph.all_nodes(pooling) if pooling else ()))
 
 
-def has_frozen_batch_statistics(wrt: object) -> bool:
+def _has_frozen_batch_statistics(wrt: object) -> bool:
     """With nothing trainable in it or before it, a batch norm leaves no node."""
     return isinstance(wrt, nn.Module) and any(
         isinstance(module, nn.modules.batchnorm._BatchNorm)

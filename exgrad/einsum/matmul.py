@@ -85,9 +85,8 @@ def _as_matrices(
     long = [index for index in value.indices if steps.sizes[index] > 1]
     stride = dict(zip(value.indices, value.strides, strict=True))
     innermost = value.by_layout(long)[-1]
-    if (
-        innermost in rows
-    ):  # a copy is fastest with the innermost axis kept innermost; BLAS transposes for free
+    # A copy is fastest with the innermost axis kept innermost, and BLAS transposes for free.
+    if innermost in rows:
         transposed, cost = _as_matrices(steps, value, batch, columns, rows)
         return lambda tensor: transposed(tensor).mT, cost
     groups = [batch, rows, columns] if batch else [rows, columns]

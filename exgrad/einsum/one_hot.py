@@ -50,9 +50,8 @@ def gather_all(steps: Steps, values: list[Value]) -> tuple[list[Value], list[Val
     for pair in permutations(range(len(values)), 2):
         first, second = (values[position] for position in pair)
         both = isinstance(first.pending, OneHot) and isinstance(second.pending, OneHot)
-        if (
-            both and first.indices[-1] in second.indices[:-1]
-        ):  # one picks the other's rows, so store the smaller
+        if both and first.indices[-1] in second.indices[:-1]:
+            # One picks the other's rows, so store the smaller.
             smaller = min(pair, key=lambda position: steps.count(values[position].indices))
             values[smaller] = steps.materialized(values[smaller])
     scatters = []

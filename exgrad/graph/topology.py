@@ -8,9 +8,8 @@ from graphlib import TopologicalSorter
 from typing import NamedTuple, TypeAlias
 
 Mask: TypeAlias = int  # a set of targets, with one bit for each
-Found: TypeAlias = tuple[
-    int | None, int
-]  # an edge whose node is numbered in the order that the walk found it
+# An edge whose node is numbered in the order that the walk found it.
+Found: TypeAlias = tuple[int | None, int]
 
 
 class Edge(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from exgrad.capture import Capture, Options, slow
 from exgrad.capture.division import Division
-from exgrad.capture.mixing import has_frozen_batch_statistics, how_examples_mix
+from exgrad.capture.mixing import how_examples_mix
 from exgrad.capture.slow import Findings
 from exgrad.checks import working_dtype
 from exgrad.einsum.cost import prices_on
@@ -21,7 +21,6 @@ from exgrad.first_order.arguments import capture_of, check_losses, is_empty, rep
 from exgrad.first_order.gradients import Gradients
 from exgrad.first_order.provenance import Provenance
 from exgrad.first_order.trees import Layout, Wrt, layout_of, named_tensors
-from exgrad.graph.calls import no_side_effects
 from exgrad.graph.checkpoints import may_be_checkpointed
 from exgrad.graph.nodes import LEAF, torch_edge_of
 from exgrad.graph.releases import is_known_to_be_packed
@@ -35,7 +34,6 @@ _LOSS_SCALES = 2.0**16, 2.0**8  # to try in float16, for the mean loss
 _WIDEST_SPREAD, _WIDEST_SPREAD_IN_FLOAT16 = 2.0**24, 2.0**8
 _PART = 1 / 32  # of the bytes of all the graph's tensors
 _LEAST_SEED, _MOST_SEED = 2.0**-40, 2.0**40
-_UNCHECKED = "nothing has been checked"
 
 
 class StreamPlan:
@@ -57,10 +55,7 @@ class StreamPlan:
         self.graph = self.capture.graph
         with self.shards.refusing_together():
             self.division = self._divide()
-        self._wrt = wrt
-        self._mixing: str | None = _UNCHECKED
-        if has_frozen_batch_statistics(wrt):  # only the model's mode shows them, and that may change
-            self.allow_clipping()
+        self._mixing = how_examples_mix(self.capture, wrt)
         uses = [self.graph.nodes[node_id] for node_id in self.division.boundary.uses]
         checkpointed = [saved for use in uses for saved in use.packed() if may_be_checkpointed(saved)]
         self.is_checkpointed = any(map(is_known_to_be_packed, checkpointed))
@@ -85,12 +80,6 @@ class StreamPlan:
         if self.options.strict:
             self.options.report(findings.slow)
         return division
-
-    @no_side_effects
-    def allow_clipping(self) -> None:
-        """Unless examples mix. Finding that out may take a second reading of the graph, so it waits for a need."""
-        if self._mixing == _UNCHECKED:
-            self._mixing = how_examples_mix(self.capture, self._wrt)
 
     def _part_bytes(self, may_have_checkpoints: bool) -> int:
         """How many bytes of factors to gather before reducing them, since each part has an overhead.

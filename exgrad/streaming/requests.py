@@ -33,7 +33,6 @@ class Request:
     total: Any
     finish: Callable[[Any], Any] = lambda total: total
     is_late: bool = False  # it needs the total of another request, and so a second pass
-    may_clip: bool = False
     sum_divisor: int = 0  # unless zero, it is Σ g_i over this number, which the user's pass may form anyway
 
     def take(self, part: Gradients) -> None:

@@ -58,7 +58,7 @@ class StepStream(Stream):
 
     def each(self, compute: Callable[[Gradients], Any]) -> Handle:
         """A list of what ``compute`` makes of this rank's gradients by some parameters at a time."""
-        return self._add(Request(lambda part: [compute(part)], iadd, [], may_clip=True))
+        return self._add(Request(lambda part: [compute(part)], iadd, []))
 
     def kept(self) -> Handle:
         """The whole ``Gradients``, which holds every layer's factors."""
@@ -68,4 +68,4 @@ class StepStream(Stream):
                 "hold. Use a method that works entry by entry, such as ExactAdam, or whole parameters."
             )
         self._watcher.plan.part_bytes = inf
-        return self._add(Request(lambda part: part, lambda _, part: part, None, may_clip=True))
+        return self._add(Request(lambda part: part, lambda _, part: part, None))

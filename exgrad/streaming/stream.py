@@ -164,13 +164,11 @@ class Stream:
         folds = self._folds
         if isinstance(max_norm, Mapping | list | tuple):
             bounds = dict(zip(folds.layout.names, folds.layout.values(max_norm, "max_norm"), strict=True))
-            request = folds.trees(folds.summed(partial(_clipped_by_parameter, bounds)))
-        else:
-            squares = folds.squared_norms()
-            self._add(squares)
-            request = folds.trees(folds.summed(partial(_clipped_as_a_whole, squares, max_norm)))
-            request.is_late = True
-        request.may_clip = True
+            return self._add(folds.trees(folds.summed(partial(_clipped_by_parameter, bounds))))
+        squares = folds.squared_norms()
+        self._add(squares)
+        request = folds.trees(folds.summed(partial(_clipped_as_a_whole, squares, max_norm)))
+        request.is_late = True
         return self._add(request)
 
     def _means(self, statistics: Statistics) -> Request:

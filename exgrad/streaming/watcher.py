@@ -48,8 +48,6 @@ class Watcher:
                 "block, before backward()."
             )
         self._requests.append(request)
-        if request.may_clip:
-            self.plan.allow_clipping()
 
     def watch(self, on_done: Callable[[], None] | None = None) -> None:
         """A pass enters at the losses, unless it comes from another loss. Views have nothing that it could free."""
