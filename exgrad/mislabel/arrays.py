@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from exgrad.checks import working_dtype
+
 
 def to_array(values: Any) -> Any:
-    if isinstance(values, Tensor):
-        values = values.detach().cpu()
-        return (
-            values.float() if values.is_floating_point() and values.element_size() < 4 else values
-        ).numpy()
-    return np.asarray(values)
+    if not isinstance(values, Tensor):
+        return np.asarray(values)
+    values = values.detach().cpu()
+    return (values.to(working_dtype(values.dtype)) if values.is_floating_point() else values).numpy()

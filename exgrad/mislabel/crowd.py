@@ -42,9 +42,8 @@ def add_votes(findings: Findings, labels: Labels, beliefs: NDArray[Any]) -> None
     findings.flagged = findings.ranking.argsort() < round(doubt.sum())
     findings.suggested = np.where(findings.flagged, runner_up, consensus)
     agreement = tally[items, consensus] / tally.sum(1)
-    findings.signals = findings.signals.assign(
-        doubt=doubt, votes=np.bincount(votes.items), agreement=agreement
-    )
+    signals = {"doubt": doubt, "votes": np.bincount(votes.items), "agreement": agreement}
+    findings.signals = findings.signals.assign(**signals)
     findings.votes, findings.annotators = votes, _annotators(votes, beliefs)
     findings.notes = [
         f"Each label is the consensus on an item, from {len(votes.items):,} votes by {len(votes.names):,} annotators. "

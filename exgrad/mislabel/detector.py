@@ -112,7 +112,7 @@ class MislabelDetector(Reviewable, BaseEstimator):  # type: ignore[misc]
                     "X is a vector, which could be one row or one column. Reshape your data: X.reshape(-1, 1)."
                 )
             examples = as_examples(X, labels)
-            seed = ranks.gather_objects(self._seed())[0]
+            seed = ranks.from_first(self._seed)
         findings = examine(
             examples,
             labels,

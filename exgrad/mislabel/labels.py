@@ -62,11 +62,7 @@ def as_votes(items: NDArray[Any], annotators: NDArray[Any], names: pd.Index, val
     """From an item's number, an annotator's place in `names` and a label for each vote."""
     _require_rows(len(np.unique(items)))
     labels = _as_classes(values)
-    if len(values) * len(labels.classes) > MAX_VOTES_TIMES_CLASSES:
-        raise ExgradError(
-            f"{len(values):,} votes in {len(labels.classes):,} classes are past the size limit of "
-            f"{MAX_VOTES_TIMES_CLASSES:,} for their product. Check the data in parts."
-        )
+    _require_size(len(values), len(labels.classes), "votes", MAX_VOTES_TIMES_CLASSES)
     votes = Votes(items, annotators, labels.values, names)
     is_full = len(values) == (items.max() + 1) * len(names)
     if is_full and "-1" in labels.names and np.mean(labels.values == labels.names.index("-1")) > 0.5:
@@ -235,11 +231,11 @@ def _check_classes(rows: int, names: list[str]) -> None:
     _require_size(rows, len(names))
 
 
-def _require_size(rows: int, classes: int) -> None:
-    if rows > MAX_ROWS or classes > MAX_CLASSES or rows * classes > MAX_ROWS_TIMES_CLASSES:
+def _require_size(rows: int, classes: int, unit: str = "rows", product: int = MAX_ROWS_TIMES_CLASSES) -> None:
+    if rows > MAX_ROWS or classes > MAX_CLASSES or rows * classes > product:
         raise ExgradError(
-            f"{rows:,} rows in {classes:,} classes are past the size limit of {MAX_ROWS:,} rows, "
-            f"{MAX_CLASSES:,} classes and {MAX_ROWS_TIMES_CLASSES:,} for their product. Check the data in parts."
+            f"{rows:,} {unit} in {classes:,} classes are past the size limit of {MAX_ROWS:,} {unit}, "
+            f"{MAX_CLASSES:,} classes and {product:,} for their product. Check the data in parts."
         )
 
 

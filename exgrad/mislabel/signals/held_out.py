@@ -18,6 +18,8 @@ VOTERS = 30
 _CALIBRATION_ROWS = 5_000
 _TREE_ROWS = 10_000
 _TREE_COLUMNS = 64
+_BOOSTING = {"max_iter": 150, "max_leaf_nodes": 16, "min_samples_leaf": 10, "max_features": 0.5}
+_FOREST = {"n_estimators": 40, "max_features": 0.5, "bootstrap": True, "oob_score": True}
 _CONDITIONS = 100  # the commonest classes, of which a row's other labels count
 _SLIP = 0.003  # the chance of a wrong label that a fit allows for
 
@@ -47,10 +49,8 @@ def influence_logits(features: Tensor, labels: Tensor) -> Tensor:
     logits = influence(features, targets, 3 * len(shares) + 10).div_(shares.sqrt())
     some = _sample(len(labels))
     scales = torch.logspace(-1, 1.2, 23) / logits.std().clamp_min(1e-12)
-    losses = torch.stack(
-        [F.cross_entropy(scale * logits[some] + shares.log(), labels[some]) for scale in scales]
-    )
-    return logits.mul_(scales[losses.argmin()])
+    losses = [F.cross_entropy(scale * logits[some] + shares.log(), labels[some]) for scale in scales]
+    return logits.mul_(scales[torch.stack(losses).argmin()])
 
 
 def neighbour_votes(labels: Tensor, neighbours: Tensor) -> Tensor:
@@ -84,29 +84,15 @@ def _boosted_values(
     predicted = np.empty(len(values))
     for seen, unseen in KFold(5, shuffle=True, random_state=seed).split(values):
         seen = np.random.default_rng(seed).permutation(seen)[:_TREE_ROWS]
-        model = HistGradientBoostingRegressor(
-            max_iter=150,
-            max_leaf_nodes=16,
-            min_samples_leaf=10,
-            max_features=0.5,
-            early_stopping=False,
-            random_state=seed,
-        )
+        model = HistGradientBoostingRegressor(**_BOOSTING, early_stopping=False, random_state=seed)
         predicted[unseen] = model.fit(features[seen], values[seen], weights[seen]).predict(features[unseen])
     return predicted
 
 
 def forest_values(features: NDArray[Any], values: NDArray[Any], seed: int, leaf: int = 15) -> NDArray[Any]:
     """The mean value of rows like each, by the trees of a forest that have not seen it."""
-    forest = ExtraTreesRegressor(
-        40,
-        min_samples_leaf=leaf,
-        max_features=0.5,
-        bootstrap=True,
-        max_samples=min(len(values), _TREE_ROWS),
-        oob_score=True,
-        random_state=seed,
-    )
+    rows = min(len(values), _TREE_ROWS)
+    forest = ExtraTreesRegressor(**_FOREST, min_samples_leaf=leaf, max_samples=rows, random_state=seed)
     return np.asarray(forest.fit(features, values).oob_prediction_)
 
 
@@ -119,32 +105,24 @@ def calibrated_marks(moved: Tensor, marks: Tensor, *, given_the_others: bool) ->
     alone = (ones.sum(1, keepdim=True) == ones) * given_the_others  # most data has no row without a label
     others = ones[:, common] - ones[:, common].mean(0)
     some = _sample(len(marks))
-    with torch.enable_grad():
-        weights = [
-            moved.new_zeros(shape, requires_grad=True) for shape in (classes, classes, 1, not_itself.shape)
-        ]
-        slope, offset, if_alone, links = weights
-        base = ones.mean(0).logit(1e-4)
+    base = ones.mean(0).logit(1e-4)
+    weights = [moved.new_zeros(size, requires_grad=True) for size in (classes, classes, 1, not_itself.shape)]
+    slope, offset, if_alone, links = weights
 
-        def logits(rows: Tensor | slice) -> Tensor:
-            return (
-                (1 + slope) * moved[rows]
-                + base
-                + offset
-                + if_alone * alone[rows]
-                + others[rows] @ (links * not_itself)
-            )
+    def logits(rows: Tensor | slice) -> Tensor:
+        by_features = (1 + slope) * moved[rows] + base + offset
+        return by_features + if_alone * alone[rows] + others[rows] @ (links * not_itself)
 
-        def objective() -> Tensor:
-            optimizer.zero_grad()
-            own = logits(some)
-            fit = -(_SLIP + (1 - 2 * _SLIP) * own.where(marks[some], -own).sigmoid()).log().sum()
-            loss = (fit + 0.1 * sum(weight.square().sum() for weight in weights)) / len(some)
-            loss.backward()
-            return loss
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        own = logits(some)
+        fit = -(_SLIP + (1 - 2 * _SLIP) * own.where(marks[some], -own).sigmoid()).log().sum()
+        loss = (fit + 0.1 * sum(weight.square().sum() for weight in weights)) / len(some)
+        loss.backward()
+        return loss
 
-        optimizer = torch.optim.LBFGS(weights, max_iter=60, history_size=10, line_search_fn="strong_wolfe")
-        optimizer.step(objective)
+    optimizer = torch.optim.LBFGS(weights, max_iter=60, history_size=10, line_search_fn="strong_wolfe")
+    optimizer.step(objective)  # which turns gradients on for it
     return logits(slice(None)).detach()
 
 

@@ -19,7 +19,7 @@ MAX_POINT_WIDTH = 1024
 
 class _Piece(NamedTuple):
     probe: Tensor  # (example, ...): the leaf to differentiate by
-    point: Tensor  # (example, width): where the example lies, for finding neighbours
+    point: Tensor  # (example, ...): where the example lies, for finding neighbours
     real: Tensor | None = None  # (example, position): False at padding
 
 
@@ -33,22 +33,18 @@ class InputProbe:
         named = inputs if isinstance(inputs, Mapping) else {}
         self._attention_mask = named.get("attention_mask")
         self._masks = [value for name, value in named.items() if "mask" in str(name)]
-        self._discrete = [
-            leaf for leaf in leaves(inputs) if self._is_data(leaf) and not leaf.is_floating_point()
-        ]
+        self._discrete = [one for one in leaves(inputs) if self._is_data(one) and not one.is_floating_point()]
         self.inputs = map_leaves(self._attach, inputs)
 
     def _is_data(self, leaf: Any) -> bool:
-        has_rows = (
-            isinstance(leaf, Tensor) and leaf.shape[:1] == (self._count,) and leaf.layout == torch.strided
-        )
-        return has_rows and not any(leaf is mask for mask in self._masks)
+        is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
+        return is_dense and leaf.shape[:1] == (self._count,) and not any(leaf is mask for mask in self._masks)
 
     def _attach(self, leaf: Any) -> Any:
         if not (self._is_data(leaf) and leaf.is_floating_point()):
             return leaf
         probe = leaf.detach().clone().requires_grad_()
-        self._pieces.append(_Piece(probe, probe.detach().reshape(self._count, -1)))
+        self._pieces.append(_Piece(probe, probe.detach()))
         return probe.clone()  # the model may write into its input
 
     @contextmanager
@@ -72,7 +68,7 @@ class InputProbe:
         probe = torch.zeros_like(values, requires_grad=True)
         tokens = tokens.movedim(axis, 0)
         if values.shape[:-1] != tokens.shape:  # a bag, which has pooled its tokens already
-            found.append(_Piece(probe, values.flatten(1)))
+            found.append(_Piece(probe, values))
         else:
             real = torch.ones_like(tokens, dtype=torch.bool)
             if getattr(self._attention_mask, "shape", None) == tokens.shape:
@@ -117,15 +113,13 @@ class InputProbe:
 
     def points(self) -> Tensor:
         """The examples as rows of at most `MAX_POINT_WIDTH` numbers, at about their true distances."""
-        parts = [piece.point for piece in self._pieces] or [
-            t.reshape(self._count, -1) for t in self._discrete
-        ]
+        parts = [piece.point for piece in self._pieces] or self._discrete
         if not parts:
             raise ExgradError(
                 "The inputs hold no tensor with one row per example, so neighbours cannot be found. "
                 "Pass features=, an array with one row of numbers per example."
             )
-        points = torch.cat(parts, 1).cpu()
+        points = torch.cat([part.reshape(self._count, -1) for part in parts], 1).cpu()
         points = points.to(working_dtype(points.dtype)).nan_to_num(0, 0, 0)
         if points.shape[1] <= MAX_POINT_WIDTH:
             return points

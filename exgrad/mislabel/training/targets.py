@@ -35,9 +35,8 @@ class Targets(NamedTuple):
         low, centre, high = np.quantile(bent[~spike], [0.1, 0.5, 0.9])
         scale = float((high - low) / 2.56 or np.abs(bent - centre).max() / 3)
         values = torch.from_numpy(((bent - centre) / scale).clip(-1e9, 1e9)).float()[:, None]
-        return cls(
-            labels, values, shape, float(centre), scale, Grain(shape.steps(labels.values) / scale, spike)
-        )
+        grain = Grain(shape.steps(labels.values) / scale, spike)
+        return cls(labels, values, shape, float(centre), scale, grain)
 
     def restore(self, findings: Findings) -> None:
         """Bring a regression's findings back to the user's units, with no more digits than the labels have."""
@@ -48,9 +47,7 @@ class Targets(NamedTuple):
         if self.shape.power != 1:
             bent = bent.clip(*self.shape.bend(np.array([given.min(), given.max()])))
             kind = "square roots" if self.shape.power else "logarithms"
-            findings.notes.append(
-                f"The labels scatter more where they are large, so their {kind} were judged."
-            )
+            findings.notes.append(f"Large labels scatter more, so their {kind} were judged.")
         small = self.scale if self.shape.power == 1 else np.quantile(np.abs(given[given != 0]), 0.05)
         finest = 3 - int(np.floor(np.log10(small)))
         digits = next((d for d in range(finest) if np.allclose(given, given.round(d), 1e-9, 0)), finest)
@@ -74,13 +71,10 @@ class Targets(NamedTuple):
         if task == "classification" and len(names) == 2 and array.shape == (size, 1):
             array = np.column_stack([1 - array, array])
         if array.shape != (size, len(names) or 1) or not np.isfinite(array).all():
-            wanted = (
-                f"a column for each of {some(names)}, in this order or so named"
-                if names
-                else "the predicted value"
-            )
+            columns = f"a column for each of {some(names)}, in this order or so named"
             raise ExgradError(
-                f"The probabilities have shape {array.shape}, or are not all finite. Pass {size:,} rows with {wanted}."
+                f"The probabilities have shape {array.shape}, or are not all finite. Pass {size:,} rows with "
+                f"{columns if names else 'the predicted value'}."
             )
         if task == "regression":
             return torch.from_numpy((self.shape.bend(array) - self.centre) / self.scale)
