@@ -49,7 +49,7 @@ def measure(size, seed, only=None):
 if __name__ == "__main__":
     parser = quick.parser(__doc__)
     parser.add_argument("--rows", type=int, default=800)
-    parser.add_argument("--seed", type=int, default=5, help="the defaults were chosen with 0 to 4")
+    parser.add_argument("--seed", type=int, default=6, help="the defaults were chosen with 0 to 5")
     asked = parser.parse_args()
     rows = measure(100, asked.seed, "counts") if asked.quick else measure(asked.rows, asked.seed)
     show("Regression by the shape of the labels", rows)

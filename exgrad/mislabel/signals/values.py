@@ -94,8 +94,10 @@ def _judge(features: Tensor, columns: NDArray[Any], steps: NDArray[Any], allowed
     usual = np.hypot(1.48 * roots**2, steps / 3)  # the standard deviation, if the errors are normal
     residuals = errors / usual
     scores = 3 * np.log1p(residuals**2 / 4) + np.log(usual / np.median(usual))  # −log of Student's t density
-    strays = min(math.ceil(_stray_share(residuals) * len(labels)), int((residuals > _STRAY).sum()))
-    return Surprise(predicted, residuals, scores, max(strays, min(int((residuals > _FAR).sum()), allowed)))
+    # Before rounding, a label may have been half a step nearer. Rare counts would otherwise look like strays.
+    least = (errors - steps / 2).clip(0) / usual
+    strays = min(math.ceil(_stray_share(least) * len(labels)), int((least > _STRAY).sum()))
+    return Surprise(predicted, residuals, scores, max(strays, min(int((least > _FAR).sum()), allowed)))
 
 
 def _stray_share(residuals: NDArray[Any]) -> float:

@@ -7,7 +7,7 @@ import torch
 from exgrad.mislabel import MislabelDetector
 from exgrad.mislabel.labels import as_labels
 from exgrad.mislabel.signals import held_out
-from exgrad.mislabel.signals.values import judge_values
+from exgrad.mislabel.signals.values import Grain, judge_values
 from exgrad.mislabel.training.shapes import Shape, choose_shape
 from exgrad.mislabel.training.targets import Targets
 
@@ -34,6 +34,13 @@ def judged(labels, monkeypatch):
 @pytest.mark.parametrize("kind", CLEAN)
 def test_clean_labels_of_any_shape_are_hardly_flagged(kind, monkeypatch):
     assert judged(CLEAN[kind], monkeypatch).wrong < 0.02 * 400
+
+
+def test_rare_counts_are_no_strays_although_the_network_always_says_zero():
+    counts = np.random.default_rng(5).permutation(np.repeat([0, 1, 2, 3], [276, 100, 20, 4]))
+    steps = Shape(0, 1).steps(counts)
+    columns = np.column_stack([np.log1p(counts), np.zeros(400)])
+    assert judge_values(torch.from_numpy(INPUTS).float(), columns, Grain(steps, counts < 0), 0).wrong < 8
 
 
 def test_among_zeros_both_slips_and_misplaced_zeros_are_found(monkeypatch):
