@@ -89,7 +89,7 @@ def test_rank_zero_writes_the_whole_report(ranks, folder, tmp_path):
 
 def test_a_failure_on_one_rank_is_raised_on_both(ranks):
     for found in ranks:
-        assert "example 35 is not finite" in found["failure"]
+        assert "rows [35] are not finite" in found["failure"]
         assert "Nothing could be written" in found["unwritable"]
         assert "different data" in found["other data"]
 

@@ -103,7 +103,7 @@ def _token_losses(outputs: Any, targets: Any) -> Tensor:
     if _token_logits(outputs).shape[:2] != getattr(targets, "shape", None):
         raise ExgradError(f"The targets are {describe(targets)}, not one class per position. Pass loss=.")
     each = F.cross_entropy(outputs.transpose(1, 2), targets.long(), reduction="none")
-    return each.sum(1) / (targets != UNLABELLED).sum(1).clamp_min(1)
+    return each.sum(1) / torch.count_nonzero(targets != UNLABELLED, 1).clamp_min(1)
 
 
 def _token_logits(outputs: Any) -> Tensor:

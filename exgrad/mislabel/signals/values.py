@@ -17,7 +17,7 @@ from exgrad.mislabel.signals import held_out
 from exgrad.mislabel.signals.verdicts import robust_scale
 
 _FAR = 5.0  # standard deviations: the errors of right labels have heavy tails too
-_STRAY = 4.0  # the same, where there clearly are stray errors, which inflate the deviation
+_LEAST_FAR = 4.0  # stray errors inflate the deviation, so among many the limit falls to this
 _TAIL = 0.015  # the share of rows that may be flagged although the others' errors lead up to theirs
 _CLEAR = 7.0  # the gain in log-likelihood from stray errors that a heavy tail alone seldom gives
 _OUT_OF_PLACE = 2.5  # in logarithms: how much the features speak against being in the spike, or outside it
@@ -58,7 +58,7 @@ def judge_values(features: Tensor, columns: NDArray[Any], grain: Grain, seed: in
     predicted[rest] = np.where(misplaced[rest] > _OUT_OF_PLACE, predicted[rest], found.predicted)
     residuals[rest] = found.residuals
     scores[rest] += found.scores
-    further = int(np.sum((misplaced > _OUT_OF_PLACE) & (residuals < _STRAY)))
+    further = int(np.sum((misplaced > _OUT_OF_PLACE) & (residuals < _LEAST_FAR)))
     return Surprise(predicted, residuals, scores, found.wrong + further)
 
 
@@ -96,8 +96,9 @@ def _judge(features: Tensor, columns: NDArray[Any], steps: NDArray[Any], allowed
     scores = 3 * np.log1p(residuals**2 / 4) + np.log(usual / np.median(usual))  # −log of Student's t density
     # Before rounding, a label may have been half a step nearer. Rare counts would otherwise look like strays.
     least = (errors - steps / 2).clip(0) / usual
-    strays = min(math.ceil(_stray_share(least) * len(labels)), int((least > _STRAY).sum()))
-    return Surprise(predicted, residuals, scores, max(strays, min(int((least > _FAR).sum()), allowed)))
+    strays = _stray_share(least)
+    far = int((least > max(_FAR / (1 + 2 * strays), _LEAST_FAR)).sum())
+    return Surprise(predicted, residuals, scores, min(far, max(math.ceil(strays * len(labels)), allowed)))
 
 
 def _stray_share(residuals: NDArray[Any]) -> float:
