@@ -1,6 +1,5 @@
 """AdaGrad as Duchi, Hazan and Singer state it: on the gradients of single examples."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -48,11 +47,13 @@ class ExactAdaGrad(PerExampleOptimizer):
     def statistics(self, g: Gradients) -> dict[str, Any]:
         return {"square": g.second_moment()}
 
-    def directions(self, batch: Batch, slots: list[Slot]) -> Iterator[Tensor]:
+    def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
+        directions = []
         for slot in slots:
             square = mean_square(batch, slot)
             total = slot.buffer("sum").add_(square, alpha=batch.size)
-            yield divide_by_root(slot.grad, total, slot.options["eps"], out=square)
+            directions.append(divide_by_root(slot.grad, total, slot.options["eps"], out=square))
+        return directions
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         return {"sum": slot.zeros()}

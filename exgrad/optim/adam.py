@@ -1,6 +1,5 @@
 """Adam, with the second moment taken over examples."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -64,7 +63,8 @@ class ExactAdam(PerExampleOptimizer):
     def statistics(self, g: Gradients) -> dict[str, Any]:
         return {"square": g.second_moment()}
 
-    def directions(self, batch: Batch, slots: list[Slot]) -> Iterator[Tensor]:
+    def directions(self, batch: Batch, slots: list[Slot]) -> list[Tensor]:
+        directions = []
         for slot in slots:
             step = slot.count_step()
             beta1, beta2 = slot.options["betas"]
@@ -77,7 +77,8 @@ class ExactAdam(PerExampleOptimizer):
             root_bias = (1 - beta2**step) ** 0.5
             direction = divide_by_root(mean, square, slot.options["eps"] * root_bias, out=latest)
             direction.mul_(root_bias / (1 - beta1**step))
-            yield direction.clamp_(-limit, limit) if limit else direction
+            directions.append(direction.clamp_(-limit, limit) if limit else direction)
+        return directions
 
     def _blank_state(self, slot: Slot) -> dict[str, Any]:
         return {"step": 0, "exp_avg": slot.zeros(), "exp_avg_sq": slot.zeros()}

@@ -103,7 +103,7 @@ def _gap(ratio: Tensor, first: Tensor, second: Tensor) -> Gap:
 def _spectrum(side: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues, with those below the rounding error set to zero, and eigenvectors."""
     values, vectors = eigen(as_float64(side))
-    noise = 2 * torch.finfo(working_dtype(side.dtype)).eps * len(side) ** 0.5 * values[-1]
+    noise = 2 * torch.finfo(working_dtype(side.dtype)).eps * len(side) ** 0.5 * values[-1:]
     return values.where(values > noise, 0), vectors
 
 

@@ -68,3 +68,10 @@ def test_bad_input():
         compare_forms(losses, model.parameters())
     with pytest.raises(ExgradError, match="not finite"):
         compare_forms(losses * torch.inf, model)
+
+
+def test_a_parameter_without_entries_has_no_gap():
+    weight, empty = (torch.ones(size, requires_grad=True) for size in (2, 0))
+    gaps = compare_forms(weight + empty.sum(), {"weight": weight, "empty": empty}, methods="diagonal").gaps
+    assert gaps["diagonal"]["weight"].ratio == pytest.approx(0.5**0.5)
+    assert math.isnan(gaps["diagonal"]["empty"].ratio)

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from exgrad import ExgradError
-from exgrad.optim import PerExampleOptimizer
+from exgrad.optim import ExactAdaGrad, ExactAdam, PerExampleOptimizer
 from tests.optim.problems import (
     assert_near,
     assert_same,
@@ -120,3 +120,18 @@ def test_mistakes_are_named(methods, message):
             optimizer.backward(*forward(model, batch))
         optimizer.step()
     assert_same(weights(model), weights(network()))
+
+
+@pytest.mark.parametrize("parent", [ExactAdaGrad, ExactAdam])
+def test_a_subclass_may_read_its_parents_directions_twice(parent):
+    class UnitStep(parent):
+        def directions(self, batch, slots):
+            directions = super().directions(batch, slots)
+            length = sum(direction.square().sum() for direction in directions).sqrt()
+            return [direction / length for direction in directions]
+
+    weight = torch.zeros(2, requires_grad=True)
+    optimizer = UnitStep([weight], lr=1.0)
+    optimizer.backward(torch.tensor([[3.0, 4.0]]) @ weight)
+    optimizer.step()
+    assert weight.norm().item() == pytest.approx(1)
