@@ -35,7 +35,8 @@ simulated-cuda simulated-mps: install
 oldest:
 	.ci/on-torch oldest $(addprefix tests/,graph ops released streaming/test_stream.py \
 		einsum/test_tied_lookups.py einsum/test_wide_layers.py capture/test_unusual_graphs.py \
-		capture/test_mixing.py capture/test_shares.py capture/test_slow_path.py capture/test_structure.py)
+		capture/test_mixing.py capture/test_shares.py capture/test_slow_path.py capture/test_structure.py \
+		mislabel/files/test_vote_files.py::test_a_text_may_be_the_item_and_one_hot_classes_are_no_annotators)
 
 torches:
 	.ci/on-torch oldest --numprocesses auto

@@ -82,9 +82,10 @@ class DataLabels:
 
     def __init__(self, data: Dataset) -> None:
         self.data, self.task = data, data.options.task
-        by_row = data.answers.drop_duplicates("item").set_index("item").reindex(range(len(data.inputs)))
-        self.cells: list[str] = by_row["text"].fillna("").map(tidy).tolist()
-        self.values: list[Label] = list(map(self.as_value, by_row["label"].fillna("")))
+        firsts = data.answers.drop_duplicates("item").set_index("item")[["text", "label"]]
+        by_row = firsts.reindex(range(len(data.inputs)), fill_value="")
+        self.cells: list[str] = by_row["text"].map(tidy).tolist()
+        self.values: list[Label] = list(map(self.as_value, by_row["label"]))
         labels = set(data.answers["label"]) - {""}
         self.classes = {name for label in labels for name in _classes_in(self.as_value(label))}
 

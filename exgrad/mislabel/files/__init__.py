@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from exgrad.errors import ExgradError
+from exgrad.mislabel.features.columns import as_strings
 from exgrad.mislabel.features.duplicates import duplicate_notes
 from exgrad.mislabel.features.examples import Examples, as_examples, table_examples
 from exgrad.mislabel.files.cells import interpret
@@ -79,7 +80,7 @@ class LabelledData:
         for name, column in table.select_dtypes(exclude="number").items():
             values = column.dropna().map(str).unique()
             if 2 <= len(values) <= 10 and are_splits(values):
-                self.splits = table.pop(name).fillna("").tolist()
+                self.splits = as_strings(table.pop(name)).tolist()
                 self.notes.append(f"Read as the split of each row: {name!r}.")
                 break
         if sources is None:

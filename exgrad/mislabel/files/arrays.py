@@ -21,7 +21,8 @@ _REMEDY = "Save it with numpy.savez(path, X=inputs, y=labels), or name the label
 def read_npz(path: Path, options: ReadOptions) -> DataFile:
     (_, inputs), (name, labels) = _load(path, "X", options.label or "y")
     has_marks = labels.ndim == 2 and labels.shape[1] > 1 and bool(np.isin(labels, (0, 1)).all())
-    if inputs.ndim == 0 or (len(labels) if has_marks else labels.size) != len(inputs):
+    shape = labels.shape[:1] if has_marks else labels.shape
+    if inputs.ndim == 0 or shape not in ((len(inputs),), (len(inputs), 1)):
         raise ExgradError(
             f"In {path}, X has shape {inputs.shape} and the labels {labels.shape}. Save one label per row of X."
         )

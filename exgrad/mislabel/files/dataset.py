@@ -96,7 +96,7 @@ class Dataset:
         found = fingerprints.of_table(inputs.assign(**pictures), self.file.label_names[0])
         if self.has_votes:  # a decision on an item is about its votes
             votes = self.answers
-            parts = found[votes["row"]] + "/" + votes["annotator"] + "/" + votes["label"]
+            parts = found[votes["row"]].astype(object) + "/" + votes["annotator"] + "/" + votes["label"]
             joined = parts.groupby(votes["item"]).agg(lambda texts: repr(sorted(texts)))
             found[joined.index] = fingerprints.of_rows(joined)
         return found

@@ -90,6 +90,10 @@ def copying(source: Path, target: Path, leaving: Container[Path]) -> Iterator[Pa
             if file not in leaving and file.exists():
                 _copy(file, draft / file.relative_to(source))
         yield draft
+        for folder in (draft, *filter(Path.is_dir, draft.rglob("*"))):
+            original = source / folder.relative_to(draft)
+            if original.is_dir():  # the copy of a private folder is private too, but never read-only
+                folder.chmod(original.stat().st_mode | 0o700)
         draft.rename(target)
 
 

@@ -103,7 +103,7 @@ def rows_without_data(table: pd.DataFrame, label: str, has_header: bool, notes: 
     The label of such a header is emptied, so that it counts neither as a class nor against a column of numbers.
     """
     alike = table[(table[label].map(str).str.strip() == label) & has_header].map(label_text).map(fold)
-    repeats = np.all([alike[name].map(fold(name).startswith) for name in table], axis=0)
+    repeats = np.all([alike[name].map(fold(name).startswith) for name in table], axis=0).astype(bool)
     rows = set(alike.index[repeats])
     table.loc[list(rows), label] = ""
     if not repeats.all():

@@ -255,6 +255,7 @@ def test_a_folder_is_copied_with_its_pictures_moved(split, exgrad, tmp_path):
     )
     (data / "LICENSE").write_text("free")
     (data / split / "yak").mkdir()
+    data.chmod(0o700)
     before = contents(data)
     decisions = tmp_path / "decisions.csv"
     decisions.write_text(downloaded(data, (0, "cat", "relabel", "dog"), (12, "owl", "drop", "")))
@@ -269,6 +270,7 @@ def test_a_folder_is_copied_with_its_pictures_moved(split, exgrad, tmp_path):
     assert contents(tmp_path / "pets.corrected") == expected and contents(data) == before
     assert not (tmp_path / "pets.corrected" / split / "owl").exists()
     assert (tmp_path / "pets.corrected" / split / "yak").is_dir()
+    assert (tmp_path / "pets.corrected").stat().st_mode == data.stat().st_mode
     assert "exists already" in exgrad("mislabels", data, "--apply", decisions, "--out", tmp_path).stderr
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["decisions.csv", "pets", "pets.corrected"]
 
@@ -287,3 +289,14 @@ def test_a_table_of_paths_is_known_by_its_pictures(apply, tmp_path):
     assert "paths still count from" in apply("a.csv", csv(table), decisions, tmp_path / "out").stdout
     save_pictures(tmp_path, table["file"], start=20)
     assert "made for other data" in apply("a.csv", csv(table), decisions).stderr
+
+
+def test_a_shard_without_a_decision_keeps_its_bytes(table, exgrad, tmp_path):
+    (data := tmp_path / "shards").mkdir()
+    for split in ("test", "train"):
+        table.to_parquet(data / f"{split}.parquet", compression="gzip")
+    (tmp_path / "decisions.csv").write_text(DECISIONS)
+    exgrad("mislabels", data, "--apply", tmp_path / "decisions.csv", "--out", tmp_path)
+    before, after = contents(data), contents(tmp_path / "shards.corrected")
+    assert after["train.parquet"] == before["train.parquet"]
+    assert after["test.parquet"] != before["test.parquet"]

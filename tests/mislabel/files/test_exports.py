@@ -196,6 +196,8 @@ def test_an_answer_is_prodigys_only_beside_its_other_keys(tmp_path):
         {"text": text, "answer": one, "y": len(one + text) % 2} for text, one in with_texts(answers)
     )
     assert read(tmp_path, "a.jsonl", other, label="y").unlabelled_rows == []
+    unanswered = lines({"text": text, "answer": None, "label": one} for text, one in with_texts(answers))
+    assert read(tmp_path, "a.jsonl", unanswered).unlabelled_rows == []
 
 
 def png(pixels):

@@ -311,3 +311,17 @@ def test_splits_are_not_taken_for_classes(images):
 def test_half_a_character_in_json_does_not_stop_the_reading(tmp_path):
     lines = "".join(f'{{"text": "cut \\ud83d", "x": {n / 7}, "label": {n % 2}}}\n' for n in range(12))
     assert read(tmp_path, "a.jsonl", lines).examples.cards([0])[0].fields[0] == ("text", "cut ?")
+
+
+def test_a_column_of_splits_may_be_categorical_with_gaps(tmp_path):
+    splits = pd.Categorical(["train", "test", None] * 4)
+    table = pd.DataFrame({"x": np.sqrt(range(12)), "split": splits, "label": ["a", "b"] * 6})
+    table.to_parquet(tmp_path / "a.parquet")
+    assert LabelledData(tmp_path / "a.parquet", ReadOptions()).splits == ["train", "test", ""] * 4
+
+
+@pytest.mark.parametrize("shape", [(1, 12), (6, 2)])
+def test_an_array_of_labels_needs_a_row_for_each_example(shape, tmp_path):
+    np.savez(tmp_path / "a.npz", X=np.eye(12), y=np.arange(12).reshape(shape) % 3)
+    with pytest.raises(ExgradError, match="one label per row"):
+        Dataset(tmp_path / "a.npz", ReadOptions())

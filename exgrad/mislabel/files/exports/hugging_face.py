@@ -73,6 +73,8 @@ def _write(folder: Path, parts: dict[Path, DataFile], target: Path, edits: Edits
     pictures = pd.concat([part.inputs.get("file_name", pd.Series()) for part in parts.values()]).dropna()
     is_dropped = pictures.index.isin(list(edits.dropped))
     gone = set(pictures[is_dropped]) - set(pictures[~is_dropped])
+    edited = edits.dropped | {row for row, *_ in edits.cells}
+    parts = {file: part for file, part in parts.items() if not edited.isdisjoint(part.inputs.index)}
     with copying(folder, target, {folder / name for name in (*gone, *parts)}) as draft:
         for file, part in parts.items():
             rows = part.inputs.index

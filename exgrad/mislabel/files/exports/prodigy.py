@@ -11,7 +11,8 @@ def is_export(table: pd.DataFrame) -> bool:
     """In other data, an answer may be "accept" too. Prodigy hashes its tasks, or has at least a label to accept."""
     if "answer" not in table or {"_input_hash", "accept", "label"}.isdisjoint(table):
         return False
-    return "_input_hash" in table or bool(table["answer"].dropna().map(fold).isin(_ANSWERS).all())
+    answers = set(table["answer"].dropna().map(fold))
+    return "_input_hash" in table or (bool(answers) and answers <= set(_ANSWERS))
 
 
 def read_answers(table: pd.DataFrame, label: str | None) -> tuple[str, set[int]]:
