@@ -88,7 +88,8 @@ def _rows_by_content(
         raise ExgradError(
             f"{len(absent):,} of the {len(named):,} decisions in {path} are about rows whose content the data "
             f"does not have (rows {some(absent)} of the report): they were made for other data, or those rows "
-            f"have changed or gone. Apply them to the file that they were made for. {_LOAD}"
+            "have changed or gone, or the report read the file with other options, such as --annotator. Apply them "
+            f"to the file that they were made for, with the report's options. {_LOAD}"
         )
     rows, unsure = {}, []
     for made, (name, copy, _) in parsed.items():
