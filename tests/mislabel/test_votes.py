@@ -110,3 +110,14 @@ def test_a_class_that_never_wins_stays_a_class_and_a_later_fit_forgets_the_votes
 def test_bad_votes_are_named(votes, task, message):
     with pytest.raises(ExgradError, match=message):
         MislabelDetector(task=task).fit_votes(np.eye(12), votes)
+
+
+def test_a_rare_class_does_not_come_to_stand_for_the_hard_items():
+    rng = np.random.default_rng(0)
+    truth = rng.choice(3, 600, p=[0.96, 0.03, 0.01])
+    accuracy = np.where(rng.random(600) < 0.25, 0.6, 0.98)[:, None]
+    strays = (truth[:, None] + rng.integers(1, 3, (600, 9))) % 3
+    votes = np.where(rng.random((600, 9)) < accuracy, truth[:, None], strays)
+    majority = (votes[..., None] == np.arange(3)).sum(1).argmax(1)
+    consensus = MislabelDetector().fit_votes(rng.normal(size=(600, 2)), votes).consensus_
+    assert np.mean(consensus == truth) >= np.mean(majority == truth)
