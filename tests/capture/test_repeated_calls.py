@@ -76,12 +76,9 @@ def test_no_digit_depends_on_the_calls_before(quantity, k):
 
 
 def test_a_batch_of_a_similar_size_and_length_needs_no_search_for_an_order(k, monkeypatch):
-    model, searches, search = (
-        k.chain(nn.Linear(k.d, 40), nn.Tanh(), nn.Linear(40, 40)),
-        [],
-        opt_einsum.contract_path,
-    )
-    monkeypatch.setattr(opt_einsum, "contract_path", lambda *a, **kw: searches.append(a) or search(*a, **kw))
+    model = k.chain(nn.Linear(k.d, 40), nn.Tanh(), nn.Linear(40, 40))
+    searches, search = [], opt_einsum.paths.auto
+    monkeypatch.setattr(opt_einsum.paths, "auto", lambda *a, **kw: searches.append(a) or search(*a, **kw))
 
     def searches_for(count, length):
         losses = model(k.randn(count, length, k.d)).sin().sum((1, 2))
