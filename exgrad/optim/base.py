@@ -17,11 +17,11 @@ from exgrad.errors import ExgradError
 from exgrad.optim.engine import checkpoint, rules
 from exgrad.optim.engine.batch import Batch, Law
 from exgrad.optim.engine.changes import Factors
-from exgrad.optim.engine.examples import CallersPass, Examples, Reading
+from exgrad.optim.engine.examples import CallersPass, Reading, ReducedExamples
 from exgrad.optim.engine.peaks import Peaks, described, require_finite
 from exgrad.optim.engine.pending import Pending
 from exgrad.optim.engine.slots import Slot, Tree, local, slots_of
-from exgrad.optim.engine.subclasses import Probe, checked_directions, is_ours
+from exgrad.optim.engine.subclasses import StatisticsTrial, checked_directions, is_ours
 from exgrad.optim.engine.team import Team, joined, joined_as_averaged
 from exgrad.streaming import registered
 
@@ -74,7 +74,7 @@ class PerExampleOptimizer(Optimizer):
         defaults = {"lr": lr, "weight_decay": weight_decay, "mixing": mixing, **options}
         rules.initialize(self, params, self._rules, defaults | checkpoint.signature(self))
         # These have no default in the class, so a wrapper that subclasses ours, as Lightning's does, shares them.
-        self._team, self._probe, self._pending = Team(group), Probe(), Pending(self._parameters())
+        self._team, self._probe, self._pending = Team(group), StatisticsTrial(), Pending(self._parameters())
         self._team.ranks(self)
 
     def statistics(self, g: Gradients) -> Mapping[str, Any]:
@@ -185,10 +185,12 @@ class PerExampleOptimizer(Optimizer):
         ours = {name: getattr(self, name) for name in ("_team", "_probe", "_pending")}
         return super().__getstate__() | ours
 
-    def _examples(self, losses: Tensor, outputs: Tensor | None) -> Examples:
-        return Examples(losses, outputs, self._trainable(), self._option("mixing"), self._team.ranks(self))
+    def _examples(self, losses: Tensor, outputs: Tensor | None) -> ReducedExamples:
+        return ReducedExamples(
+            losses, outputs, self._trainable(), self._option("mixing"), self._team.ranks(self)
+        )
 
-    def _request(self, examples: Examples) -> Reading:
+    def _request(self, examples: ReducedExamples) -> Reading:
         """Before the backward pass, ask for what the statistics need."""
         if self._is_batch_form():
             return Batch().scaled
@@ -198,7 +200,7 @@ class PerExampleOptimizer(Optimizer):
         gradients = examples.gradients()
         return lambda hooks: self._measure(gradients(), hooks, examples)
 
-    def _measure(self, g: Gradients, hooks: Factors, examples: Examples) -> Batch:
+    def _measure(self, g: Gradients, hooks: Factors, examples: ReducedExamples) -> Batch:
         """The statistics of gradients that are at hand all at once."""
         hooked = Batch.of({"g": g}, g).scaled(hooks)
         (g,) = hooked["g"]

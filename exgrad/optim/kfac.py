@@ -13,7 +13,7 @@ from exgrad.factors import fisher_factors
 from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine.batch import Batch
 from exgrad.optim.engine.changes import Factors
-from exgrad.optim.engine.examples import Examples, Reading
+from exgrad.optim.engine.examples import Reading, ReducedExamples
 from exgrad.optim.engine.fisher import blank_counts, request_rows
 from exgrad.optim.engine.rules import COUNT, FRACTION, LIMIT, POSITIVE, SEED, one_of, shared
 from exgrad.optim.engine.slots import Slot, slots_of
@@ -76,7 +76,7 @@ class KFAC(PerExampleOptimizer):
         others = [name for name, pair in pairs.items() if pair is None]
         return by_side(pairs) | {"diagonal": g.select(others).second_moment() if others else {}}
 
-    def _request(self, examples: Examples) -> Reading:
+    def _request(self, examples: ReducedExamples) -> Reading:
         read_rows, _ = request_rows(examples, slots_of(self)[0])
 
         def read(hooks: Factors) -> Batch:

@@ -12,7 +12,7 @@ from exgrad.data import Group
 from exgrad.errors import ExgradError
 from exgrad.optim.base import PerExampleOptimizer
 from exgrad.optim.engine.batch import Batch
-from exgrad.optim.engine.examples import Examples, Reading
+from exgrad.optim.engine.examples import Reading, ReducedExamples
 from exgrad.optim.engine.fisher import blank_counts, count_rows, request_rows
 from exgrad.optim.engine.peaks import described, require_finite
 from exgrad.optim.engine.rules import COUNT, FLAG, POSITIVE, SEED, one_of, shared
@@ -70,7 +70,7 @@ class NaturalGradient(PerExampleOptimizer):
         options: dict[str, Any] = {"adapt_damping": adapt_damping, "weight_decay": weight_decay}
         super().__init__(params, lr, group=group, damping=damping, **source, **options)
 
-    def _request(self, examples: Examples) -> Reading:
+    def _request(self, examples: ReducedExamples) -> Reading:
         """For each call and rank: the Fisher's rows, their parameters, and each row's sign or its √s_i."""
         _require_room(count_rows(examples, self.param_groups[0]), examples.parameters)
         rows, signs = request_rows(examples, slots_of(self)[0])
@@ -150,7 +150,7 @@ def _inner(first: Tensor, second: Tensor) -> float:
     return (as_float64(first) * as_float64(second)).sum().item()
 
 
-def _output_gradient_norms(examples: Examples) -> Tensor:
+def _output_gradient_norms(examples: ReducedExamples) -> Tensor:
     try:
         with stream(examples.losses, examples.outputs) as g:  # which keeps float16 in range
             norms = g.norms()

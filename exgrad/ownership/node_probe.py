@@ -14,7 +14,7 @@ from exgrad.einsum.memory import to_device
 from exgrad.graph.nodes import CUSTOM, Grads, Node, Shape
 from exgrad.ops.base import OPS, SHARED, UNKNOWN, Table, Unowned
 from exgrad.ops.tables import NOBODY, reshaped
-from exgrad.ownership.weighting import Evidence, weights_for
+from exgrad.ownership.weighting import ScalingTest, weights_for
 
 _ATOMIC_ADDS = 64  # roundings that their order may cost
 
@@ -51,7 +51,7 @@ class NodeProbe:
             else [None, _ATOMIC_ADDS * torch.finfo(torch.float32).eps]
         )
         for noise in noises:
-            evidence = Evidence(plain[None], self._weights, noise)
+            evidence = ScalingTest(plain[None], self._weights, noise)
             for number, result in enumerate(weighted):
                 evidence.observe(number, result[None])
             if (table := evidence.verdict()) is not None:

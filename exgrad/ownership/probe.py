@@ -22,7 +22,7 @@ from exgrad.ops.base import Table
 from exgrad.ops.unfusing import make_twice_differentiable
 from exgrad.ownership.owners import on_device
 from exgrad.ownership.structure import Ownership
-from exgrad.ownership.weighting import Evidence, weights_for
+from exgrad.ownership.weighting import ScalingTest, weights_for
 
 _MOST_NOISE = 2**-7  # beyond the precision of TF32 and bfloat16, passes do not differ by rounding alone
 
@@ -58,10 +58,10 @@ def probe(ownership: Ownership, seeds: Seeds, node_ids: Collection[int], second_
         if second_order:
             make_twice_differentiable(graph)
         plain = run(None)
-        tests = {edge: [Evidence(delta, weights)] for edge, delta in plain.items()}
+        tests = {edge: [ScalingTest(delta, weights)] for edge, delta in plain.items()}
         for edge, again in run(None).items() if device.type != "cpu" else ():
             if again.ndim > 1:
-                tests[edge].append(Evidence(plain[edge], weights, _noise(plain[edge], again)))
+                tests[edge].append(ScalingTest(plain[edge], weights, _noise(plain[edge], again)))
         for number, weight in enumerate(weights.values):
             for edge, delta in run(weight).items():
                 for evidence in tests[edge]:

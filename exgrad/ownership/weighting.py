@@ -47,7 +47,7 @@ def weights_for(count: int, device: torch.device) -> Weights:
     return Weights(values.to(device), numbering.to(device), digits)
 
 
-class Evidence:
+class ScalingTest:
     """About one gradient, gathered pass by pass. ``plain`` stacks one or more forms of it, from unweighted seeds.
 
     Without ``noise``, each entry is judged alone, and has to scale all but exactly. An accelerator's atomic adds leave

@@ -15,7 +15,7 @@ from exgrad.data.layers import Layers
 from exgrad.data.logits import with_logits
 from exgrad.errors import ExgradError
 from exgrad.sharpness.landscape import Landscape
-from exgrad.sharpness.products import Hessians
+from exgrad.sharpness.products import HessianBatches
 
 
 def diagonal(
@@ -111,7 +111,7 @@ def hessian_trace(
     landscape = Landscape(model, data, loss, chunk_size, seed, group, layers)
     with landscape.measuring(progress, one_pass=True):
         totals = torch.zeros(probes or 1, dtype=torch.float64, device="cpu")
-        for examples, curvature in Hessians(landscape):
+        for examples, curvature in HessianBatches(landscape):
             if probes is None:
                 totals += curvature.trace().cpu().double().sum()
             # Every batch on every rank redraws the same probes, which keeps none of them in memory.

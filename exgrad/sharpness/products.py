@@ -22,11 +22,11 @@ OperatorFactory = Callable[..., Operators]
 def solve_on(landscape: Landscape, progress: bool, solve: Callable[[OperatorFactory], T]) -> T:
     """Run ``solve``, which makes the operators it needs, and give its result to all ranks."""
     with landscape.measuring(progress):
-        each = Hessians(landscape)
+        each = HessianBatches(landscape)
         return landscape.iterate(each.multiply, lambda multiply: solve(partial(each.operators, multiply)))
 
 
-class Hessians:
+class HessianBatches:
     """The examples' Hessians. They are built anew on each pass, unless one batch holds them all."""
 
     def __init__(self, landscape: Landscape) -> None:
@@ -37,7 +37,7 @@ class Hessians:
         probe = landscape.signs(torch.Generator().manual_seed(landscape.seed))[None]
         sources = self._only or self._build(landscape.runner), self._build(landscape.redrawn)
         first, second = (_pooled(self._mean_products(probe, batches)[0]) for batches in sources)
-        check_same_twice("Hessians", first, second, torch.finfo(landscape.precision).eps)
+        check_same_twice("HessianBatches", first, second, torch.finfo(landscape.precision).eps)
 
     def __iter__(self) -> Iterator[tuple[int, Curvature]]:
         """Each batch's number of examples, and their Hessians."""

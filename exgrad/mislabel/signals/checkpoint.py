@@ -14,7 +14,7 @@ from exgrad.store.sketches import sketches_and_norms
 
 
 class Checkpoint(NamedTuple):
-    """One row per example, in data set order. The first five are those of a `Reading`."""
+    """One row per example, in data set order. The first five are those of a `Predictions`."""
 
     labels: Tensor
     logits: Tensor

@@ -13,7 +13,7 @@ from exgrad.errors import ExgradError
 UNLABELLED = -100
 
 
-class Reading(NamedTuple):
+class Predictions(NamedTuple):
     """A batch, with one row per example."""
 
     labels: Tensor
@@ -29,7 +29,7 @@ def split_off_label(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return logits.gather(1, labels[:, None])[:, 0], logits.scatter(1, labels[:, None], -torch.inf)
 
 
-def _read_classes(outputs: Any, targets: Any, losses: Tensor, loss: Loss) -> Reading:
+def _read_classes(outputs: Any, targets: Any, losses: Tensor, loss: Loss) -> Predictions:
     count = len(losses)
     if isinstance(outputs, Tensor) and outputs.shape in ((count,), (count, 1)):
         outputs = torch.column_stack([-outputs, outputs]) / 2  # one logit for two classes
@@ -40,7 +40,7 @@ def _read_classes(outputs: Any, targets: Any, losses: Tensor, loss: Loss) -> Rea
         )
     labels = _class_numbers(targets, *outputs.shape)
     given, others = split_off_label(outputs.to(working_dtype(outputs.dtype)), labels)
-    return Reading(labels, outputs, given - others.amax(1), given, outputs.shape[1])
+    return Predictions(labels, outputs, given - others.amax(1), given, outputs.shape[1])
 
 
 def _class_numbers(targets: Any, count: int, classes: int) -> Tensor:
@@ -57,22 +57,22 @@ def _class_numbers(targets: Any, count: int, classes: int) -> Tensor:
     )
 
 
-def _read_values(outputs: Any, targets: Any, losses: Tensor, loss: Loss) -> Reading:
+def _read_values(outputs: Any, targets: Any, losses: Tensor, loss: Loss) -> Predictions:
     outputs, targets = _paired(outputs, targets)
-    return Reading(targets, outputs, -(outputs - targets).square().mean(1).sqrt(), outputs.sum(1))
+    return Predictions(targets, outputs, -(outputs - targets).square().mean(1).sqrt(), outputs.sum(1))
 
 
-def _read_sets(outputs: Any, targets: Any, losses: Tensor, loss: Loss) -> Reading:
+def _read_sets(outputs: Any, targets: Any, losses: Tensor, loss: Loss) -> Predictions:
     logits, targets = _paired(outputs, targets)
     if not ((targets >= 0) & (targets <= 1)).all():
         raise ExgradError(
             "The targets are not all 0 or 1, as task='multilabel' needs. Pass one column per class."
         )
     in_favour = logits.where(targets > 0.5, -logits)
-    return Reading(targets > 0.5, logits, in_favour.amin(1), in_favour.sum(1), logits.shape[1])
+    return Predictions(targets > 0.5, logits, in_favour.amin(1), in_favour.sum(1), logits.shape[1])
 
 
-def _read_tokens(outputs: Any, targets: Any, losses: Tensor, loss: Loss) -> Reading:
+def _read_tokens(outputs: Any, targets: Any, losses: Tensor, loss: Loss) -> Predictions:
     """Keeps each position's margin in place of its logits, which a vocabulary would make too many."""
     # Only the loss knows which label a position predicts, and which it ignores. From level logits, it
     # pulls up that label's alone.
@@ -84,11 +84,11 @@ def _read_tokens(outputs: Any, targets: Any, losses: Tensor, loss: Loss) -> Read
     rivals = best[..., 0].where(best[..., 0] != labels, best[..., 1])
     margins = (given - outputs.gather(2, rivals[..., None])[..., 0]).where(real, 0)
     worst = margins.where(real, torch.inf).amin(1)
-    return Reading(labels.where(real, UNLABELLED), margins, worst, given.sum(1), outputs.shape[2], rivals)
+    return Predictions(labels.where(real, UNLABELLED), margins, worst, given.sum(1), outputs.shape[2], rivals)
 
 
-def _read_losses(outputs: Any, targets: Any, losses: Tensor, loss: Loss) -> Reading:
-    return Reading(torch.zeros_like(losses, dtype=torch.int64), losses[:, None], -losses, losses)
+def _read_losses(outputs: Any, targets: Any, losses: Tensor, loss: Loss) -> Predictions:
+    return Predictions(torch.zeros_like(losses, dtype=torch.int64), losses[:, None], -losses, losses)
 
 
 def _squared_errors(outputs: Any, targets: Any) -> Tensor:

@@ -20,7 +20,7 @@ from exgrad.optim.engine.slots import Tree, is_sharded
 from exgrad.streaming import StepStream, running_pass
 
 Reading = Callable[[Factors], Batch]  # gives the statistics after the pass, from what the hooks did in it
-Request = Callable[["Examples"], Reading]  # asks for what they need, before it
+Request = Callable[["ReducedExamples"], Reading]  # asks for what they need, before it
 
 _OTHER_TERMS = (
     "The loss had a term beside optimizer.reduce(losses), such as a penalty or a second reduce(). It adds to .grad, "
@@ -33,7 +33,7 @@ _UNEVEN_RANKS = (
 )
 
 
-class Examples:
+class ReducedExamples:
     """After `start` comes the pass: the caller's for `reduce`, and `take_pass` for `backward`."""
 
     def __init__(self, losses: Tensor, outputs: Any, parameters: Tree, mixing: Any, ranks: Ranks) -> None:
@@ -102,8 +102,8 @@ class CallersPass:
     What cannot be followed does not break that pass, in which other ranks may wait. It refuses the step.
     """
 
-    def __init__(self, examples: Examples, request: Request, pending: Pending) -> None:
-        self._examples: Examples | None = examples
+    def __init__(self, examples: ReducedExamples, request: Request, pending: Pending) -> None:
+        self._examples: ReducedExamples | None = examples
         self._request, self._pending = request, pending
 
     @eager
@@ -132,7 +132,7 @@ class CallersPass:
         return seed
 
 
-def _adds_to_grad(examples: Examples) -> bool:
+def _adds_to_grad(examples: ReducedExamples) -> bool:
     if examples.stream.is_sharded:
         return running_pass.is_whole()
     return running_pass.accumulates(get_gradient_edge(p).node for p in examples.parameters.values())

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from exgrad import Gradients, gauss_newton
 from exgrad.errors import ExgradError
-from exgrad.optim.engine.examples import Examples
+from exgrad.optim.engine.examples import ReducedExamples
 from exgrad.optim.engine.slots import Slot
 
 
-def count_rows(examples: Examples, options: dict[str, Any]) -> int:
+def count_rows(examples: ReducedExamples, options: dict[str, Any]) -> int:
     if options["fisher"] != "empirical" and not isinstance(examples.outputs, Tensor):
         raise ExgradError(
             f"fisher={options['fisher']!r} needs the model's outputs as a tensor, and got "
@@ -26,7 +26,7 @@ def count_rows(examples: Examples, options: dict[str, Any]) -> int:
     return examples.size * (options["samples"] if options["fisher"] == "sampled" else 1)
 
 
-def request_rows(examples: Examples, first: Slot) -> tuple[Callable[[], Gradients], Tensor]:
+def request_rows(examples: ReducedExamples, first: Slot) -> tuple[Callable[[], Gradients], Tensor]:
     """What gives the rows u once the backward pass has ended, and their signs."""
     options, count = first.options, count_rows(examples, first.options)
     if options["fisher"] in ("empirical", "improved"):

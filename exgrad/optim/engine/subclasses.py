@@ -10,7 +10,7 @@ from exgrad import Gradients
 from exgrad.checks import describe
 from exgrad.errors import ExgradError
 from exgrad.optim.engine.batch import Batch, Law
-from exgrad.optim.engine.examples import Examples
+from exgrad.optim.engine.examples import ReducedExamples
 from exgrad.optim.engine.slots import Slot, Tree, local
 
 Statistics = Callable[[Gradients], Any]
@@ -23,14 +23,16 @@ def is_ours(method: Callable[..., Any]) -> bool:
     return method.__module__.startswith("exgrad.")
 
 
-class Probe:
+class StatisticsTrial:
     """Tries a subclass's `statistics` on the first gradients that can tell how they behave."""
 
     def __init__(self) -> None:
         self._laws: dict[str, Law] = {}
         self._are_means = False
 
-    def laws(self, statistics: Statistics, g: Gradients, batch: Batch, examples: Examples) -> dict[str, Law]:
+    def laws(
+        self, statistics: Statistics, g: Gradients, batch: Batch, examples: ReducedExamples
+    ) -> dict[str, Law]:
         if is_ours(statistics):  # all of those are second moments
             return dict.fromkeys(batch.means, Law(2))
         if (examples.earlier or examples.ranks.size > 1) and not self._are_means:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class History:
+class ReadingsTable:
     def __init__(self, state: Mapping[str, Tensor] | None = None) -> None:
         columns = state or {"step": torch.ones(0)}
         self._columns = {key: array("d", column.tolist()) for key, column in columns.items()}

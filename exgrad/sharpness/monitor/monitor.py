@@ -17,11 +17,11 @@ from exgrad.errors import ExgradError, warn
 from exgrad.sharpness.flat import FlatWeights, require_measurable
 from exgrad.sharpness.monitor.edge import BatchHessian, edge_readings
 from exgrad.sharpness.monitor.hessian import LastingProducts
-from exgrad.sharpness.monitor.history import History
+from exgrad.sharpness.monitor.history import ReadingsTable
 from exgrad.sharpness.monitor.panel import draw
 from exgrad.sharpness.monitor.readings import Readings
 from exgrad.sharpness.monitor.statistics import RunningNoise
-from exgrad.sharpness.monitor.step import Call, Step
+from exgrad.sharpness.monitor.step import Call, MeasuredStep
 from exgrad.sharpness.monitor.step_ends import GradientLife, follow_optimizers, weight_norms
 from exgrad.streaming import Shards
 
@@ -96,12 +96,12 @@ class Monitor:
             require_measurable(trainable)
 
         self._calls = 0  # a shorter step counts as a whole one
-        self._history = History()
+        self._history = ReadingsTable()
         self._noise = RunningNoise(require_count(horizon, "horizon"))
         self._eigenvectors: dict[str, Any] = {}
         self._weights_compared = False
         self._may_wait = True  # for the user's backward pass
-        self._step: Step | None = None  # the measured one that is under way
+        self._step: MeasuredStep | None = None  # the measured one that is under way
         self._call: Call | None = None  # its last batch, until that is added
         self._gradient: GradientLife | None = None  # since the last batch of any step that is under way
         self._weights: list[float] = []  # their norms at that batch
@@ -165,7 +165,7 @@ class Monitor:
         self._calls = state_dict["calls"]
         self._eigenvectors = dict(state_dict.get("other_eigenvectors", {}))
         self._eigenvectors["sharpness"] = state_dict["eigenvector"]
-        self._history = History(state_dict["history"])
+        self._history = ReadingsTable(state_dict["history"])
         self._noise.load_state_dict(state_dict["noise"])
 
     @eager
@@ -181,7 +181,7 @@ class Monitor:
             self._weights = weight_norms(trainable.values())
             follow_optimizers(self, Monitor._at_optimizer)
         if is_measured:
-            step = self._step or Step(number)
+            step = self._step or MeasuredStep(number)
             self._call, self._step = self._measure(step, trainable, losses, rows), step
         if self._accumulation > 1:
             self._gradient = GradientLife([*trainable.values()][-1], is_first=part == 0)
@@ -199,7 +199,7 @@ class Monitor:
             return Readings(readings, lambda: self._fill(readings))
         return readings
 
-    def _measure(self, step: Step, trainable: dict[str, Tensor], losses: Tensor, rows: Any) -> Call:
+    def _measure(self, step: MeasuredStep, trainable: dict[str, Tensor], losses: Tensor, rows: Any) -> Call:
         ranks = self._ranks
         with ranks.together():
             call = Call(losses, rows, self._watched(trainable), self._mixing)
@@ -250,7 +250,7 @@ class Monitor:
             number = (self._calls - 1) // self._accumulation + 1
             self._finish()
             self._calls = number * self._accumulation + 1
-            self._step = Step(number) if self._measures(number) else None
+            self._step = MeasuredStep(number) if self._measures(number) else None
         if call is not None and self._step is not None:
             try:
                 if not call.stream.is_done and self._has_moved():

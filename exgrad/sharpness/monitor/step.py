@@ -38,7 +38,7 @@ class Call:
 
 
 @dataclass
-class Step:
+class MeasuredStep:
     number: int
     readings: dict[str, float] = field(default_factory=dict)  # as handed out with its last batch
     # For each batch, a column for each example: its row, its loss, and its gradient's norm by each parameter.
