@@ -11,7 +11,7 @@ from exgrad.influence.ekfac import EKFAC
 CurvatureChoice = Literal["ekfac"] | EKFAC | None
 
 
-class Method(NamedTuple):
+class InfluenceOptions(NamedTuple):
     curvature: CurvatureChoice
     damping: float | None
     normalize: bool

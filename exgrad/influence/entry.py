@@ -16,7 +16,7 @@ from exgrad.data.replicas import one_model
 from exgrad.data.sources import fingerprint
 from exgrad.errors import ExgradError
 from exgrad.flat import FlatSpace
-from exgrad.influence.blocks import CurvatureChoice, Method, ScoreBlock
+from exgrad.influence.blocks import CurvatureChoice, InfluenceOptions, ScoreBlock
 from exgrad.influence.ekfac import EKFAC
 from exgrad.influence.exact import exact_blocks
 from exgrad.influence.sketched import sketched_blocks
@@ -58,7 +58,7 @@ def scores(
     >>> scores(model, train, (torch.tensor([[1.0, 0.0]]), torch.tensor([0]))).sign()
     tensor([[ 1., -1.]])
     """
-    options = Method(
+    options = InfluenceOptions(
         curvature, damping, normalize, layers, loss, query_loss, max_bytes, chunk_size, seed, progress, group
     )
     with _searching(model, train, queries, options) as search:
@@ -98,7 +98,7 @@ def top(
     >>> top(model, train, (torch.tensor([[1.0, 0.0]]), torch.tensor([0])), k=1, largest=False)[1]
     tensor([[1]])
     """
-    options = Method(
+    options = InfluenceOptions(
         curvature, damping, normalize, layers, loss, query_loss, max_bytes, chunk_size, seed, progress, group
     )
     k = require_count(k, "k")
@@ -127,7 +127,7 @@ class _Search(NamedTuple):
 
 @contextmanager
 def _searching(
-    model: nn.Module, train: Data | GradientStore, queries: Data, options: Method
+    model: nn.Module, train: Data | GradientStore, queries: Data, options: InfluenceOptions
 ) -> Iterator[_Search]:
     ranks = Ranks(options.group)
     reading: dict[str, Any] = {"chunk_size": options.chunk_size, "seed": options.seed}
@@ -153,7 +153,9 @@ def _searching(
         yield _Search((asked.size, runner.size), FlatSpace(parameters).dtype, ranks, blocks)
 
 
-def _parameters(model: nn.Module, train: Data | GradientStore, options: Method) -> dict[str, Tensor]:
+def _parameters(
+    model: nn.Module, train: Data | GradientStore, options: InfluenceOptions
+) -> dict[str, Tensor]:
     made = train if isinstance(train, GradientStore) else options.curvature
     if not isinstance(made, GradientStore | EKFAC):
         return chosen_parameters(model, options.layers)
@@ -166,7 +168,7 @@ def _parameters(model: nn.Module, train: Data | GradientStore, options: Method) 
     return parameters
 
 
-def _check(options: Method, train: object, queries: object) -> None:
+def _check(options: InfluenceOptions, train: object, queries: object) -> None:
     curvature, damping = options.curvature, options.damping
     is_known = curvature == "ekfac" if isinstance(curvature, str) else isinstance(curvature, EKFAC | None)
     if not is_known:
@@ -190,7 +192,7 @@ def _check(options: Method, train: object, queries: object) -> None:
 
 
 def _require_same_question(
-    queries: Runner, names: list[str], train: object, options: Method, ranks: Ranks
+    queries: Runner, names: list[str], train: object, options: InfluenceOptions, ranks: Ranks
 ) -> None:
     if ranks.size == 1:
         return

@@ -10,7 +10,7 @@ from exgrad import Gradients
 from exgrad.checks import require_finite_rows, require_memory, working_dtype
 from exgrad.data import Batch, Runner
 from exgrad.flat import FlatSpace
-from exgrad.influence.blocks import Method, ScoreBlock, default_damping, over_norms
+from exgrad.influence.blocks import InfluenceOptions, ScoreBlock, default_damping, over_norms
 from exgrad.influence.ekfac import EKFAC
 from exgrad.store.sketches import Parameters, for_each_part
 
@@ -18,7 +18,7 @@ Tree = dict[str, Tensor]
 
 
 def exact_blocks(
-    train: Runner, queries: Runner, parameters: Parameters, curvature: EKFAC | None, options: Method
+    train: Runner, queries: Runner, parameters: Parameters, curvature: EKFAC | None, options: InfluenceOptions
 ) -> Iterator[ScoreBlock]:
     """One pass over this rank's share of `train` for each `max_bytes` of queries."""
     metric = _Metric(parameters, curvature, options)
@@ -32,7 +32,7 @@ def exact_blocks(
 class _Metric:
     """The inner product aᵀ (F + damping·I)⁻¹ b. In F's eigenbasis, it weights each entry."""
 
-    def __init__(self, parameters: Parameters, curvature: EKFAC | None, options: Method) -> None:
+    def __init__(self, parameters: Parameters, curvature: EKFAC | None, options: InfluenceOptions) -> None:
         self.parameters, self._normalize = parameters, options.normalize
         self._bases: dict[str, Any] = dict.fromkeys(parameters)
         self._roots: Tree = {}  # of the weights

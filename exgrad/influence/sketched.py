@@ -9,7 +9,7 @@ from torch import Tensor
 from exgrad.checks import require_finite_rows
 from exgrad.data import Batch, Ranks, Runner, progress_bar
 from exgrad.errors import ExgradError
-from exgrad.influence.blocks import Method, ScoreBlock, default_damping, over_norms
+from exgrad.influence.blocks import InfluenceOptions, ScoreBlock, default_damping, over_norms
 from exgrad.store import GradientStore
 from exgrad.store.rows import Records, losses_differ, measure, rounding_of
 from exgrad.store.sketches import Parameters
@@ -18,7 +18,7 @@ _SCORES_AT_ONCE = 2**22
 
 
 def sketched_blocks(
-    store: GradientStore, queries: Runner, parameters: Parameters, options: Method
+    store: GradientStore, queries: Runner, parameters: Parameters, options: InfluenceOptions
 ) -> Iterator[ScoreBlock]:
     """One pass over the store, whose blocks the ranks take in turn."""
     ranks, dtype = Ranks(options.group), store.norms.dtype
