@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections import Counter
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
 
 import transformers
 
@@ -14,7 +15,7 @@ from tests.families import adapters, graphs, hugging_face, timm_models, trial
 
 GROUPS = {
     "Hugging Face": hugging_face.FAMILIES,
-    "timm": timm_models.FAMILIES,
+    "timm": timm_models.FAMILIES if find_spec("timm") else {},
     "PEFT": adapters.FAMILIES,
     "graphs": graphs.FAMILIES,
 }
