@@ -37,7 +37,7 @@ class HessianBatches:
         probe = landscape.signs(torch.Generator().manual_seed(landscape.seed))[None]
         sources = self._only or self._build(landscape.runner), self._build(landscape.redrawn)
         first, second = (_pooled(self._mean_products(probe, batches)[0]) for batches in sources)
-        check_same_twice("HessianBatches", first, second, torch.finfo(landscape.precision).eps)
+        check_same_twice("Hessians", first, second, torch.finfo(landscape.precision).eps)
 
     def __iter__(self) -> Iterator[tuple[int, Curvature]]:
         """Each batch's number of examples, and their Hessians."""
